@@ -1,0 +1,51 @@
+"""All that the runtime knows about a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.scheduler import Assumptions, Launch, Limits
+from fusewright.lower.registry import Target
+
+
+class Toolchain(Protocol):
+    @property
+    def identity(self) -> str:
+        """All that a binary depends on besides its source: compiler, flags, headers and target."""
+
+    def compile(self, source: str, name: str) -> bytes:
+        """Several threads call this at once."""
+
+    def load(self, binary: bytes, name: str) -> Any:
+        """The function `name`, ready to be launched."""
+
+
+class BoundLaunch(NamedTuple):
+    """A launch at known sizes."""
+
+    function: Any
+    pointers: tuple[tuple[int, int], ...]  # (which argument of the launcher, bytes to add to it)
+    values: tuple[int, ...]
+    geometry: tuple[int, ...]
+    first: bool  # no kernel of this program comes before it
+
+
+class Device(Target, Limits, Protocol):
+    """One device, such as `cuda:1`."""
+
+    toolchain: Toolchain
+    # (name, source) of functions that launchers need, compiled beside the first kernels and passed to `launcher`.
+    support: tuple[tuple[str, str], ...]
+    # Whether intermediate buffers share one allocation. A sanitizer sees no overrun inside one.
+    uses_arena: bool
+
+    def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
+        """Launches, to run in order, that do the work of these independent kernels."""
+
+    def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[Any]) -> Callable[..., None]:
+        """A function of addresses that runs the launches in order. Several threads call it at once."""
+
+    def allocator(self, nbytes: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+        """A function of sizes, strides and dtype that makes a tensor of this many bytes."""

@@ -1,0 +1,132 @@
+"""A dispatch mode that turns a run, on real or fake tensors, into a Trace."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from fusewright import compat
+from fusewright.errors import Unsupported
+from fusewright.ir.graph import leaves, map_leaves
+from fusewright.ir.layout import Layout
+from fusewright.lower.schema import changes_layout_only
+from fusewright.lower.trace import Call, TensorRef, Trace
+
+aten: Any = torch.ops.aten
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+# These move a tensor to other memory, or expose memory that no layout describes.
+_REBINDING = {aten.set_, aten.resize_, aten.resize_as_}
+
+
+def caller_line() -> str:
+    """The innermost line of the running code that is neither PyTorch's nor ours."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    return compat.is_composite(op)
+
+
+class Recorder(compat.DispatchMode):
+    """Runs every op, and keeps no tensor alive. What cannot be recorded sets `problem`, and the run goes on."""
+
+    def __init__(self, locate: Callable[[], str] = caller_line) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self.problem: str | None = None
+        # Input storages addressed by an absolute offset: the trace holds only for the present `storage_offset()`.
+        self.absolute: set[int] = set()
+        self._locate = locate
+        # A weak reference keeps the storage's identity from being reused. The value is (number, origin in bytes).
+        self._storages: dict[compat.StorageWeakRef, tuple[int, Any]] = {}
+
+    def add_input(self, tensor: torch.Tensor, static: bool = False) -> TensorRef:
+        """Make a tensor on a storage not seen before the trace's next input."""
+        ref = self.describe(tensor, fresh=True)
+        self.trace.inputs.append(ref)
+        if static:
+            self.trace.static.add(ref.storage)
+        return ref
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return compat.StorageWeakRef(tensor.untyped_storage()) in self._storages
+
+    def capture(self, tensor: torch.Tensor) -> None:
+        """An op reads a tensor that is no input and that no op made. Here it becomes a constant."""
+        self.trace.constants[self.describe(tensor, fresh=True).storage] = tensor
+
+    def describe(self, tensor: torch.Tensor, fresh: bool = False) -> TensorRef:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or compat.is_subclass(tensor):
+            raise Unsupported(f"it uses a tensor that is not a plain strided one ({type(tensor).__name__})")
+        key, width = compat.StorageWeakRef(tensor.untyped_storage()), tensor.element_size()
+        start = tensor.storage_offset() * width
+        if key not in self._storages:
+            if fresh:
+                self._storages[key] = (len(self._storages), start)
+            else:
+                self.capture(tensor)
+        storage, origin = self._storages[key]
+        if isinstance(start - origin, int) and (start - origin) % width:
+            raise Unsupported("it views one storage in two dtypes at offsets that do not line up")
+        layout = Layout(tuple(tensor.shape), tensor.stride(), (start - origin) // width)
+        return TensorRef(storage, layout, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.problem or op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if _is_composite(op):
+            with self:
+                return compat.decompose(op, args, kwargs)
+        if op is aten.lift_fresh.default:
+            return self._lift(args[0])
+        try:
+            described = map_leaves(self._describe_leaf, (tuple(args), kwargs))
+        except Unsupported as error:
+            self.problem = f"{error} ({self._locate()})"
+        result = op(*args, **kwargs)
+        if not self.problem:
+            try:
+                self.record(op, *described, result)
+            except Unsupported as error:
+                self.problem = f"{error} ({self._locate()})"
+        return result
+
+    def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        known = len(self._storages)
+        results = tuple(self.describe(x, fresh=True) if isinstance(x, torch.Tensor) else x for x in leaves(result))
+        if op.overloadpacket in _REBINDING and not (
+            results[0] == args[0] or args[0].layout.numel == 0 == results[0].layout.numel
+        ):
+            raise Unsupported(f"{op} changes a tensor's memory")
+        if op.overloadpacket in (aten.as_strided, aten.as_strided_) and len(args) + len(kwargs) > 3:
+            self.absolute.add(args[0].storage)
+        is_view = len(self._storages) == known and changes_layout_only(op)
+        if not is_view or self.binds_sizes(results):
+            self.trace.calls.append(Call(op, args, kwargs, results, self._locate()))
+
+    def binds_sizes(self, results: tuple[Any, ...]) -> bool:
+        """Whether a view has a size that only running it can tell."""
+        return False
+
+    def _describe_leaf(self, leaf: Any) -> Any:
+        return self.describe(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor(...)` makes a new tensor on each run, which the program may write to or return."""
+        if not self.knows(tensor):
+            with compat.without_modes():
+                constant = tensor.clone()
+            ref = self.describe(constant, fresh=True)
+            self.trace.constants[ref.storage] = constant
+            result = aten.lift_fresh.default(tensor)
+            self.record(aten.clone.default, (ref,), {}, result)
+            return result
+        return aten.lift_fresh.default(tensor)

@@ -1,0 +1,102 @@
+"""The primitive ops.
+
+An op on float16 or bfloat16 computes in float32 and rounds its result. Integers wrap. Unless a note says otherwise,
+an op's operands have its dtype and its sizes, and it means what the PyTorch function of its name means.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from fusewright.ir.sizes import Size
+
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+# Only `cast` reads or makes these.
+FLOAT8S = (torch.float8_e4m3fn,)
+DTYPES = (*FLOATS, *INTEGERS, torch.bool)
+
+
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+class Elementwise(NamedTuple):
+    arity: int
+    dtypes: tuple[torch.dtype, ...]  # of the operands
+    cost: int = 1  # roughly in instructions; decides what is cheap to compute twice
+
+
+def _each(names: str, arity: int, dtypes: tuple[torch.dtype, ...], cost: int = 1) -> dict[str, Elementwise]:
+    return dict.fromkeys(names.split(), Elementwise(arity, dtypes, cost))
+
+
+COMPARISONS = ("eq", "ne", "lt", "le")  # give bool
+
+ELEMENTWISE = {
+    **_each("cast", 1, DTYPES + FLOAT8S, 0),  # to the node's dtype; to the operand's own, it is a copy
+    **_each("where", 3, DTYPES),  # the first operand is bool
+    **_each("eq ne lt le", 2, DTYPES),
+    **_each("maximum minimum", 2, FLOATS + INTEGERS),  # NaN wins
+    **_each("add sub mul", 2, FLOATS + INTEGERS),
+    **_each("neg abs", 1, FLOATS + INTEGERS),
+    **_each("bitwise_and bitwise_or bitwise_xor", 2, (*INTEGERS, torch.bool)),
+    **_each("bitwise_not", 1, (*INTEGERS, torch.bool)),
+    **_each("bitwise_left_shift bitwise_right_shift", 2, INTEGERS),
+    # C's `/` and `%`. The lowest integer by -1 wraps. A zero divisor raises on the CPU, and gives any value on CUDA.
+    **_each("quotient rest", 2, INTEGERS, 16),
+    **_each("fma", 3, FLOATS),  # a * b + c, rounded once
+    **_each("div", 2, FLOATS, 4),
+    **_each("copysign", 2, FLOATS),
+    **_each("floor ceil trunc round", 1, FLOATS),
+    **_each("sqrt rsqrt", 1, FLOATS, 4),
+    **_each("exp exp2", 1, FLOATS, 8),
+    # normal_cdf is (1 + erf(x / sqrt 2)) / 2, with that formula's absolute error. It is cheaper than erf.
+    **_each("normal_cdf tanh erf erfc expm1 log log2 log10 log1p", 1, FLOATS, 16),
+    **_each("sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma", 1, FLOATS, 32),
+    **_each("pow atan2 hypot fmod", 2, FLOATS, 32),
+}
+
+# The elementwise op that each reduction folds with. Operands are float32, float64, int32 or int64.
+REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+
+
+def identity(reduction: str, dtype: torch.dtype) -> int | float:
+    """What a reduction starts from."""
+    if reduction in ("amax", "amin"):
+        low, high = (
+            (-torch.inf, torch.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
+        return low if reduction == "amax" else high
+    return int(reduction == "prod")
+
+
+class Indexed(NamedTuple):
+    """One dimension that a gather or a scatter addresses through a tensor of indices."""
+
+    size: Size
+    stride: Size
+    wraps: bool  # whether a negative index counts from the end
+    error: type[Exception] = IndexError  # what eager raises on the CPU for an index out of range
+
+
+# The other ops, with their operands and `attr`:
+#
+# input      ()                      the argument's position
+# constant   ()                      the position in `Graph.constants`
+# empty      ()                      memory with no values yet
+# full       ()                      a Python number that the dtype holds exactly, or a Size (the dtype is int64)
+# iota       ()                      0, 1, 2, ... in int64
+# sum, ...   (x)                     the reduced dimensions, which stay with size 1
+# matmul     (a, b)                  both [..., M, N, K], a repeated over N and b over M; gives [..., M, N, 1],
+#                                    the sum of a * b over K in the compute type
+# concat     (pieces...)             the dimension
+# gather     (source, indices...)    one Indexed for each index; element i is source[i] moved by index[i] * stride
+# scatter    (target, x, indices...) (the Indexed, whether to add); the next version of target's buffer, in which
+#                                    target[i], moved likewise, is set to x[i]. With no indices it writes a view
+# attention  (q, k, v, mask?)        (scale, causal); q [B, Hk, G, Sq, D], k [B, Hk, Sk, D], v [B, Hk, Sk, Dv],
+#                                    mask [B, Hk, G, Sq, Sk], bool or additive; gives [B, Hk, G, Sq, Dv].
+#                                    A query with every key masked gives zeros
+# call       (tensors...)            a Fallback; has no buffer of its own
+# result     (call)                  which of the call's flattened results
+# written    (target, call)          the next version of target's buffer, as the call left it

@@ -1,0 +1,59 @@
+"""The table of lowering rules, and what a rule may know besides the op's arguments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from fusewright.ir.build import Value
+from fusewright.lower.trace import TensorRef
+
+aten: Any = torch.ops.aten
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# Keyed by overload, or by packet for a rule that serves all overloads.
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+class Target(Protocol):
+    """What lowering asks of the device that an op runs on."""
+
+    def multiplies(self, a: Value, b: Value) -> bool:
+        """Whether to generate `[..., M, K] @ [..., K, N]` rather than call the vendor's library."""
+
+    def attends(self, q: Value, k: Value, v: Value) -> bool:
+        """Whether to generate this attention, given the operands of the `attention` primitive."""
+
+
+class Context(NamedTuple):
+    """Given to a rule that has a keyword parameter `context`."""
+
+    results: tuple[TensorRef, ...]  # as eager made them
+    target: Target
+
+
+def lowers(*ops: Any) -> Callable[[Rule], Rule]:
+    """Register a rule. It also serves the op's in-place and `out=` forms.
+
+    A rule takes the op's arguments as they were passed, with a Value for each tensor and a size for each SymInt. A
+    float that is known only at run time comes as a `RuntimeNumber`. The rule returns a Value for each result (None
+    for one that eager leaves empty); casting to eager's dtype and layout is done for it. It may raise `Unsupported`.
+    """
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+class HostScalar(Value):
+    """A zero-dimensional CPU tensor among the operands of an op on another device, already moved there."""
+
+    __slots__ = ()
+
+
+class RuntimeNumber(Value):
+    """A Python float or bool as a zero-dimensional value. It promotes and rounds as a Python number does."""
+
+    __slots__ = ()

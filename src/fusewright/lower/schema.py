@@ -1,0 +1,42 @@
+"""What an op's schema and tags say about it."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from fusewright import compat
+
+aten: Any = torch.ops.aten
+# Views whose schemas do not say so.
+_UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten._reshape_alias}
+# Ops that update running statistics, at these positions, although their schemas do not say so.
+_UNDECLARED_WRITES = dict.fromkeys((aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm), (3, 4))
+
+
+@cache
+def changes_layout_only(op: Any) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _UNDECLARED_VIEWS
+
+
+@cache
+def _written_parameters(op: Any) -> tuple[tuple[int, str], ...]:
+    if changes_layout_only(op):
+        return ()
+    parameters = enumerate(compat.schema(op).arguments)
+    return tuple((position, p.name) for position, p in parameters if p.alias_info and p.alias_info.is_write)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that it writes to. One may be a list, or None."""
+    written = [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_parameters(op)]
+    if op.overloadpacket in _UNDECLARED_WRITES and args[5]:
+        written += [args[at] for at in _UNDECLARED_WRITES[op.overloadpacket]]
+    return written
+
+
+@cache
+def is_effectful(op: Any) -> bool:
+    """Whether a call matters beyond its results and its writes: random ops, collectives, asserts, prints."""
+    returns_nothing = not compat.schema(op).returns and not (op.namespace == "aten" and _written_parameters(op))
+    return returns_nothing or torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")

@@ -1,0 +1,56 @@
+"""What a door hands to the compiler: ATen calls on numbered storages.
+
+View ops are absent. Each tensor is described as it was at the moment of the call, which says all that they did.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright.ir.layout import Layout
+from fusewright.ir.sizes import Size
+
+
+class TensorRef(NamedTuple):
+    """The offset counts from the first element of the tensor with which the storage first appeared."""
+
+    storage: int
+    layout: Layout
+    dtype: torch.dtype
+    device: torch.device
+    conj: bool = False
+    neg: bool = False
+
+
+class Formula(NamedTuple):
+    """A Python float or bool that is known only at run time, as `function(*args)` in float64.
+
+    `function` is an elementwise primitive, whose `args` are formulas, sizes and numbers; or `item`, of a TensorRef.
+    """
+
+    function: str
+    args: tuple[Any, ...]
+    dtype: torch.dtype = torch.float64
+
+
+class Call(NamedTuple):
+    """Arguments are plain containers of TensorRefs, sizes, formulas and constants. Results are flattened."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[Any, ...]
+    source: str
+
+
+@dataclass
+class Trace:
+    # One for each argument. A tensor has a storage to itself, and None stands for an argument that is not used.
+    inputs: list[TensorRef | Size | None] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    # Storages whose values are fixed, such as that of `torch.tensor([1, 2])`. No call writes to them.
+    constants: dict[int, torch.Tensor] = field(default_factory=dict)
+    # The storages of inputs that tend to stay at one address, like weights. This only guides graph replay.
+    static: set[int] = field(default_factory=set)

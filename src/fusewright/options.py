@@ -1,0 +1,51 @@
+"""What a user can set: one frozen value, passed down."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Options:
+    background: bool = False
+    cuda_graphs: bool = True
+    signature_cache_size: int = 100
+    skip_layout_checks: frozenset[str] = frozenset()
+
+    @staticmethod
+    def parse(mode: str | None = None, options: Mapping[str, Any] | None = None) -> "Options":
+        """Check the `mode=` and `options=` of a door. Letter case and `-` for `_` make no difference."""
+        mode = str(mode or "default").strip().lower().replace("_", "-")
+        if mode not in MODES:
+            raise ValueError(f"Unknown mode {mode!r}. The modes are: {', '.join(MODES)}.")
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"options must be a dict, not {type(options).__name__}.")
+        chosen: dict[str, Any] = {"cuda_graphs": not mode.endswith("no-cudagraphs")}
+        defaults = {field.name: field.default for field in fields(Options)}
+        for key, value in (options or {}).items():
+            name = str(key).strip().lower().replace("-", "_")
+            if name not in defaults:
+                raise ValueError(f"Unknown option {key!r}. The options are: {', '.join(defaults)}.")
+            chosen[name] = _checked(name, value, type(defaults[name]))
+        return Options(**chosen)
+
+
+def _checked(name: str, value: Any, kind: type) -> Any:
+    if kind is frozenset:
+        return frozenset(map(op_name, value if isinstance(value, list | tuple | set | frozenset) else [value]))
+    if type(value) is not kind or (kind is int and value < 1):
+        raise ValueError(
+            f"Option {name!r} takes {'True or False' if kind is bool else 'a positive int'}, not {value!r}."
+        )
+    return value
+
+
+def op_name(op: Any) -> str:
+    """`mylib::pack`, from the op, one of its overloads, its `custom_op` object or any spelling of its name."""
+    text = str(op).removeprefix("<CustomOpDef(").removesuffix(")>").removeprefix("torch.ops.")
+    parts = text.replace("::", ".").split(".")
+    if len(parts) not in (2, 3) or not all(map(str.isidentifier, parts)):
+        raise ValueError(f"{op!r} does not name an op. Write it like 'mylib::pack' or torch.ops.mylib.pack.")
+    return f"{parts[0]}::{parts[1]}"
