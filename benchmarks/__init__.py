@@ -1,0 +1,1 @@
+"""Fusewright beside eager PyTorch and Inductor. Run `python -m benchmarks --help`."""

@@ -1,0 +1,57 @@
+"""Unmodified `transformers` models at published sizes, with random weights, so that nothing is downloaded."""
+
+from typing import Any
+
+import torch
+
+from benchmarks.spec import Settings
+
+
+def _decoder(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int, **rest: Any) -> dict:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+    } | rest
+
+
+# A name, to the model type and what differs from that type's default configuration.
+DECODERS = {
+    "llama-3.2-1b": ("llama", _decoder(2048, 8192, 16, 32, 8, 128256)),
+    "qwen3-0.6b": ("qwen3", _decoder(1024, 3072, 28, 16, 8, 151936, head_dim=128)),
+    "smollm2-135m": ("llama", _decoder(576, 1536, 30, 9, 3, 49152)),
+    "gpt2": ("gpt2", {}),
+    "phi-3-mini": ("phi3", _decoder(3072, 8192, 32, 32, 32, 32064, tie_word_embeddings=False)),
+    "gemma-3-1b": ("gemma3_text", _decoder(1152, 6912, 26, 4, 1, 262144, head_dim=256, sliding_window=512)),
+    # Few layers and experts: each near tie between two experts is a chance that rounding alone changes the result.
+    "qwen3-moe-small": (
+        "qwen3_moe",
+        _decoder(1024, 3072, 4, 16, 4, 32000, num_experts=16, num_experts_per_tok=2, moe_intermediate_size=768),
+    ),
+}
+ENCODERS = {"bert-base": ("bert", {}), "vit-base": ("vit", {}), "resnet-50": ("resnet", {})}
+
+
+def build_model(name: str, settings: Settings) -> Any:
+    # The parent process only lists workloads, and would spend seconds on this import.
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+    model_type, sizes = (DECODERS | ENCODERS)[name]
+    if settings.layers and model_type != "resnet":
+        sizes = sizes | {"num_hidden_layers": settings.layers}
+    factory = AutoModelForCausalLM if name in DECODERS else AutoModel
+    with torch.device(settings.device):
+        model = factory.from_config(AutoConfig.for_model(model_type, **sizes), dtype=settings.dtype)
+    # Biases start as zeros and norm weights as ones, which would hide a kernel that ignores them.
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return model.eval()
+
+
+def random_tokens(model: Any, batch: int, length: int) -> torch.Tensor:
+    return torch.randint(model.config.vocab_size, (batch, length), device=model.device)
