@@ -1,0 +1,26 @@
+# Every path is relative, so that the checkout's own path may contain spaces.
+PYTHON ?= python3
+VENV_PYTHON := .venv/bin/python
+INSTALLED := .venv/.installed
+
+.PHONY: setup demo test lint
+
+setup: $(INSTALLED)
+
+demo: $(INSTALLED)
+	$(VENV_PYTHON) examples/demo.py $(ARGS)
+
+test: $(INSTALLED)
+	$(VENV_PYTHON) -m pytest -n 2 $(ARGS)
+
+lint: $(INSTALLED)
+	$(VENV_PYTHON) -m ruff check .
+	$(VENV_PYTHON) -m ruff format --check .
+	$(VENV_PYTHON) -m mypy
+
+$(INSTALLED): requirements-dev.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: pass PYTHON=python3.11 to make.")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	$(VENV_PYTHON) -m pip install --requirement requirements-dev.txt
+	$(VENV_PYTHON) -m pip install --no-deps --no-build-isolation --editable .
+	touch $@
