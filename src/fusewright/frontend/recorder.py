@@ -69,6 +69,8 @@ class Recorder(compat.DispatchMode):
         start = tensor.storage_offset() * width
         if key not in self._storages:
             if fresh:
+                if not isinstance(start, int) or start % 16:
+                    self.trace.misaligned.add(len(self._storages))
                 self._storages[key] = (len(self._storages), start)
             else:
                 self.capture(tensor)

@@ -13,6 +13,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 # Keyed by overload, or by packet for a rule that serves all overloads.
 RULES: dict[Any, Callable[..., Any]] = {}
+WRITING_RULES: set[Callable[..., Any]] = set()
 
 
 class Target(Protocol):
@@ -43,6 +44,19 @@ def lowers(*ops: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
+
+    return register
+
+
+def writes(*ops: Any) -> Callable[[Rule], Rule]:
+    """Register a rule that changes its first argument, and returns the `scatter` node that does so.
+
+    Name the op's functional form. For that form the rule is given a copy.
+    """
+
+    def register(rule: Rule) -> Rule:
+        WRITING_RULES.add(rule)
+        return lowers(*ops)(rule)
 
     return register
 

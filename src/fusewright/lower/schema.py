@@ -40,3 +40,22 @@ def is_effectful(op: Any) -> bool:
     """Whether a call matters beyond its results and its writes: random ops, collectives, asserts, prints."""
     returns_nothing = not compat.schema(op).returns and not (op.namespace == "aten" and _written_parameters(op))
     return returns_nothing or torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
+
+
+@cache
+def out_parameters(op: Any) -> tuple[str, ...]:
+    return tuple(parameter.name for parameter in compat.schema(op).arguments if parameter.is_out)
+
+
+@cache
+def functional_form(op: Any) -> Any:
+    """`add.Tensor` for `add_.Tensor` and `add.out`. An op that has no such form is its own."""
+    if op.namespace != "aten" or not _written_parameters(op):
+        return op
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in compat.schema(overload).arguments if not p.is_out]
+
+    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((o for o in overloads if not _written_parameters(o) and inputs(o) == inputs(op)), op)

@@ -24,14 +24,14 @@ class TensorRef(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """A Python float or bool that is known only at run time, as `function(*args)` in float64.
+    """A Python float that is known only at run time, as `function(*args)`.
 
-    `function` is an elementwise primitive, whose `args` are formulas, sizes and numbers; or `item`, of a TensorRef.
+    `function` is an elementwise primitive of formulas, sizes and numbers; or `item`, which names the result of an
+    earlier `Tensor.item()`.
     """
 
     function: str
     args: tuple[Any, ...]
-    dtype: torch.dtype = torch.float64
 
 
 class Call(NamedTuple):
@@ -54,3 +54,5 @@ class Trace:
     constants: dict[int, torch.Tensor] = field(default_factory=dict)
     # The storages of inputs that tend to stay at one address, like weights. This only guides graph replay.
     static: set[int] = field(default_factory=set)
+    # The storages of results that began off a 16-byte boundary.
+    misaligned: set[int] = field(default_factory=set)

@@ -1,0 +1,163 @@
+"""Runs a graph one node at a time with PyTorch's ops. It is the definition that generated kernels are tested against."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusewright import compat
+from fusewright.ir.graph import Fallback, Graph, Node, Operand, View, leaves, map_leaves
+from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, Indexed, compute_type
+from fusewright.ir.sizes import Expr, Size, evaluate
+
+
+def _quotient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    flips = b.long() == -1  # the processor faults on the lowest integer by -1
+    return torch.where(flips, -a, torch.div(a, b.masked_fill(flips, 1), rounding_mode="trunc"))
+
+
+_SPECIAL: dict[str, Callable[..., torch.Tensor]] = {
+    "cast": lambda x: x,
+    "quotient": _quotient,
+    "rest": torch.fmod,
+    "fma": lambda a, b, c: torch.addcmul(c.double(), a.double(), b.double()),
+    "normal_cdf": lambda x: (1 + torch.erf(x * 0.5**0.5)) * 0.5,
+}
+
+
+def interpret(graph: Graph, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    with torch.no_grad(), compat.without_autocast():
+        return _Interpreter(graph, inputs).run()
+
+
+class _Interpreter:
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        self.graph, self.inputs = graph, inputs
+        self.values: dict[Node, Any] = {}
+        self.symbols: dict[Expr, int] = {}
+        for expected, given in zip(graph.inputs, inputs, strict=True):
+            if isinstance(expected, Node):
+                self.bind((*expected.layout.sizes, *expected.layout.strides), (*given.shape, *given.stride()))
+            else:
+                self.bind([expected], [given])
+
+    def bind(self, sizes: Sequence[Any], actual: Sequence[int]) -> None:
+        for size, value in zip(sizes, actual, strict=True):
+            if isinstance(size, Expr) and size.kind == "symbol":
+                self.symbols.setdefault(size, int(value))
+
+    def size(self, size: Size) -> int:
+        return evaluate(size, self.symbols)
+
+    def concrete(self, layout: Layout) -> tuple[list[int], list[int], int]:
+        return [*map(self.size, layout.sizes)], [*map(self.size, layout.strides)], self.size(layout.offset)
+
+    def run(self) -> tuple[Any, ...]:
+        for node in self.graph.nodes:
+            self.values[node] = self.compute(node)
+        returned = [self.read(view) for view in self.graph.returned]
+        return tuple(self.fill(self.graph.outputs, returned))
+
+    def read(self, view: View) -> torch.Tensor:
+        buffer = self.values[view.node]
+        sizes, strides, offset = self.concrete(view.layout)
+        backward = [dim for dim, stride in enumerate(strides) if stride < 0]
+        offset += sum((sizes[dim] - 1) * strides[dim] for dim in backward)
+        offset += buffer.storage_offset() * buffer.itemsize // view.dtype.itemsize
+        tensor = torch.empty(0, dtype=view.dtype, device=buffer.device)
+        tensor.set_(buffer.untyped_storage(), offset if all(sizes) else 0, sizes, [*map(abs, strides)])
+        return tensor.flip(backward) if backward else tensor
+
+    def fill(self, tree: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        def leaf(item: Any) -> Any:
+            if isinstance(item, Operand):
+                tensor = compat.with_lazy_bits(tensors[item.position], item.conj, item.neg)
+                return tensor.item() if item.item else tensor
+            return self.size(item) if isinstance(item, Expr) else item
+
+        return map_leaves(leaf, tree)
+
+    def compute(self, node: Node) -> Any:
+        match node.op:
+            case "input":
+                return self.inputs[node.attr]
+            case "constant":
+                return self.graph.constants[node.attr]
+            case "call":
+                return self.call(node.attr, [self.read(arg) for arg in node.args])
+            case "written":
+                return self.values[node.args[0].node]
+            case "scatter":
+                memory, places = self.places(node.args[0], node.args[2:], node.attr[0])
+                memory.index_put_((places.flatten(),), self.read(node.args[1]).flatten(), node.attr[1])
+                return self.values[node.args[0].node]
+        sizes, strides, _ = self.concrete(node.layout)
+        if node.op == "result":
+            result = self.values[node.args[0].node][node.attr]
+            if list(result.stride()) == strides:
+                return result
+        buffer = torch.empty_strided(sizes, strides, dtype=node.dtype, device=node.device)
+        return buffer if node.op == "empty" else buffer.copy_(result if node.op == "result" else self.elements(node))
+
+    def elements(self, node: Node) -> torch.Tensor:
+        if node.op == "gather":
+            memory, places = self.places(node.args[0], node.args[1:], node.attr)
+            return memory[places]
+        args = [self.read(arg).to(compute_type(arg.dtype)) for arg in node.args]
+        if node.op in ELEMENTWISE:
+            return (_SPECIAL.get(node.op) or getattr(torch, node.op))(*args)
+        if node.op in REDUCTIONS:
+            result = args[0].double() if node.dtype.is_floating_point else args[0]
+            for dim in node.attr:
+                result = getattr(result, node.op)(dim, keepdim=True)
+            return result
+        match node.op:
+            case "full":
+                number = self.size(node.attr) if isinstance(node.attr, Expr) else node.attr
+                return torch.tensor(number, dtype=compute_type(node.dtype))
+            case "iota":
+                return torch.arange(self.size(node.layout.sizes[0]))
+            case "concat":
+                return torch.cat(args, node.attr)
+            case "matmul":
+                return (args[0][..., :1, :].squeeze(-2) @ args[1][..., :1, :, :].squeeze(-3).mT).unsqueeze(-1)
+        assert node.op == "attention", node.op
+        return _attention(*node.attr, *args)
+
+    def places(self, view: View, indices: Sequence[View], dims: Sequence[Indexed]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The flat storage under a gather or a scatter, and the place in it of each element."""
+        buffer = self.values[view.node]
+        memory = torch.empty(0, dtype=view.dtype, device=buffer.device).set_(buffer.untyped_storage())
+        sizes, strides, offset = self.concrete(view.layout)
+        places = torch.full(sizes, offset + buffer.storage_offset() * buffer.itemsize // view.dtype.itemsize)
+        for dim, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+            places += (torch.arange(size) * stride).view(-1, *[1] * (len(sizes) - dim - 1))
+        for index_view, indexed in zip(indices, dims, strict=True):
+            index, bound = self.read(index_view).cpu(), self.size(indexed.size)
+            index = torch.where(index < 0, index + bound, index) if indexed.wraps else index
+            if ((index < 0) | (index >= bound)).any():
+                raise indexed.error("index out of range")
+            places += index * self.size(indexed.stride)
+        return memory, places.to(buffer.device)
+
+    def call(self, spec: Fallback, operands: list[torch.Tensor]) -> list[Any]:
+        args, kwargs = self.fill((spec.args, spec.kwargs), operands)
+        results = list(leaves(spec.op(*args, **kwargs)))
+        for promise, result in zip(spec.results, results, strict=True):
+            if promise and promise.layout:
+                self.bind((*promise.layout.sizes, *promise.layout.strides), (*result.shape, *result.stride()))
+            elif promise:
+                self.bind([promise.number], [result])
+        return results
+
+
+def _attention(
+    scale: float, causal: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None
+) -> torch.Tensor:
+    scores = q @ k.unsqueeze(2).mT * scale
+    if causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0) @ v.unsqueeze(2)

@@ -1,0 +1,285 @@
+"""Walks a trace, and gives each call to its rule or makes it a fallback."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+import fusewright.lower.rules  # noqa: F401  (fills the table)
+from fusewright.errors import Unsupported
+from fusewright.ir.build import Value, elementwise, full, make
+from fusewright.ir.graph import Fallback, Graph, Node, Operand, Promise, View, leaves, map_leaves
+from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import DTYPES, FLOAT8S
+from fusewright.ir.sizes import Expr, symbols_of
+from fusewright.lower import schema
+from fusewright.lower.registry import RULES, WRITING_RULES, Context, HostScalar, RuntimeNumber, Target, aten
+from fusewright.lower.storages import Storages
+from fusewright.lower.trace import Call, Formula, TensorRef, Trace
+
+CPU = torch.device("cpu")
+SCALAR = Layout((), ())
+
+
+def lower(trace: Trace, targets: Callable[[torch.device], Target | None]) -> Graph:
+    """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for the trace."""
+    return _Lowering(trace, targets).run()
+
+
+def _refs(tree: Any) -> list[TensorRef]:
+    return [leaf for leaf in leaves(tree) if type(leaf) is TensorRef]
+
+
+def _sizes(item: Any) -> tuple[Any, ...]:
+    return (*item.layout.sizes, *item.layout.strides, item.layout.offset) if type(item) is TensorRef else (item,)
+
+
+@cache
+def _wants_context(rule: Callable[..., Any]) -> bool:
+    return "context" in inspect.signature(rule).parameters
+
+
+class _Lowering:
+    def __init__(self, trace: Trace, targets: Callable[[torch.device], Target | None]) -> None:
+        self.trace, self.targets = trace, targets
+        self.graph = Graph([], [], [], [])
+        self.storages = Storages()
+        self.source = ""
+        self.symbols = set(symbols_of(size for item in trace.inputs for size in _sizes(item)))
+        self.floats: dict[Formula, Value] = {}
+        self.moved: dict[tuple[View, torch.device], Value] = {}
+
+    def run(self) -> Graph:
+        graph = self.graph
+        for position, item in enumerate(self.trace.inputs):
+            graph.inputs.append(self.leaf("input", position, item) if isinstance(item, TensorRef) else item)
+        for call in self.trace.calls:
+            self.source = call.source
+            self.lower_call(call)
+        returned: dict[TensorRef, Operand] = {}
+        for output in self.trace.outputs:
+            if isinstance(output, TensorRef) and output not in returned:
+                self.find_constants(output)
+                returned[output] = self.operand(output, graph.returned)
+            graph.outputs.append(
+                returned[output] if type(output) is TensorRef else self.operand(output, graph.returned)
+            )
+        graph.nodes = [node for node in graph.nodes if node not in self.storages.superseded]
+        return graph
+
+    def emit(self, root: Node) -> Node:
+        """Append `root` to the graph, after whatever it needs that is not there yet."""
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node.source is None and (missing := [arg.node for arg in node.args if arg.node.source is None]):
+                pending += reversed(missing)
+            elif pending.pop().source is None:
+                node.source = self.source
+                self.graph.nodes.append(node)
+        return root
+
+    def leaf(self, op: str, attr: Any, ref: TensorRef, args: tuple[View, ...] = ()) -> Node:
+        node = self.emit(Node(op, args, attr, ref.dtype, ref.layout, ref.device))
+        self.storages.define(ref, node)
+        return node
+
+    def find_constants(self, tree: Any) -> None:
+        for ref in _refs(tree):
+            if ref not in self.storages:
+                tensor = self.trace.constants[ref.storage]
+                own = ref._replace(layout=Layout(tuple(tensor.shape), tensor.stride()), dtype=tensor.dtype)
+                if tensor.numel() == 1 and tensor.dtype in DTYPES and self.targets(ref.device):
+                    self.storages.define(
+                        ref, self.emit(full((), tensor.item(), own.dtype, ref.device).copy(own.layout).node)
+                    )
+                else:
+                    self.leaf("constant", len(self.graph.constants), own)
+                    self.graph.constants.append(tensor)
+
+    def lower_call(self, call: Call) -> None:
+        self.find_constants((call.args, call.kwargs))
+        if call.results and type(call.results[0]) is Formula:
+            if call.op is not aten._local_scalar_dense.default:
+                raise Unsupported(f"{call.op} returns a Python float ({call.source})")
+            number = self.storages.read(call.args[0]).restride((), ()).copy()
+            self.floats[call.results[0]] = number
+            self.emit(number.node)
+            return
+        call = self.with_resized_outs(call)
+        try:
+            self.apply_rule(call)
+        except Unsupported as refusal:
+            self.fall_back(call, str(refusal))
+
+    def with_resized_outs(self, call: Call) -> Call:
+        """An empty `out=` tensor grows to fit. From here on it is a new buffer."""
+        for name, result in zip(schema.out_parameters(call.op), call.results, strict=False):
+            given = call.kwargs[name]
+            if isinstance(given, TensorRef) and given.layout.sizes != result.layout.sizes:
+                if self.storages.is_input(given) or self.storages.read(given).node.layout.numel != 0:
+                    raise Unsupported(f"{call.op} resizes its argument {name} ({call.source})")
+                self.leaf("empty", None, result)
+                call = call._replace(kwargs={**call.kwargs, name: result})
+        return call
+
+    def apply_rule(self, call: Call) -> None:
+        op = schema.functional_form(call.op)
+        rule = RULES.get(op) or RULES.get(op.overloadpacket)
+        if rule is None or schema.written_arguments(op, call.args, call.kwargs) or not _refs(call.results):
+            raise Unsupported("no lowering rule")
+        results = _refs(call.results)
+        device = results[0].device
+        target = self.check_operands(call, device)
+        fresh = [ref not in self.storages for ref in results]
+        if all(ref.layout.numel == 0 for ref in results):
+            for ref in results:
+                if ref not in self.storages:
+                    self.leaf("empty", None, ref)
+            return
+        if op is call.op and not all(fresh):
+            raise Unsupported("it returns one of its operands")
+
+        kwargs = {key: value for key, value in call.kwargs.items() if key not in schema.out_parameters(call.op)}
+        args, kwargs = map_leaves(lambda leaf: self.value(leaf, device), (call.args, kwargs))
+        if _wants_context(rule):
+            kwargs["context"] = Context(call.results, target)
+        if rule in WRITING_RULES:
+            in_place = results[0] == call.args[0]
+            home = self.storages.in_memory(results[0]) if in_place else args[0].copy(_dense(results[0].layout))
+            made = rule(home, *args[1:], **kwargs)
+            if in_place and isinstance(made, Node):
+                self.storages.advance(results[0], self.emit(made))
+                return
+            made = Value(made, home.layout, home.dtype) if isinstance(made, Node) else made
+        else:
+            made = rule(*args, **kwargs)
+        values = [made] if isinstance(made, Value) else list(made)
+        pairs = [(ref, x) for ref, x in zip(call.results, values, strict=True) if isinstance(ref, TensorRef)]
+        if any(x is None and ref.layout.numel != 0 for ref, x in pairs):
+            raise Unsupported("eager fills a result that the rule leaves empty")
+        # All results are computed from the old values before any is written.
+        made_nodes = [
+            None if x is None else self.finish(ref, x, new) for (ref, x), new in zip(pairs, fresh, strict=True)
+        ]
+        for (ref, _), x, new in zip(pairs, made_nodes, fresh, strict=True):
+            if x is None:
+                if new:
+                    self.leaf("empty", None, ref)
+            elif new:
+                self.storages.define(ref, x.node)
+            else:
+                self.emit(self.storages.assign(ref, x))
+
+    def finish(self, ref: TensorRef, x: Value, fresh: bool) -> Value:
+        """`x` with eager's dtype and layout, on a node that stands for no other storage."""
+        node = x.node
+        if fresh and node.op == "empty" and node.source is None:
+            x = make("empty", (), None, ref.dtype, ref.layout, ref.device)
+        elif not (
+            node.source is None
+            and x.dtype == node.dtype == ref.dtype
+            and x.layout.same_elements(ref.layout)
+            and node.layout.numel == ref.layout.numel
+        ):
+            x = x.copy(ref.layout if fresh else _dense(ref.layout), ref.dtype)
+        self.emit(x.node)
+        return x
+
+    def check_operands(self, call: Call, device: torch.device) -> Target:
+        target = self.targets(device)
+        if target is None:
+            raise Unsupported(f"no code generator for {device.type}")
+        copies = call.op.overloadpacket in (aten._to_copy, aten.clone)
+        for leaf in leaves((call.args, call.kwargs, call.results)):
+            if type(leaf) is TensorRef:
+                if leaf.conj or leaf.neg or not (leaf.dtype in DTYPES or (copies and leaf.dtype in FLOAT8S)):
+                    raise Unsupported(f"{leaf.dtype} is not generated" if not leaf.neg else "a lazily negated operand")
+                if leaf.device != device and (leaf.device != CPU or leaf.layout.sizes):
+                    raise Unsupported("its tensors are on several devices")
+            elif isinstance(leaf, complex):
+                raise Unsupported("a complex scalar")
+        if call.kwargs.get("pin_memory"):
+            raise Unsupported("pinned memory")
+        for ref in _refs(call.results):
+            if any(stride == 0 and size not in (0, 1) for size, stride in zip(*ref.layout[:2], strict=True)):
+                raise Unsupported("several elements of the result share memory")
+            if not symbols_of(_sizes(ref)) <= self.symbols:
+                raise Unsupported("the result's size depends on data")
+        return target
+
+    def value(self, leaf: Any, device: torch.device) -> Any:
+        if type(leaf) is TensorRef:
+            x = self.storages.read(leaf)
+            return x if leaf.device == device else HostScalar(*self.move(x, device))
+        return RuntimeNumber(*self.formula(leaf, device)) if type(leaf) is Formula else leaf
+
+    def formula(self, term: Any, device: torch.device) -> Value:
+        if not isinstance(term, Formula):
+            return full((), term, torch.float64, device)
+        if term.function == "item":
+            return self.move(self.floats[term], device).to(torch.float64)
+        return elementwise(term.function, *(self.formula(arg, device) for arg in term.args))
+
+    def move(self, x: Value, device: torch.device) -> Value:
+        """A scalar on another device. It travels as a kernel's argument, which unlike a copy never waits."""
+        node = x.node
+        while node.op == "cast" and node.dtype == node.args[0].dtype == x.dtype and node.layout.numel == 1:
+            node = node.args[0].node
+        if node.op == "full" and node.dtype == x.dtype:
+            return full((), node.attr, x.dtype, device)
+        if x.device != device and (x, device) not in self.moved:
+            kwargs = {"dtype": x.dtype, "device": device}
+            promise, reason = Promise(SCALAR, x.dtype), "a scalar moves between devices"
+            spec = Fallback(aten.scalar_tensor.default, (Operand(0, item=True),), kwargs, (promise,), reason, False)
+            call = make("call", [x], spec, torch.bool, SCALAR, device)
+            self.moved[x, device] = make("result", [call], 0, x.dtype, SCALAR, device)
+        return self.moved.get((x, device), x)
+
+    def operand(self, leaf: Any, views: list[View]) -> Any:
+        """What stands for `leaf` in a fallback's arguments or the graph's outputs. Its tensor joins `views`."""
+        if type(leaf) is TensorRef:
+            views.append(self.storages.in_memory(leaf))
+            return Operand(len(views) - 1, leaf.conj, leaf.neg)
+        if type(leaf) is Formula:
+            views.append(self.formula(leaf, CPU))
+            self.emit(views[-1].node)
+            return Operand(len(views) - 1, item=True)
+        return leaf
+
+    def fall_back(self, call: Call, reason: str) -> None:
+        views: list[View] = []
+        args, kwargs = map_leaves(lambda leaf: self.operand(leaf, views), (call.args, call.kwargs))
+        new = symbols_of(size for result in call.results for size in _sizes(result)) - self.symbols
+        if not new <= {size for result in call.results for size in _sizes(result) if isinstance(size, Expr)}:
+            raise Unsupported(f"{call.op} has a result whose size cannot be bound ({call.source})")
+        self.symbols |= new
+
+        promises: list[Promise | None] = []
+        fresh: dict[int, int] = {}
+        for position, result in enumerate(call.results):
+            if isinstance(result, TensorRef):
+                aliased = result in self.storages or fresh.setdefault(result.storage, position) != position
+                # PyTorch's own fake kernels are sometimes wrong about strides, and users cannot correct those.
+                exact = call.op.namespace != "aten" and result.storage not in self.trace.misaligned
+                promises.append(Promise(result.layout, result.dtype, None, aliased, exact))
+            else:
+                promises.append(Promise(None, number=result) if isinstance(result, Expr) and result in new else None)
+
+        effectful = schema.is_effectful(call.op) or bool(new)
+        spec = Fallback(call.op, args, kwargs, tuple(promises), reason, effectful, tuple(sorted(new, key=str)))
+        devices = [ref.device for ref in _refs((call.results, call.args, call.kwargs))]
+        node = self.emit(Node("call", tuple(views), spec, torch.bool, SCALAR, devices[0] if devices else CPU))
+        written = {ref.storage: ref for ref in _refs(schema.written_arguments(call.op, call.args, call.kwargs))}
+        for ref in written.values():
+            old = self.storages.in_memory(ref)
+            version = Node("written", (old, node.whole), None, old.node.dtype, old.node.layout, old.device)
+            self.storages.advance(ref, self.emit(version))
+        for position in fresh.values():
+            self.leaf("result", position, call.results[position], (node.whole,))
+
+
+def _dense(layout: Layout) -> Layout:
+    return Layout.dense(layout.sizes, layout.order)
