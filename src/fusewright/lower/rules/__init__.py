@@ -1,0 +1,14 @@
+"""Lowering rules, one file a family of ops. Importing a file registers its rules."""
+
+from fusewright.lower.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    elementwise,
+    indexing,
+    norms,
+    pooling,
+    products,
+    reductions,
+    shapes,
+)

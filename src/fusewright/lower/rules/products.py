@@ -1,0 +1,40 @@
+"""Matrix products, where the device would rather generate them than call its vendor's library."""
+
+from fusewright.errors import Unsupported
+from fusewright.ir.build import Value, matmul
+from fusewright.lower.registry import Context, aten, lowers
+from fusewright.lower.rules.promotion import Operand, constant, like
+
+
+@lowers(aten.mm.default, aten.bmm.default)
+def mm(a: Value, b: Value, *, context: Context) -> Value:
+    if a.dtype != b.dtype or not a.dtype.is_floating_point:
+        raise Unsupported("its operands are not floats of one dtype")
+    if a.sizes[-1] != 1 and not context.target.multiplies(a, b):
+        raise Unsupported("the vendor's library is faster")
+    return matmul(a, b)
+
+
+@lowers(aten.mv)
+def mv(matrix: Value, vector: Value, *, context: Context) -> Value:
+    return mm(matrix, vector.unsqueeze(1), context=context).squeeze([1])
+
+
+def _scaled_sum(bias: Value, product: Value, beta: Operand, alpha: Operand) -> Value:
+    """A factor of zero hides even NaN."""
+    if constant(alpha) == 0:
+        raise Unsupported("alpha is zero")
+    product = product if alpha == 1 else product * like(product, alpha)
+    if constant(beta) == 0:
+        return product
+    return product + (like(product, bias) if beta == 1 else like(product, bias) * like(product, beta))
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def addmm(bias: Value, a: Value, b: Value, *, context: Context, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    return _scaled_sum(bias, mm(a, b, context=context), beta, alpha)
+
+
+@lowers(aten.addmv)
+def addmv(bias: Value, a: Value, b: Value, *, context: Context, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    return _scaled_sum(bias, mv(a, b, context=context), beta, alpha)
