@@ -1,0 +1,131 @@
+// Loads and stores. `live` says which lanes count: Full, a Part or a mask. The others touch no memory and load zero.
+#pragma once
+#include "narrow.h"
+
+namespace fw {
+
+struct Full {};
+struct Part { int count; };
+
+FW_INLINE mask lanes(Full) { return all(true); }
+FW_INLINE mask lanes(Part live) { return (mask)(iota() < live.count); }
+FW_INLINE mask lanes(mask live) { return live; }
+FW_INLINE u32 lane_bits(Full) { return (1u << W) - 1; }
+FW_INLINE u32 lane_bits(Part live) { return (1u << live.count) - 1; }
+
+// `x` in the live lanes, and `otherwise` in the rest.
+template <class Live, class V> FW_INLINE V only(Live live, V x, V otherwise) {
+  if constexpr (same<Live, Full>) return x;
+  else return where(lanes(live), x, otherwise);
+}
+
+template <class T> FW_INLINE Held<T> read(const T* p) {
+  if constexpr (same<T, bf16>) return bits<float>(u32(p->raw) << 16);
+  else if constexpr (is_narrow<T>) return decode<T>(all(p->raw))[0];
+  else return *(const Raw<T>*)p;
+}
+
+template <class T> FW_INLINE void write(T* p, Held<T> x) {
+  if constexpr (same<T, bf16>) p->raw = bits<u32>(x) >> 16;
+  else if constexpr (is_narrow<T>) p->raw = encode<T>(all(x))[0];
+  else *p = x;
+}
+
+// Lane i is at `p[offset(where, i)]`: `where` is a stride, or a vector of offsets.
+template <class Where> FW_INLINE i64 offset(Where where, int i) {
+  if constexpr (is_vector<Where>) return where[i];
+  else return where * i;
+}
+
+template <class R, class Where> FW_OUTLINE vec<R> load_lanes(const R* p, Where where, u32 live) {
+  vec<R> raw{};
+  for (; live; live &= live - 1) raw[__builtin_ctz(live)] = p[offset(where, __builtin_ctz(live))];
+  return raw;
+}
+
+template <class R, class Where> FW_OUTLINE void store_lanes(R* p, Where where, vec<R> raw, u32 live) {
+  for (; live; live &= live - 1) p[offset(where, __builtin_ctz(live))] = raw[__builtin_ctz(live)];
+}
+
+template <class T, class Live> FW_INLINE vec<Held<T>> load(const T* p, Live live) {
+  using R = Raw<T>;
+  typedef vec<R> Unaligned __attribute__((aligned(1)));
+  vec<R> raw;
+  if constexpr (same<Live, Full>) {
+    raw = *(const Unaligned*)p;
+#if FW_AVX512
+  } else if constexpr (sizeof raw >= 16) {
+    const u16 chosen = lane_bits(live);
+#define FW_MASKED(bits) asm("vmovdqu" #bits " %1, %0%{%2%}%{z%}" : "=v"(raw) : "m"(*(const Unaligned*)p), "Yk"(chosen))
+    if constexpr (sizeof(R) == 1) FW_MASKED(8);
+    if constexpr (sizeof(R) == 2) FW_MASKED(16);
+    if constexpr (sizeof(R) == 4) FW_MASKED(32);
+    if constexpr (sizeof(R) == 8) FW_MASKED(64);
+#undef FW_MASKED
+#elif FW_X86
+  } else if constexpr (sizeof(R) >= 4) {
+    auto chosen = convert<Signed<sizeof(R)>>((ints)lanes(live));
+    asm("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*(const Unaligned*)p), "x"(chosen));
+#endif
+  } else {
+    const u32 chosen = lane_bits(live);
+    if (chosen == lane_bits(Full{})) raw = *(const Unaligned*)p;
+    else raw = chosen ? load_lanes((const R*)p, 1, chosen) : vec<R>{};
+  }
+  return decode<T>(raw);
+}
+
+template <class T, class Live> FW_INLINE void store(T* p, vec<Held<T>> x, Live live) {
+  typedef vec<Raw<T>> Unaligned __attribute__((aligned(1)));
+  if constexpr (same<Live, Full>) *(Unaligned*)p = encode<T>(x);
+  else store_lanes((Raw<T>*)p, 1, encode<T>(x), lane_bits(live));
+}
+
+template <class T, class Where, class Live> FW_INLINE vec<Held<T>> gather(const T* p, Where where, Live live) {
+  if (lane_bits(live) != lane_bits(Full{})) return decode<T>(load_lanes((const Raw<T>*)p, where, lane_bits(live)));
+  vec<Raw<T>> raw{};
+  FW_UNROLL for (int i = 0; i < W; i++) raw[i] = ((const Raw<T>*)p)[offset(where, i)];
+  return decode<T>(raw);
+}
+
+// In the order of the lanes, so the last one wins.
+template <class T, class Where, class Live> FW_INLINE void scatter(T* p, Where where, vec<Held<T>> x, Live live) {
+  const vec<Raw<T>> raw = encode<T>(x);
+  if constexpr (same<Live, Full>) {
+    FW_UNROLL for (int i = 0; i < W; i++) ((Raw<T>*)p)[offset(where, i)] = raw[i];
+  } else {
+    store_lanes((Raw<T>*)p, where, raw, lane_bits(live));
+  }
+}
+
+template <class T, class V> FW_INLINE V added(V a, V b) {
+  if constexpr (same<T, bool>) return a | b;
+  else if constexpr (is_narrow<T>) return rounded<T>(a + b);
+  else return a + b;
+}
+
+template <class T> FW_INLINE void write_add(T* p, Held<T> x) { write(p, added<T>(read(p), x)); }
+
+template <class T, class Live> FW_INLINE void store_add(T* p, vec<Held<T>> x, Live live) {
+  store(p, added<T>(load(p, live), x), live);
+}
+
+template <class T, class Where, class Live> FW_INLINE void scatter_add(T* p, Where where, vec<Held<T>> x, Live live) {
+  const int count = __builtin_popcount(lane_bits(live));
+  for (int i = 0; i < count; i++) write_add(p + offset(where, i), x[i]);
+}
+
+// An index that may count from the end.
+template <class V> FW_INLINE V wrapped(V index, i64 size) { return index < 0 ? index + size : index; }
+
+// Whether a live index is outside [low, size). If so, the task learns which.
+template <class V, class M> FW_INLINE bool out_of_range(Task& task, V index, i64 low, i64 size, M live) {
+  const M bad = live & (truth(index < low) | truth(index >= size));
+  if (__builtin_expect(!any(bad), 1)) return false;
+  if constexpr (is_vector<V>) task.bad_index = index[__builtin_ctz(lane_bits(bad))];
+  else task.bad_index = index;
+  task.bad_size = size;
+  return true;
+}
+
+}  // namespace fw

@@ -1,0 +1,128 @@
+"""Reductions with the lanes along an inner axis. A thread passes over one row once for each round of folds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fusewright.devices.cpu.folding import contiguous_accesses, fold_operands, fold_type, inner_axes, split_stores, term
+from fusewright.devices.cpu.function import MAX_LANES, Function, cost, serial_axes
+from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.ir.primitives import compute_type
+from fusewright.ir.sizes import ceil_div, product
+
+# Sums move to double after this many elements, so their error does not grow with the row.
+SUM_BLOCK = 1024
+# A value that costs this much is kept for later passes. A cheaper one is quicker to compute again.
+MIN_KEPT_COST = 8
+# Bounds a thread's workspace. Much longer rows would also push the kept values out of every cache.
+MAX_KEPT_ROW = 1 << 21
+
+
+def row(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
+    if not kernel.inner:
+        return Refusal("the kernel has no folds")
+    inner_stores, outer_stores = split_stores(kernel)
+    # Indexed stores must keep their order.
+    candidates = inner_axes(kernel)[-1 if any(kernel.ops[store].attr.steps for store in inner_stores) else 0 :]
+    f = Function("row", kernel, max(candidates, key=lambda axis: (contiguous_accesses(kernel, axis), axis)))
+    passes = Passes(f, [*(fold_operands(kernel, folds) for folds in kernel.rounds), inner_stores], sizes)
+    serial = serial_axes(kernel)
+    with f.tasks([axis for axis in range(len(kernel.outer)) if axis not in serial]), f.loops(serial, []):
+        for folds in kernel.rounds:
+            passes.fold(folds)
+        f.hoist(outer_stores)
+        if inner_stores:
+            with passes.sweep(inner_stores):
+                f.store(inner_stores)
+        f.store(outer_stores)
+    return f.launch()
+
+
+class Passes:
+    """The passes over one row, given the ops that each must compute."""
+
+    def __init__(self, f: Function, roots: Sequence[Sequence[int]], sizes: Assumptions) -> None:
+        assert f.lanes is not None
+        self.f, self.lanes, kernel = f, f.lanes, f.kernel
+        self.others = [axis for axis in inner_axes(kernel) if axis != f.lanes]
+        self.kept = _worth_keeping(f, roots)
+        if self.kept and not sizes.at_most(product(kernel.inner), MAX_KEPT_ROW):
+            self.kept = []
+        self.filled: list[int] = []
+        # Each run along the lanes is padded to whole vectors.
+        self.pitch = ceil_div(kernel.extents[f.lanes], MAX_LANES) * MAX_LANES
+        for position in self.kept:
+            count = product(kernel.extents[axis] for axis in self.others) * self.pitch
+            f.array(f"kept{position}", compute_type(kernel.ops[position].dtype), count)
+
+    def slot(self) -> str:
+        """The point's place in an array of the row."""
+        run = ""
+        for axis in self.others:
+            run = f"({run} * {self.f.extent(axis)} + i{axis})" if run else f"i{axis}"
+        return (f"{run} * {self.f.arguments.value(self.pitch, 'pitch')} + " if run else "") + f"i{self.lanes}"
+
+    def fold(self, folds: Sequence[int]) -> None:
+        f = self.f
+        for fold in folds:
+            f.out.line(f"fw::Fold<{fold_type(f.kernel.ops[fold])}> fold{fold};")
+        with self.sweep(fold_operands(f.kernel, folds), folds):
+            for fold in folds:
+                f.out.line(f"fold{fold}.add({term(f, fold)}, live);")
+        for fold in folds:
+            f.define(fold, f"fold{fold}.result()")
+
+    @contextmanager
+    def sweep(self, roots: Sequence[int], folds: Sequence[int] = ()) -> Iterator[None]:
+        """Visits each point of the row, with `roots` computed."""
+        f, lanes = self.f, self.lanes
+        with f.loops(self.others, roots):
+            f.hoist(roots)
+            with self._blocks(folds), f.loops([lanes], [], [lanes] if folds else []):
+                needed = f.kernel.needed(roots, self.filled)
+                used = {*roots, *(operand for position in needed for operand in f.kernel.ops[position].operands)}
+                for position in self.filled:
+                    if position in used:
+                        f.define(position, f"fw::load(kept{position} + {self.slot()}, fw::Full{{}})")
+                f.hoist(roots)
+                for position in self.kept:
+                    if position in needed:
+                        f.out.line(f"fw::store(kept{position} + {self.slot()}, {f.names[position]}, fw::Full{{}});")
+                        self.filled.append(position)
+                yield
+
+    @contextmanager
+    def _blocks(self, folds: Sequence[int]) -> Iterator[None]:
+        if not folds:
+            yield
+            return
+        f, begin, extent = self.f, f"begin{self.lanes}", self.f.extent(self.lanes)
+        with f.block(f"for (i64 {begin} = 0; {begin} < {extent}; {begin} += {SUM_BLOCK})"):
+            f.out.line(f"const i64 end{self.lanes} = fw::minimum({begin} + {SUM_BLOCK}, {extent});")
+            yield
+            for fold in folds:
+                f.out.line(f"fold{fold}.flush();")
+
+
+def _worth_keeping(f: Function, passes: Sequence[Sequence[int]]) -> list[int]:
+    """The expensive vectors that one pass computes and a later one uses."""
+    kernel = f.kernel
+    kept: list[int] = []
+    computed: set[int] = set()
+    for roots in passes:
+        fresh = [position for position in kernel.needed(roots, computed) if f.is_vector(position)]
+        used = {*roots, *(operand for position in fresh for operand in kernel.ops[position].operands)}
+        for position in sorted(used & computed):
+            again = [other for other in kernel.needed([position], kept) if f.is_vector(other)]
+            if sum(_cost_again(f, other) for other in again) >= MIN_KEPT_COST:
+                kept.append(position)
+        computed.update(fresh)
+    return kept
+
+
+def _cost_again(f: Function, position: int) -> int:
+    """A second load finds its element in a cache, but one that is not contiguous still goes lane by lane."""
+    op = f.kernel.ops[position]
+    if op.kind != "load":
+        return cost(op)
+    return 1 if op.attr.place.strides[f.lanes] == 1 and not any(map(f.is_vector, op.args)) else MIN_KEPT_COST
