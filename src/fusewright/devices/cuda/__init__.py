@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: schedulers, headers, toolchain and launcher."""

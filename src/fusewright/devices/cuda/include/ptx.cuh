@@ -1,0 +1,179 @@
+// Primitives that reach beyond one thread: other kernels, the warp, the cluster, caches and tensor cores.
+// Each has a twin in tests/emulation.
+#ifndef FW_PTX_CUH
+#define FW_PTX_CUH
+
+#include "types.cuh"
+
+namespace fw {
+
+// Before this, a kernel stores nothing and loads only buffers that no step writes.
+FW_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once every block has called this or ended.
+FW_INLINE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Does not return, so the caller keeps nothing alive across the call.
+FW_INLINE void trap_out_of_range() {
+  __assertfail("index out of range", "fusewright", 0, "a gather or a scatter", 1);
+  __trap();
+}
+
+template <class T> FW_INLINE void atomic_add(T* target, T x) {
+  if constexpr (same<T, i64>) atomicAdd(reinterpret_cast<u64*>(target), u64(x));
+  else atomicAdd(target, x);
+}
+
+// ---- The warp. All of its lanes that have not returned must make the same call.
+
+template <class T> FW_INLINE T shuffle(T x, int lane) { return T(__shfl_sync(~0u, x, lane)); }
+template <class T> FW_INLINE T shuffle_xor(T x, int mask) { return T(__shfl_xor_sync(~0u, x, mask)); }
+FW_INLINE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+FW_INLINE bool any(bool vote) { return __any_sync(~0u, vote); }
+
+// ---- The cluster. Below sm_90 it is one block.
+// A block's shared memory may be touched only after a barrier shows that it has started, and until it ends.
+
+#if __CUDA_ARCH__ >= 900
+FW_INLINE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Every thread alternates between an arrival and a wait. A relaxed arrival publishes none of its stores.
+FW_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+FW_INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FW_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
+template <class T> FW_INLINE T* in_block(T* shared, int rank) {
+  T* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
+  return mapped;
+}
+#else
+FW_INLINE int cluster_rank() { return 0; }
+FW_INLINE void cluster_arrive() {}
+FW_INLINE void cluster_arrive_relaxed() {}
+FW_INLINE void cluster_wait() { __syncthreads(); }
+template <class T> FW_INLINE T* in_block(T* shared, int) { return shared; }
+#endif
+
+FW_INLINE void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
+}
+
+template <class T> FW_INLINE void store_to_block(T* shared, int rank, T x) { *in_block(shared, rank) = x; }
+template <class T> FW_INLINE T load_from_block(const T* shared, int rank) { return *in_block(shared, rank); }
+
+// ---- Memory.
+
+// Aligned to 16 bytes.
+template <class T = u8> FW_INLINE T* dynamic_shared() {
+  extern __shared__ __align__(16) u8 dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+FW_INLINE u32 shared_address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
+
+// For global memory that is read once and that no running kernel writes. The load is issued where it stands.
+template <class T, int N> FW_INLINE Pack<T, N> load_streaming(const Pack<T, N>* global) {
+  using P = Pack<T, N>;
+  P loaded;
+#pragma unroll
+  for (int i = 0; i < P::word_count; i += P::width / sizeof(typename P::Word)) {
+    auto* w = loaded.words + i;
+    const auto from = __cvta_generic_to_global(global->words + i);
+    if constexpr (P::width == 16) {
+      asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+    } else if constexpr (P::width == 8) {
+      asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    } else if constexpr (P::width == 4) {
+      asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    } else if constexpr (P::width == 2) {
+      asm volatile("ld.global.nc.L1::no_allocate.b16 %0, [%1];" : "=h"(w[0]) : "l"(from));
+    } else {
+      u32 byte;
+      asm volatile("ld.global.nc.L1::no_allocate.u8 %0, [%1];" : "=r"(byte) : "l"(from));
+      w[0] = u8(byte);
+    }
+  }
+  return loaded;
+}
+
+FW_INLINE void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
+// The address and the size are multiples of 16. Does nothing below sm_90.
+FW_INLINE void prefetch_l2_bulk(const void* global, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(global)), "r"(bytes));
+#endif
+}
+
+// Unless `valid`, reads nothing and writes zeros.
+FW_INLINE void copy_async16(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(valid ? 16 : 0) : "memory");
+}
+
+FW_INLINE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's `Pending` latest groups. Other threads see the data after a barrier.
+template <int Pending> FW_INLINE void copy_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// ---- Tensor cores. All 32 lanes take part. Below, g = lane / 4 and t = lane % 4.
+
+// Loads 8x8 matrices of 16-bit elements. Lane 8 * i + r names row r of matrix i, and parts[i] gets its elements
+// (g, 2t) and (g, 2t + 1), or those of its transpose.
+template <int Count, bool Transposed = false> FW_INLINE void load_matrices(u32 (&parts)[Count], const void* shared) {
+  static_assert(Count == 1 || Count == 2 || Count == 4);
+  const u32 row = shared_address(shared);
+#define FW_LOAD_MATRICES(shape, operands, ...)                                                           \
+  if constexpr (Transposed) {                                                                            \
+    asm volatile("ldmatrix.sync.aligned.m8n8." shape ".trans.shared.b16 " operands                       \
+                 : __VA_ARGS__ : "r"(row) : "memory");                                                   \
+  } else {                                                                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " operands                             \
+                 : __VA_ARGS__ : "r"(row) : "memory");                                                   \
+  }
+  if constexpr (Count == 1) {
+    FW_LOAD_MATRICES("x1", "{%0}, [%1];", "=r"(parts[0]))
+  } else if constexpr (Count == 2) {
+    FW_LOAD_MATRICES("x2", "{%0, %1}, [%2];", "=r"(parts[0]), "=r"(parts[1]))
+  } else {
+    FW_LOAD_MATRICES("x4", "{%0, %1, %2, %3}, [%4];", "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3]))
+  }
+#undef FW_LOAD_MATRICES
+}
+
+// C[16][8] += A[16][16] * B[16][8]. a[i] is A[g + 8 * (i % 2)][2t + 8 * (i / 2)] and the next in its row,
+// b[i] is B[2t + 8 * i][g] and the next in its column, and c[i] is C[g + 8 * (i / 2)][2t + i % 2].
+template <class T> FW_INLINE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  static_assert(is_half<T>);
+#define FW_MMA(type)                                                                  \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "         \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (same<T, bf16>) FW_MMA("bf16");
+  else FW_MMA("f16");
+#undef FW_MMA
+}
+
+}  // namespace fw
+
+#endif
