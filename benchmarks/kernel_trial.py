@@ -96,4 +96,4 @@ def kernel_suite(settings: Settings, workloads: Sequence[Workload], cuda_peers: 
     if not settings.cuda or settings.warm:
         metrics += [COMPILE_TIME, WARM_FIRST_CALL]
     peers = cuda_peers if settings.cuda else ("eager", "dynamo", "inductor", "fusewright")
-    return Suite(workloads, peers, metrics, rounds=15, enough_seconds=1.5, share_workers=True)
+    return Suite(workloads, peers, metrics, rounds=15, enough_seconds=1.5, untimed=["dynamo"], share_workers=True)

@@ -68,8 +68,8 @@ class Report:
 
     def row_timed(self, name: str) -> None:
         self._derive()
-        cells = (f"{peer} {self._text(self.rows[name], peer, self.suite.metrics[0])}" for peer in self.peers)
-        self.progress(f"{name}: {', '.join(cells)}")
+        texts = {peer: self._text(self.rows[name], peer, self.suite.metrics[0]) for peer in self.peers}
+        self.progress(f"{name}: " + ", ".join(f"{peer} {text}" for peer, text in texts.items() if text))
 
     def progress(self, message: str) -> None:
         """Also saves what there is, so that a run that is cut short still leaves its results."""

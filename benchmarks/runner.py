@@ -24,6 +24,8 @@ Group = Sequence[Workload]
 CONTEXT_GIGABYTES = 0.7
 HOST_GIGABYTES = 3.0
 USABLE_SHARE = 0.9
+# A check holds several fp32 copies of a result for a moment, which all the workers together have no room for.
+CHECKS_AT_ONCE = 6
 
 # Signs in a worker's output that it did not run the way its name says.
 WARNING = re.compile(r"\w+Warning: .*|skipping cudagraphs.*|hit config\.recompile_limit.*")
@@ -118,17 +120,18 @@ class Runner:
             report.progress("compiled")
             if "bandwidth_share" in shown and report.copy_bandwidth is None:
                 report.copy_bandwidth = measure.copy_bandwidth(settings)
+            timed = [worker for worker in workers if worker.peer not in self.suite.untimed]
             for name in rows:
-                self._time(name, [worker for worker in workers if name in worker.cells])
+                self._time(name, [worker for worker in timed if name in worker.cells])
                 report.row_timed(name)
 
-            _each(workers, ["observe"], settings.jobs)
+            _each(timed, ["observe"], settings.jobs)
             # A profile slows every later launch of its process, so it comes after all the timing.
             profiled = [worker for worker in workers if settings.profile and worker.peer in OURS]
             _each(profiled, ["profile"], 1)
             if "launches" in shown and settings.cuda:
-                _each([worker for worker in workers if worker not in profiled], ["profile"], settings.jobs)
-            _each(workers, ["check"], settings.jobs)
+                _each([worker for worker in timed if worker not in profiled], ["profile"], settings.jobs)
+            _each(workers, ["check"], min(settings.jobs, CHECKS_AT_ONCE))
             for worker in workers:
                 found = [line for line in WARNING.findall(worker.output()) if not HARMLESS.search(line)]
                 report.warn(f"{worker.peer} on {', '.join(worker.cells)}", found)
@@ -141,7 +144,7 @@ class Runner:
         spent = dict.fromkeys(workers, 0.0)
         for index in range(self.suite.rounds):
             # Each round starts with another peer, so that none always inherits the same neighbour's heat and caches.
-            first = index % len(workers)
+            first = index % max(len(workers), 1)
             for worker in [*workers[first:], *workers[:first]]:
                 if index >= 3 and spent[worker] > self.suite.enough_seconds:
                     continue
@@ -165,7 +168,8 @@ class Runner:
             for name, row in rows.items()
         }
         with self._started(wave, peers, again, caches) as workers:
-            _each(workers, ["first_call", "check"], self.settings.jobs)
+            _each(workers, ["first_call"], self.settings.jobs)
+            _each(workers, ["check"], min(self.settings.jobs, CHECKS_AT_ONCE))
         for name, row in again.items():
             for peer, cell in row.items():
                 for key, value in cell.items():

@@ -89,6 +89,8 @@ class Suite:
     combine: Callable[[list[float]], float] = statistics.median
     # A peer that has been timed for this long sits out the rounds after the third.
     enough_seconds: float = float("inf")
+    # Peers that are there for their first call alone.
+    untimed: Sequence[str] = ()
     # Small workloads share a process, because starting one costs more than compiling them.
     share_workers: bool = False
     # Fills in the metrics that need more than one cell.

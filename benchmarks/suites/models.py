@@ -123,4 +123,5 @@ def suite(settings: Settings) -> Suite:
         spec.ERROR_RATIO,
     ]
     rival = "reduce-overhead" if settings.cuda else "inductor"
-    return Suite(workloads, ("eager", "dynamo", rival, *spec.OURS), metrics, rounds=9, enough_seconds=1.0)
+    peers = ("eager", "dynamo", rival, *spec.OURS)
+    return Suite(workloads, peers, metrics, rounds=9, enough_seconds=1.0, untimed=["dynamo"])
