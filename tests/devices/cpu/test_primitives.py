@@ -9,9 +9,15 @@ from fusewright.devices.cpu.generic import generic
 from fusewright.ir.primitives import DTYPES, ELEMENTWISE, FLOAT8S, compute_type
 from tests.devices.cpu.by_hand import Sketch
 
+
+def safe(divisor):
+    """Eager traps on the lowest integer by -1."""
+    return torch.where(divisor.long() == -1, 1, divisor)
+
+
 REFERENCES = {
-    "quotient": lambda a, b: torch.where(b == -1, -a, torch.div(a, torch.where(b == -1, 1, b), rounding_mode="trunc")),
-    "rest": lambda a, b: torch.fmod(a, torch.where(b == -1, 1, b)),
+    "quotient": lambda a, b: (a - torch.fmod(a, safe(b))) // safe(b) * torch.where(b == safe(b), 1, -1),
+    "rest": lambda a, b: torch.fmod(a, safe(b)),
     "fma": lambda a, b, c: torch.addcmul(c, a, b),
     "normal_cdf": lambda x: (1 + torch.erf(x * math.sqrt(0.5))) / 2,
 }

@@ -1,7 +1,7 @@
 """Reductions with the lanes along an outer axis. A thread streams down a band of columns."""
 
 from fusewright.devices.cpu.folding import contiguous_accesses, fold_operands, fold_type, inner_axes, split_stores, term
-from fusewright.devices.cpu.function import MAX_LANES, Function, serial_axes
+from fusewright.devices.cpu.function import MAX_LANES, Function, inputs, serial_axes
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.ir.primitives import compute_type
@@ -62,14 +62,8 @@ class _Band:
         self.held: list[int] = []
 
     def recall(self, roots: list[int]) -> None:
-        for position in self._inputs(roots, self.held):
+        for position in inputs(self.f.kernel, roots, self.held):
             self.f.define(position, f"fw::load(held{position} + ({self.column}), fw::Full{{}})")
-
-    def _inputs(self, roots: list[int], known: list[int]) -> list[int]:
-        """Those of `known` that computing `roots` starts from."""
-        kernel = self.f.kernel
-        used = {*roots, *(operand for p in kernel.needed(roots, known) for operand in kernel.ops[p].operands)}
-        return [position for position in known if position in used]
 
     def prepare(self, roots: list[int]) -> None:
         """Compute once what `roots` need that is the same all down a column."""
@@ -77,7 +71,7 @@ class _Band:
         f.hoist(roots)
         needed = kernel.needed(roots, self.held)
         steady = [p for p in needed if f.is_vector(p) and not kernel.is_inner(p) and p not in kernel.stores]
-        if fresh := self._inputs(roots, steady):
+        if fresh := inputs(kernel, roots, steady):
             with f.loops([self.lanes], [], [self.lanes]):
                 self.recall(fresh)
                 f.hoist(fresh)

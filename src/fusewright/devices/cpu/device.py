@@ -3,24 +3,30 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from fusewright.devices.cpu.allocator import Allocator, allocator
+from fusewright.devices.cpu.attention import attention
 from fusewright.devices.cpu.column import column
 from fusewright.devices.cpu.generic import generic
 from fusewright.devices.cpu.launcher import RUNNER, launcher
 from fusewright.devices.cpu.pointwise import pointwise
+from fusewright.devices.cpu.product import small_product
 from fusewright.devices.cpu.row import row
 from fusewright.devices.cpu.toolchain import CppToolchain
+from fusewright.devices.cpu.transpose import transpose
 from fusewright.devices.protocol import BoundLaunch, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node
-from fusewright.ir.sizes import product, provably_le
+from fusewright.ir.primitives import compute_type
+from fusewright.ir.sizes import hint, product, provably_le
 
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (column, row, pointwise)
+SCHEDULERS: tuple[Scheduler, ...] = (attention, small_product, column, row, transpose, pointwise)
 # So few points gain nothing from vectors, and scalar loops compile sooner.
 MAX_SCALAR_POINTS = 4
 # A reduction is split until it has this many tasks, which keeps a large machine busy...
@@ -30,20 +36,32 @@ MIN_PART_ELEMENTS = 32 * 1024
 MIN_PARTS = 8
 # The columns that a thread needs side by side in order to stream through memory.
 COLUMNS_FOR_A_TASK = 512
+# With more rows a product is bound by arithmetic, and the vendor's blocked kernels win.
+MAX_ROWS = 16
+# Each thread copies the rows, which pays only if the matrix is much larger.
+MIN_COLUMNS_A_ROW = 4
+# Each query reads the keys again, so longer ones go to PyTorch's tiled kernel.
+MAX_QUERIES = 4
 
 
 class CpuDevice:
     support: tuple[tuple[str, str], ...] = (RUNNER,)
     uses_arena = True
+    graphs = None
 
     def __init__(self) -> None:
         self.toolchain: Toolchain = CppToolchain()
 
     def multiplies(self, a: Value, b: Value) -> bool:
-        return False
+        if compute_type(a.dtype) != torch.float32:
+            return False
+        # A proof, since a graph that was traced with few rows may be called with thousands.
+        sides = ((a.sizes[-2], b.sizes[-1]), (b.sizes[-1], a.sizes[-2]))
+        return any(provably_le(few, MAX_ROWS) and hint(many) >= MIN_COLUMNS_A_ROW * hint(few) for few, many in sides)
 
     def attends(self, q: Value, k: Value, v: Value) -> bool:
-        return False
+        streams = k.strides[-1] == 1 and v.strides[-1] == 1
+        return compute_type(q.dtype) == torch.float32 and streams and provably_le(q.sizes[-2], MAX_QUERIES)
 
     def splits(self, outputs: int, length: int, contiguous: bool) -> int:
         tasks = max(outputs if contiguous else outputs // COLUMNS_FOR_A_TASK, 1)
@@ -71,7 +89,7 @@ class CpuDevice:
 
 
 def _schedule(kernel: Kernel, sizes: Assumptions) -> Launch:
-    if not provably_le(product(kernel.extents), MAX_SCALAR_POINTS):
+    if kernel.find("attention") or not provably_le(product(kernel.extents), MAX_SCALAR_POINTS):
         for scheduler in SCHEDULERS:
             if isinstance(launch := scheduler(kernel, sizes), Launch):
                 return launch

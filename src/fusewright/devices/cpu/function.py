@@ -25,6 +25,17 @@ def cost(op: Op) -> int:
     return ACCESS_COST if op.kind in ("load", *STORES) else int(op.kind not in ("number", "size"))
 
 
+def padded(count: Size) -> Size:
+    """Rounded up to whole vectors."""
+    return ceil_div(count, MAX_LANES) * MAX_LANES
+
+
+def inputs(kernel: Kernel, roots: Sequence[int], known: Sequence[int]) -> list[int]:
+    """Those of `known` that computing `roots` starts from."""
+    used = {*roots, *(operand for position in kernel.needed(roots, known) for operand in kernel.ops[position].operands)}
+    return [position for position in known if position in used]
+
+
 def serial_axes(kernel: Kernel) -> list[int]:
     """The outer axes along which points may write one element. One thread walks them, in order."""
     stores = [(kernel.ops[position], kernel.axes[position]) for position in kernel.stores]
@@ -48,13 +59,20 @@ class Function:
         self.names: dict[int, str] = {}  # the ops whose values are in scope
         self.bound: set[int] = set()  # the axes whose coordinates are
         self.headers = ["kernel.h"]
-        self._arrays: list[str] = []
+        self.preamble: list[str] = []  # declarations that precede the loops
         self._widest = 4
         self._tasks: Size = 1
         self._workspace: Size = 0
 
     def extent(self, axis: int) -> str:
         return self.arguments.value(self.kernel.extents[axis], ("extent", axis))
+
+    def flat(self, axes: Sequence[int]) -> str:
+        """The point's number among the points of `axes`."""
+        text = f"i{axes[0]}" if axes else "0"
+        for axis in axes[1:]:
+            text = f"({text} * {self.extent(axis)} + i{axis})"
+        return text
 
     def is_vector(self, position: int) -> bool:
         return self.lanes in self.kernel.axes[position]
@@ -73,7 +91,7 @@ class Function:
     def array(self, name: str, dtype: torch.dtype, count: Size) -> str:
         """Set aside part of the thread's workspace."""
         start = self.arguments.value(self._workspace)
-        self._arrays.append(f"auto* const {name} = ({C_TYPES[dtype]}*)(task.workspace + {start});")
+        self.preamble.append(f"auto* const {name} = ({C_TYPES[dtype]}*)(task.workspace + {start});")
         self._workspace += ceil_div(count * dtype.itemsize, CACHE_LINE_BYTES) * CACHE_LINE_BYTES
         return name
 
@@ -84,6 +102,13 @@ class Function:
         with self.out.block(head, tail):
             yield
         self.names, self.bound = names, bound
+
+    @contextmanager
+    def along(self, lanes: int) -> Iterator[None]:
+        """Run the lanes along another axis for a while."""
+        before, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = before
 
     @contextmanager
     def tasks(self, axes: Sequence[int], blocks: Mapping[int, int] | None = None, longest: int = 1) -> Iterator[None]:
@@ -217,7 +242,7 @@ class Function:
             head.line(f"auto* const p{slot} = ({pointee}*)task.pointers[{slot}];")
         for slot in range(len(self.arguments.values)):
             head.line(f"const i64 n{slot} = task.values[{slot}];")
-        for line in self._arrays:
+        for line in self.preamble:
             head.line(line)
         includes = "".join(f'#include "{header}"\n' for header in self.headers)
         source = (

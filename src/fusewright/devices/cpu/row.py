@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fusewright.devices.cpu.folding import contiguous_accesses, fold_operands, fold_type, inner_axes, split_stores, term
-from fusewright.devices.cpu.function import MAX_LANES, Function, cost, serial_axes
+from fusewright.devices.cpu.function import Function, cost, inputs, padded, serial_axes
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import ceil_div, product
+from fusewright.ir.sizes import product
 
 # Sums move to double after this many elements, so their error does not grow with the row.
 SUM_BLOCK = 1024
@@ -49,18 +49,15 @@ class Passes:
         if self.kept and not sizes.at_most(product(kernel.inner), MAX_KEPT_ROW):
             self.kept = []
         self.filled: list[int] = []
-        # Each run along the lanes is padded to whole vectors.
-        self.pitch = ceil_div(kernel.extents[f.lanes], MAX_LANES) * MAX_LANES
+        self.pitch = padded(kernel.extents[f.lanes])
         for position in self.kept:
             count = product(kernel.extents[axis] for axis in self.others) * self.pitch
             f.array(f"kept{position}", compute_type(kernel.ops[position].dtype), count)
 
     def slot(self) -> str:
         """The point's place in an array of the row."""
-        run = ""
-        for axis in self.others:
-            run = f"({run} * {self.f.extent(axis)} + i{axis})" if run else f"i{axis}"
-        return (f"{run} * {self.f.arguments.value(self.pitch, 'pitch')} + " if run else "") + f"i{self.lanes}"
+        run = f"{self.f.flat(self.others)} * {self.f.arguments.value(self.pitch, 'pitch')} + " if self.others else ""
+        return f"{run}i{self.lanes}"
 
     def fold(self, folds: Sequence[int]) -> None:
         f = self.f
@@ -80,10 +77,8 @@ class Passes:
             f.hoist(roots)
             with self._blocks(folds), f.loops([lanes], [], [lanes] if folds else []):
                 needed = f.kernel.needed(roots, self.filled)
-                used = {*roots, *(operand for position in needed for operand in f.kernel.ops[position].operands)}
-                for position in self.filled:
-                    if position in used:
-                        f.define(position, f"fw::load(kept{position} + {self.slot()}, fw::Full{{}})")
+                for position in inputs(f.kernel, roots, self.filled):
+                    f.define(position, f"fw::load(kept{position} + {self.slot()}, fw::Full{{}})")
                 f.hoist(roots)
                 for position in self.kept:
                     if position in needed:
@@ -110,13 +105,11 @@ def _worth_keeping(f: Function, passes: Sequence[Sequence[int]]) -> list[int]:
     kept: list[int] = []
     computed: set[int] = set()
     for roots in passes:
-        fresh = [position for position in kernel.needed(roots, computed) if f.is_vector(position)]
-        used = {*roots, *(operand for position in fresh for operand in kernel.ops[position].operands)}
-        for position in sorted(used & computed):
+        for position in inputs(kernel, roots, sorted(computed)):
             again = [other for other in kernel.needed([position], kept) if f.is_vector(other)]
             if sum(_cost_again(f, other) for other in again) >= MIN_KEPT_COST:
                 kept.append(position)
-        computed.update(fresh)
+        computed.update(filter(f.is_vector, kernel.needed(roots)))
     return kept
 
 

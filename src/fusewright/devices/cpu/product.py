@@ -1,0 +1,179 @@
+"""Products of a few rows and a large matrix, which is read once.
+
+A thread first computes the rows, with any folds that they need, into its workspace. Then, for each tile of columns,
+`product.h` multiplies, and the epilogue runs over the tile's results.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from fusewright.devices.cpu.folding import fold_operands, inner_axes, split_stores
+from fusewright.devices.cpu.function import MAX_LANES, Function, cost, inputs, padded, serial_axes
+from fusewright.devices.cpu.row import Passes
+from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.ir.sizes import Size, ceil_div, product
+
+# The rows multiplied at once. Their sums fill most of 16 registers.
+MAX_ROW_BLOCK = 4
+# The columns of a tile: enough that memory is read in long runs in either layout.
+TILE = 1024
+
+
+class Roles(NamedTuple):
+    """What each operand and each outer axis is to the products."""
+
+    factors: dict[int, tuple[int, int]]  # for each matmul, the op that gives the rows and the one that gives the matrix
+    batch: list[int]
+    rows: list[int]
+    columns: list[int]
+
+
+def row_block(rows: Size) -> int:
+    """Blocks as even as can be, since the last one is multiplied whole."""
+    return -(-rows // -(-rows // MAX_ROW_BLOCK)) if isinstance(rows, int) and rows else MAX_ROW_BLOCK
+
+
+@contextmanager
+def matrix_function(f: Function, name: str, position: int, column: int, k: int, lanes: int) -> Iterator[None]:
+    """Defines the function through which `product.h` reads a matrix."""
+    head = f"auto {name} = [&](i64 i{column}, i64 segment, i64 i{k}, auto live) FW_LAMBDA"
+    with f.along(lanes), f.block(head, [column, k], ";"):
+        yield
+        f.hoist([position])
+        f.out.line(f"return {f.vector(position)};")
+
+
+def small_product(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
+    roles = _roles(kernel, sizes)
+    if isinstance(roles, Refusal):
+        return roles
+    matrices = [matrix for _, matrix in roles.factors.values()]
+    for op in (kernel.ops[p] for p in kernel.needed(matrices) if not kernel.axes[p] <= set(roles.batch)):
+        if op.kind in ("checked", "quotient", "rest"):
+            return Refusal("computing the matrix may fail")
+    return _Product(kernel, roles, sizes).launch()
+
+
+def _roles(kernel: Kernel, sizes: Assumptions) -> Roles | Refusal:
+    matmuls, outer = kernel.find("matmul"), range(len(kernel.outer))
+    if not matmuls or kernel.rounds[-1] != matmuls or any(kernel.ops[p].dtype != torch.float32 for p in matmuls):
+        return Refusal("the last folds are not products in float32")
+    if serial_axes(kernel) or split_stores(kernel)[0]:
+        return Refusal("it stores at each point, or in order")
+    left, right = (kernel.axes[arg].intersection(outer) for arg in kernel.ops[matmuls[0]].args)
+    counts = [product(kernel.outer[axis] for axis in own) for own in (left - right, right - left)]
+    wide = right - left if left <= right or (not right <= left and sizes.at_most(*counts)) else left - right
+    factors = {}
+    for matmul in matmuls:
+        a, b = kernel.ops[matmul].args
+        factors[matmul] = (a, b) if kernel.axes[a].isdisjoint(wide) else (b, a)
+    plain = [fold for folds in kernel.rounds[:-1] for fold in folds]
+    matrices = [matrix for _, matrix in factors.values()]
+    of_rows = {axis for p in (*plain, *(rows for rows, _ in factors.values())) for axis in kernel.axes[p]}
+    of_matrix = {axis for p in matrices for axis in kernel.axes[p]}
+    if not wide or wide & of_rows or inputs(kernel, matrices, plain):
+        return Refusal("no operand is shared by many results")
+    return Roles(
+        factors,
+        batch=[axis for axis in outer if axis in of_rows and axis in of_matrix],
+        rows=[axis for axis in outer if axis in of_rows and axis not in of_matrix],
+        columns=[axis for axis in outer if axis not in of_rows],
+    )
+
+
+class _Product:
+    def __init__(self, kernel: Kernel, roles: Roles, sizes: Assumptions) -> None:
+        self.kernel, self.roles, self.sizes = kernel, roles, sizes
+        self.matrices = [matrix for _, matrix in roles.factors.values()]
+        loads = [kernel.ops[p] for p in kernel.needed(self.matrices) if kernel.ops[p].kind == "load"]
+
+        def streams(axis: int) -> int:
+            """One that repeats, as a scale does, counts for less."""
+            places = [op.attr.place.strides for op in loads if op.attr.place.strides[axis] == 1]
+            return sum(sum(stride != 0 for stride in strides) ** 2 for strides in places)
+
+        self.k = max(inner_axes(kernel), key=lambda axis: (streams(axis), axis))
+        self.column = max(roles.columns, key=lambda axis: (streams(axis), axis))
+        self.lanes = self.column if streams(self.column) > streams(self.k) else self.k
+        self.segments = [axis for axis in inner_axes(kernel) if axis != self.k]
+        self.segment_count = product(kernel.extents[axis] for axis in self.segments)
+        self.row_count = product(kernel.outer[axis] for axis in roles.rows)
+        self.statistics = inputs(kernel, kernel.stores, [fold for folds in kernel.rounds[:-1] for fold in folds])
+        self.f = Function("product", kernel, self.k)
+        self.f.headers.append("product.h")
+
+    def launch(self) -> Launch:
+        f, kernel, roles, column = self.f, self.kernel, self.roles, self.column
+        others = [axis for axis in roles.columns if axis != column]
+        f.out.line("i64 prepared = -1;")
+        with f.tasks([*roles.batch, *others, column], {column: MAX_LANES}, TILE // MAX_LANES):
+            with f.block(f"if (prepared != {f.flat(roles.batch)})"):
+                f.out.line(f"prepared = {f.flat(roles.batch)};")
+                self.prologue()
+            for matmul in roles.factors:
+                self.multiply(matmul)
+            self.epilogue()
+        each = sum(cost(kernel.ops[p]) for p in kernel.needed(self.matrices)) + self.row_count * len(roles.factors)
+        return f.launch(each * product(e for axis, e in enumerate(kernel.extents) if axis not in roles.rows))
+
+    def prologue(self) -> None:
+        f, kernel = self.f, self.kernel
+        operands = list(dict.fromkeys(rows for rows, _ in self.roles.factors.values()))
+        passes = Passes(f, [*(fold_operands(kernel, folds) for folds in kernel.rounds[:-1]), operands], self.sizes)
+        pitch = self.segment_count * padded(kernel.extents[self.k])
+        for operand in operands:
+            rows(f, f"rows{operand}", self.row_count, pitch)
+        with f.loops(self.roles.rows, []):
+            row = f.flat(self.roles.rows)
+            for folds in kernel.rounds[:-1]:
+                passes.fold(folds)
+            for fold in self.statistics:
+                array = f.array(f"statistic{fold}", kernel.ops[fold].dtype, self.row_count)
+                f.out.line(f"{array}[{row}] = {f.names[fold]};")
+            with passes.sweep(operands):
+                for operand in operands:
+                    value = f"fw::only(live, {f.vector(operand)}, fw::floats{{}})"
+                    f.out.line(f"fw::store(rows{operand}[{row}] + {passes.slot()}, {value}, fw::Full{{}});")
+
+    def multiply(self, matmul: int) -> None:
+        f, column, block = self.f, self.column, row_block(self.row_count)
+        operand, matrix = self.roles.factors[matmul]
+        with f.along(self.lanes):
+            f.hoist([matrix])
+        with matrix_function(f, f"matrix{matmul}", matrix, column, self.k, self.lanes):
+            _unflatten(f, "segment", self.segments)
+        rows(f, f"results{matmul}", ceil_div(self.row_count, block) * block, TILE + MAX_LANES)
+        ranges = f"begin{column}, end{column}, {f.arguments.value(self.segment_count) if self.segments else 1}"
+        method = "dots" if self.lanes == self.k else "combinations"
+        f.out.line(
+            f"fw::{method}<{block}>(results{matmul}, rows{operand}, {ranges}, {f.extent(self.k)}, matrix{matmul});"
+        )
+
+    def epilogue(self) -> None:
+        f, kernel, column = self.f, self.kernel, self.column
+        with f.along(column), f.loops(self.roles.rows, []):
+            row = f.flat(self.roles.rows)
+            for fold in self.statistics:
+                f.define(fold, f"statistic{fold}[{row}]")
+            with f.loops([column], kernel.stores, [column]):
+                for matmul in self.roles.factors:
+                    value = f"fw::load(results{matmul}[{row}] + (i{column} - begin{column}), fw::Full{{}})"
+                    f.define(matmul, value if f.is_vector(matmul) else f"{value}[0]")
+                f.store(kernel.stores)
+
+
+def rows(f: Function, name: str, count: Size, pitch: Size) -> None:
+    """Sets aside an `fw::Rows` in the workspace."""
+    data = f.array(f"{name}_data", torch.float32, count * pitch)
+    f.preamble.append(f"fw::Rows {name}{{{data}, {f.arguments.value(count)}, {f.arguments.value(pitch)}}};")
+
+
+def _unflatten(f: Function, flat: str, axes: Sequence[int]) -> None:
+    for axis in reversed(axes):
+        f.out.line(f"const i64 i{axis} = {flat}{'' if axis == axes[0] else f' % {f.extent(axis)}'};")
+        flat += f" / {f.extent(axis)}"
+    f.bound.update(axes)
