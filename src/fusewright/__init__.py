@@ -1,0 +1,7 @@
+"""Fusewright: a compiler for PyTorch programs that fuses ops into generated CPU and CUDA kernels."""
+
+from fusewright.counters import stats
+from fusewright.errors import FusewrightError, FusewrightWarning, LayoutError, ToolchainError
+from fusewright.frontend.jit import jit
+
+__all__ = ["FusewrightError", "FusewrightWarning", "LayoutError", "ToolchainError", "jit", "stats"]

@@ -1,5 +1,7 @@
 """Every private PyTorch name that Fusewright uses. Names from slow-to-import modules are fetched on demand."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -62,3 +64,145 @@ def is_subclass(tensor: torch.Tensor) -> bool:
     """Whether the tensor's class has its own say in dispatch. Fake tensors stand for plain ones."""
     kind = type(tensor)
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not isinstance(tensor, FakeTensor)
+
+
+# What `jit` checks on each call.
+
+GlobalStateGuard = _guards.GlobalStateGuard  # grad mode, autocast, default dtype, tf32, determinism, thread count
+dict_version = _guards.dict_version  # a number that changes whenever the dict does
+dispatch_mode_count = _C._len_torch_dispatch_stack
+function_mode_count = _C._len_torch_function_stack
+GLOBAL_FORWARD_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+)
+# The dicts in which a module keeps what its call depends on, and the rest of what `Module.__init__` sets up.
+MODULE_REGISTRIES = frozenset({"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"})
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - MODULE_REGISTRIES - {"training"}
+# Settings by which eager chooses between ops.
+BACKEND_FLAGS = (
+    _C._get_flash_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_cudnn_sdp_enabled,
+    _C._get_math_sdp_allow_fp16_bf16_reduction,
+    _C._get_sdp_priority_order,
+    _C._get_cudnn_enabled,
+    _C._get_mkldnn_enabled,
+    torch.backends.mha.get_fastpath_enabled,
+)
+# Functions whose C++ reads integer tensors straight from memory.
+READS_INTEGERS_UNSEEN = frozenset(
+    {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+)
+# Ops that return a Python value which does not depend on any tensor's elements.
+METADATA_OPS = frozenset({"aten::is_same_size", "aten::_fused_sdp_choice", "aten::_has_compatible_shallow_copy_type"})
+# Ops whose results have data-dependent sizes, although their tags do not say so.
+UNTAGGED_DYNAMIC_OPS = frozenset({"aten::_pack_padded_sequence", "aten::_unique", "aten::unique_dim_consecutive"})
+
+
+def tensor_guard(tensors: Any, strides: list[list[int | None]]) -> Any:
+    """A test that its arguments are distinct tensors like these, under this thread's present dispatch state."""
+    sizes = [list(tensor.shape) for tensor in tensors]
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def has_torch_function(kind: type[torch.Tensor]) -> bool:
+    return kind is not torch.Tensor and kind.__torch_function__ is not _C._disabled_torch_function_impl
+
+
+def default_device_modes() -> tuple[torch.device, ...] | None:
+    """The devices of the active `torch.device` contexts, or None if some other function mode is active."""
+    modes = [_C._get_function_stack_at(index) for index in range(function_mode_count())]
+    if any(type(mode).__module__ != "torch.utils._device" for mode in modes):
+        return None
+    return tuple(mode.device for mode in modes)
+
+
+def forward_ad_level() -> int:
+    return torch.autograd.forward_ad._current_level
+
+
+def is_transforming() -> bool:
+    """Whether `vmap`, `grad`, forward-mode AD or the TorchScript tracer is at work."""
+    return _C._are_functorch_transforms_active() or forward_ad_level() >= 0 or _C._is_tracing()
+
+
+def generator_identity(generator: Any) -> int:
+    return generator._cdata
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """What `torch.compiler.disable` does, with no import of Dynamo and no cost for each call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True
+
+
+# A build without CUDA has neither of these.
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # device index -> the CUstream, as an int
+current_cuda_index: Any = getattr(_C, "_cuda_getDevice", None)
+
+
+def current_raw_stream(index: int) -> int:
+    return _C._cuda_getCurrentRawStream(index)
+
+
+@contextmanager
+def allocating_from(index: int, pool: Any) -> Iterator[None]:
+    """Meanwhile, tensors made on the current stream come from a private pool, which nothing else will reuse."""
+    _C._cuda_beginAllocateCurrentStreamToPool(index, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(index, pool)
+
+
+def tracing_fake_mode() -> Any:
+    """The fake mode of the compilation under way. A backward graph, which is compiled late, may have none."""
+    context = torch._guards.TracingContext.try_get()
+    return context and context.fake_mode
+
+
+def new_fake_mode(shape_env: Any) -> Any:
+    mode = torch._subclasses.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+    mode.allow_scalar_outputs = True
+    return mode
+
+
+def is_first_compilation() -> bool:
+    """Whether Dynamo is compiling the present frame for the first time."""
+    identity = torch._guards.CompileContext.current_compile_id()
+    return identity is not None and identity.frame_compile_id == 0
+
+
+def is_static_input(placeholder: torch.fx.Node) -> bool:
+    """Whether Dynamo knows it for a parameter, a buffer or a tensor marked with `mark_static_address`."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def through_aot_autograd(compiler: Any, module: torch.fx.GraphModule, inputs: Any) -> Any:
+    from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(
+        fw_compiler=lambda graph, examples: make_boxed_func(compiler(graph, examples)),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def plain_definition(op: HigherOrderOperator) -> Any:
+    """For the wrappers that functionalisation puts around a mutating op: copies, and a call. Otherwise None."""
+    wraps = op.name() in ("auto_functionalized", "auto_functionalized_v2")
+    return op.py_kernels[_C.DispatchKey.CompositeExplicitAutograd] if wraps else None
+
+
+def python_dispatcher() -> Any:
+    """Fake tensors with symbolic sizes need PyTorch's Python definitions of composite ops."""
+    return _C._EnablePythonDispatcher()

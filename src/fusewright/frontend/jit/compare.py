@@ -1,0 +1,64 @@
+"""Whether two recordings say the same."""
+
+from typing import Any
+
+import torch
+
+from fusewright.frontend.jit.recording import Recording
+from fusewright.frontend.jit.refusal import Refusal, Remedy
+from fusewright.ir.graph import leaves, map_leaves
+from fusewright.lower.trace import TensorRef, Trace
+
+
+def circumstances(recording: Recording) -> tuple[Any, ...]:
+    """What may rightly differ between the recordings of one signature: aliasing, and the values that were read."""
+    return recording.conditions, [probe.read.outcome for probe in recording.probes]
+
+
+def disagreement(old: Recording, new: Recording) -> Refusal | None:
+    cause = "it gave two different recordings for one signature"
+    for a, b in zip(old.trace.calls, new.trace.calls, strict=False):
+        if not _same(a[:4], b[:4]):
+            return Refusal(f"{cause}, from {b.op} on", Remedy.UNSTABLE, b.source)
+    is_same = (
+        len(old.trace.calls) == len(new.trace.calls)
+        and _same(_interface(old), _interface(new))
+        and old.result.tokens == new.result.tokens
+        and all(a.tensor() is b.tensor() for a, b in zip(old.hidden, new.hidden, strict=True))
+        and all(_same_elements(value, new.trace.constants[key]) for key, value in old.trace.constants.items())
+    )
+    return None if is_same else Refusal(cause, Remedy.UNSTABLE)
+
+
+def outline(trace: Trace, with_numbers: bool) -> int:
+    """A hash of the ops and their lines, which traces for other shapes share. The numbers are those of arithmetic."""
+    steps: list[Any] = [(call.op, call.source) for call in trace.calls]
+    if with_numbers:
+        steps += [repr(constant.tolist()) for constant in trace.constants.values()]
+        for call in trace.calls:
+            kinds = (int, float) if torch.Tag.pointwise in call.op.tags else float
+            steps += [repr(leaf) for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, kinds)]
+    return hash(tuple(steps))
+
+
+def _interface(recording: Recording) -> tuple[Any, ...]:
+    trace, result = recording.trace, recording.result
+    reads = [(probe.read.position, probe.read.call[:4]) for probe in recording.probes]
+    hidden, constants = len(recording.hidden), list(trace.constants)
+    return trace.inputs, trace.outputs, constants, recording.names, hidden, reads, result.lines, result.expression
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a == b or map_leaves(_canonical, a) == map_leaves(_canonical, b)
+
+
+def _canonical(leaf: Any) -> Any:
+    """Without the strides of dimensions of size 1, and with NaN equal to itself."""
+    if type(leaf) is TensorRef:
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(*leaf.layout[:2], strict=True))
+        return leaf._replace(layout=leaf.layout._replace(strides=strides))
+    return repr(leaf) if isinstance(leaf, float | complex) else leaf
+
+
+def _same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and bool(((a == b) | ((a != a) & (b != b))).all())

@@ -1,0 +1,97 @@
+"""Checks, ahead of a replay, that the values which Python read while recording are the same again.
+
+A probe computes the operands of one read from the inputs, with no visible effect, and repeats the read. Tensors of
+data-dependent size that the read makes become inputs of the later probes and of the main trace.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusewright import compat
+from fusewright.frontend.jit.observer import Read, outcome_of, tensor_refs
+from fusewright.frontend.jit.refusal import Refused, Remedy
+from fusewright.ir.graph import leaves, map_leaves
+from fusewright.lower.schema import is_effectful, written_arguments
+from fusewright.lower.trace import Call, TensorRef, Trace
+
+# Each read costs a program and, on a GPU, a wait for the device.
+MAX_READS = 32
+# Probes repeat work of the main trace. Beyond this many times its calls, eager is the better choice.
+MAX_PROBE_WORK = 3
+FREE_PROBE_CALLS = 256
+
+
+class Probe:
+    def __init__(self, read: Read, whole: Trace) -> None:
+        self.read = read
+        self.trace = _slice(read, whole)
+        self.made = tensor_refs(read.call.results)
+
+    def check(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        """Repeat the read on the outputs of `trace`. Returns the tensors that it made, or None on a mismatch."""
+        call, given = self.read.call, iter(operands)
+        args, kwargs = map_leaves(lambda x: next(given) if type(x) is TensorRef else x, (call.args, call.kwargs))
+        with compat.without_autocast(), compat.without_autograd():
+            result = call.op(*args, **kwargs)
+        if outcome_of(result) != self.read.outcome:
+            return None
+        return [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def plan_probes(reads: Sequence[Read], trace: Trace) -> list[Probe]:
+    """One probe for each read. The tensors that they make are added to the inputs of `trace`."""
+    if len(reads) > MAX_READS:
+        raise Refused(f"it reads {len(reads)} values of tensors into Python", Remedy.VALUE, reads[-1].call.source)
+    probes, allowance = [], FREE_PROBE_CALLS + MAX_PROBE_WORK * len(trace.calls)
+    for read in reads:
+        probes.append(probe := Probe(read, trace))
+        trace.inputs += probe.made
+        allowance -= len(probe.trace.calls)
+        if allowance < 0:
+            raise Refused(
+                "checking the values that it reads takes longer than the call", Remedy.VALUE, read.call.source
+            )
+    return probes
+
+
+def _slice(read: Read, whole: Trace) -> Trace:
+    """The calls that the operands of a read depend on."""
+    operands = tensor_refs((read.call.args, read.call.kwargs))
+    needed = {ref.storage for ref in operands}
+    inputs = {ref.storage for ref in tensor_refs(whole.inputs)}
+    calls = []
+    if not isinstance(read.call.op, type(torch.Tensor.tolist)):
+        _check_repeatable(read.call, read)
+    for call in reversed(whole.calls[: read.position]):
+        written = {ref.storage for ref in tensor_refs(written_arguments(call.op, call.args, call.kwargs))}
+        if needed.isdisjoint(written) and needed.isdisjoint(ref.storage for ref in tensor_refs(call.results)):
+            continue
+        if written & inputs:
+            cause = "it reads a value that depends on its own write to a tensor, which cannot be checked in time"
+            raise Refused(cause, Remedy.VALUE, read.call.source)
+        _check_repeatable(call, read)
+        calls.append(call)
+        needed.update(ref.storage for ref in tensor_refs((call.args, call.kwargs)))
+    return Trace(
+        inputs=[ref for ref in tensor_refs(whole.inputs) if ref.storage in needed],
+        calls=calls[::-1],
+        outputs=list(operands),
+        constants={storage: value for storage, value in whole.constants.items() if storage in needed},
+        static=whole.static & needed,
+        misaligned=whole.misaligned,
+    )
+
+
+def _check_repeatable(call: Call, read: Read) -> None:
+    if is_effectful(call.op) and _argument(call, "dropout_p") != 0:
+        cause = f"it reads a value that depends on {call.op}, which cannot be run ahead of time to check it"
+        raise Refused(cause, Remedy.VALUE, read.call.source)
+
+
+def _argument(call: Call, name: str) -> Any:
+    for position, parameter in enumerate(compat.schema(call.op).arguments):
+        if parameter.name == name:
+            return call.args[position] if position < len(call.args) else call.kwargs.get(name, parameter.default_value)
+    return None

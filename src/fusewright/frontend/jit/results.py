@@ -1,0 +1,103 @@
+"""Python source that builds a function's result again, around new tensors."""
+
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.frontend.jit.refusal import Refused, Remedy
+from fusewright.frontend.jit.structure import MAX_DEPTH, Category, Identity, category, split, value_token
+
+_HEAP_TYPE = 1 << 9
+
+
+class ResultBuilder:
+    """`lines` assign the parts of the result, and `expression` is the whole. They refer to `constants` as `r0`, ...
+
+    `existing` gives the expression for an object that the call did not make, and `tensor` that for a new tensor.
+    """
+
+    def __init__(self, result: Any, existing: Callable[[Any], str | None], tensor: Callable[[Any], str]) -> None:
+        self.lines: list[str] = []
+        self.constants: list[Any] = []
+        self.tokens: list[Any] = []
+        self._names: dict[int, str] = {}
+        self.expression = self._build(result, existing, tensor, 0)
+
+    def _constant(self, value: Any, token: Any = None) -> str:
+        self.constants.append(value)
+        self.tokens.append(token or Identity(value))
+        return f"r{len(self.constants) - 1}"
+
+    def _build(self, value: Any, existing: Any, tensor: Any, depth: int) -> str:
+        kind, group = type(value), category(type(value))
+        if group is Category.VALUE:
+            return self._constant(value, value_token(value))
+        if name := self._names.get(id(value)) or existing(value):
+            return name
+        if group is Category.TENSOR:
+            expression = tensor(value)
+        elif isinstance(value, type | types.ModuleType) or (kind is types.FunctionType and _is_global(value)):
+            return self._constant(value)
+        elif group in (Category.CONTAINER, Category.OBJECT) and depth < MAX_DEPTH:
+            node, children = split(value)
+            parts = [self._build(child, existing, tensor, depth + 1) for child in children]
+            attributes = dict(zip(node.attributes, parts[node.length :], strict=True))
+            expression = self._container(value, node.keys, parts[: node.length], attributes)
+        else:
+            raise _cannot_build(kind)
+        name = self._names[id(value)] = f"p{len(self.lines)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def _container(self, value: Any, keys: Any, items: list[str], attributes: dict[str, str]) -> str:
+        kind = type(value)
+        if isinstance(value, dict):
+            pairs = zip(map(repr, keys), items, strict=True) if keys else zip(items[::2], items[1::2], strict=True)
+            contents = "{" + ", ".join(f"{key}: {item}" for key, item in pairs) + "}"
+        else:
+            contents = f"({''.join(f'{item}, ' for item in items)})"
+        if kind in (tuple, dict):
+            return contents
+        if kind in (list, set, frozenset):
+            return f"{kind.__name__}({contents})"
+        if kind is slice:
+            return f"slice({', '.join(attributes.values())})"
+        if kind is defaultdict and isinstance(value.default_factory, type | None):
+            factory = self._constant(value.default_factory, value_token(value.default_factory))
+            return f"{self._constant(kind)}({factory}, {contents})"
+        if isinstance(value, tuple) and hasattr(kind, "n_sequence_fields"):
+            return f"{self._constant(kind)}({contents})"
+        base = next(filter(_is_written_in_c, kind.__mro__))
+        if base not in (object, tuple, list, dict, OrderedDict, types.SimpleNamespace):
+            raise _cannot_build(kind)
+        named = "{" + ", ".join(f"{name!r}: {part}" for name, part in attributes.items()) + "}"
+        return f"{self._constant(_rebuild)}({self._constant(kind)}, {self._constant(base)}, {contents}, {named})"
+
+
+def _rebuild(kind: Any, base: Any, items: Any, attributes: dict[str, Any]) -> Any:
+    """An instance with this state. None of its class's own code runs: that ran while recording."""
+    made = tuple.__new__(kind, items) if base is tuple else base.__new__(kind)
+    if base is list:
+        list.extend(made, items)
+    elif base in (dict, OrderedDict):
+        for key, item in items.items():
+            base.__setitem__(made, key, item)
+    for name, value in attributes.items():
+        if isinstance(getattr(kind, name, None), types.MemberDescriptorType):
+            object.__setattr__(made, name, value)
+        else:
+            vars(made)[name] = value
+    return made
+
+
+def _is_written_in_c(kind: type) -> bool:
+    return not kind.__flags__ & _HEAP_TYPE or isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+
+
+def _is_global(function: types.FunctionType) -> bool:
+    return "<" not in function.__qualname__
+
+
+def _cannot_build(kind: type) -> Refused:
+    return Refused(f"it returns a {kind.__name__}, which jit cannot build again", Remedy.UNSUPPORTED)
