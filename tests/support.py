@@ -3,10 +3,13 @@
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+import fusewright
 from fusewright.frontend.recorder import Recorder
 from fusewright.ir import interpreter
 from fusewright.ir.verifier import verify
 from fusewright.lower.driver import lower
+from fusewright.options import Options
+from fusewright.runtime.compiled import Compiled
 
 
 def clone_args(tree):
@@ -57,3 +60,46 @@ def interpret(fn, *args, **kwargs):
     graph = lower(trace, lambda device: GeneratesEverything())
     verify(graph)
     return tree_unflatten(list(interpreter.interpret(graph, inputs)), structure)
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def compiled_trace(fn, *args, options=None):
+    """`fn` compiled from a recording, with no door around it. Gives the Compiled, and a function that runs it."""
+    trace, inputs, structure = record(fn, *args)
+    compiled = Compiled(trace, Options.parse(None, options))
+    return compiled, lambda: tree_unflatten(list(compiled.run(*inputs)), structure)
+
+
+def schedulers_of(compiled):
+    """The scheduler of each launch of a program with static sizes."""
+    runs = [run for runner in compiled._runners for run in runner.schedules((), frozenset())]
+    return [launch.scheduler for run in runs for schedule in run for launch in schedule.launches]
+
+
+def assert_same(got, want, exact=False, **tolerance):
+    """Values, dtypes, sizes and strides."""
+    tolerance = {"rtol": 0, "atol": 0} if exact else tolerance
+    torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
+    for ours, theirs in zip(tensors(got), tensors(want), strict=True):
+        steps = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
+        assert not ours.numel() or all(a == b for size, a, b in steps if size > 1), (ours.stride(), theirs.stride())
+
+
+def assert_matches_eager(fn, *args, kernels=None, fallbacks=0, schedulers=None, exact=False, **tolerance):
+    """Compile and run `fn`. Its results and its arguments must end up as eager's do, with this many steps run."""
+    eager_args = clone_args(args)
+    with torch.no_grad():
+        want = fn(*eager_args)
+    compiled, run = compiled_trace(fn, *args)
+    before = fusewright.stats()
+    got = run()
+    after = fusewright.stats()
+    assert_same((got, tensors(args)), (want, tensors(eager_args)), exact, **tolerance)
+    launches = after.kernel_launches - before.kernel_launches
+    assert launches > 0 if kernels is None else launches == kernels, schedulers_of(compiled)
+    assert fallbacks is None or after.fallback_calls - before.fallback_calls == fallbacks
+    assert schedulers is None or schedulers_of(compiled) == schedulers, schedulers_of(compiled)
+    return got

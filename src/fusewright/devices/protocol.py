@@ -1,5 +1,6 @@
 """All that the runtime knows about a device."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +33,17 @@ class BoundLaunch(NamedTuple):
     first: bool  # no kernel of this program comes before it
 
 
+class Graphs(Protocol):
+    """Recording and replay of launches on one stream. Its graphs share their memory, so they take turns by `lock`."""
+
+    lock: threading.Lock
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        """A function that repeats what `work` launches, or None if recording failed. Nothing runs meanwhile."""
+
+    def copy(self, target: int, source: int, nbytes: int) -> None: ...
+
+
 class Device(Target, Limits, Protocol):
     """One device, such as `cuda:1`."""
 
@@ -40,6 +52,8 @@ class Device(Target, Limits, Protocol):
     support: tuple[tuple[str, str], ...]
     # Whether intermediate buffers share one allocation. A sanitizer sees no overrun inside one.
     uses_arena: bool
+    # Gives the current stream's graphs, or None while the user is recording it. None if the device has no replay.
+    graphs: Callable[[], Graphs | None] | None
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         """Launches, to run in order, that do the work of these independent kernels."""

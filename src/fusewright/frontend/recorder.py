@@ -16,7 +16,7 @@ from fusewright.lower.schema import changes_layout_only
 from fusewright.lower.trace import Call, TensorRef, Trace
 
 aten: Any = torch.ops.aten
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 # These move a tensor to other memory, or expose memory that no layout describes.
 _REBINDING = {aten.set_, aten.resize_, aten.resize_as_}
 
@@ -24,7 +24,7 @@ _REBINDING = {aten.set_, aten.resize_, aten.resize_as_}
 def caller_line() -> str:
     """The innermost line of the running code that is neither PyTorch's nor ours."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -62,9 +62,12 @@ class Recorder(compat.DispatchMode):
         """An op reads a tensor that is no input and that no op made. Here it becomes a constant."""
         self.trace.constants[self.describe(tensor, fresh=True).storage] = tensor
 
-    def describe(self, tensor: torch.Tensor, fresh: bool = False) -> TensorRef:
+    def require_plain(self, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or compat.is_subclass(tensor):
             raise Unsupported(f"it uses a tensor that is not a plain strided one ({type(tensor).__name__})")
+
+    def describe(self, tensor: torch.Tensor, fresh: bool = False) -> TensorRef:
+        self.require_plain(tensor)
         key, width = compat.StorageWeakRef(tensor.untyped_storage()), tensor.element_size()
         start = tensor.storage_offset() * width
         if key not in self._storages:
@@ -93,13 +96,16 @@ class Recorder(compat.DispatchMode):
             described = map_leaves(self._describe_leaf, (tuple(args), kwargs))
         except Unsupported as error:
             self.problem = f"{error} ({self._locate()})"
-        result = op(*args, **kwargs)
+        result = self.execute(op, args, kwargs)
         if not self.problem:
             try:
                 self.record(op, *described, result)
             except Unsupported as error:
                 self.problem = f"{error} ({self._locate()})"
         return result
+
+    def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return op(*args, **kwargs)
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         known = len(self._storages)
@@ -111,11 +117,11 @@ class Recorder(compat.DispatchMode):
         if op.overloadpacket in (aten.as_strided, aten.as_strided_) and len(args) + len(kwargs) > 3:
             self.absolute.add(args[0].storage)
         is_view = len(self._storages) == known and changes_layout_only(op)
-        if not is_view or self.binds_sizes(results):
+        if self.binds_sizes(results) or not is_view:
             self.trace.calls.append(Call(op, args, kwargs, results, self._locate()))
 
     def binds_sizes(self, results: tuple[Any, ...]) -> bool:
-        """Whether a view has a size that only running it can tell."""
+        """Whether these are the first results to have some size that depends on data."""
         return False
 
     def _describe_leaf(self, leaf: Any) -> Any:

@@ -67,9 +67,11 @@ class Promise(NamedTuple):
 
     layout: Layout | None  # None for a Python number
     dtype: torch.dtype | None = None
+    device: torch.device | None = None
     number: Expr | None = None
     aliased: bool = False  # a view of an operand or of an earlier result
     exact: bool = True  # whether a result in another layout is an error; if not, it is copied
+    conj: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +99,18 @@ class Graph:
     # One for each result: an Operand into `returned`, a size, or a Python constant.
     outputs: list[Any]
     constants: list[torch.Tensor] = field(default_factory=list)
+
+    def append(self, root: Node, source: str | None) -> Node:
+        """Add `root`, after whatever it needs that is not in a graph yet. A node that is has a source."""
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node.source is None and (missing := [arg.node for arg in node.args if arg.node.source is None]):
+                pending += reversed(missing)
+            elif pending.pop().source is None:
+                node.source = source or ""
+                self.nodes.append(node)
+        return root
 
     def memories(self) -> dict[Node, Node]:
         """For each node, the first version of its buffer."""

@@ -7,7 +7,7 @@ Equal expressions are one object, so `==` asks whether two sizes are the same fo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -117,6 +117,13 @@ def evaluate(size: Size, values: Mapping[Expr, int]) -> int:
     if size.kind == "sum":
         return sum(scale * math.prod(evaluate(factor, values) for factor in factors) for factors, scale in size.args)
     return FUNCTIONS[size.kind](*(evaluate(arg, values) for arg in size.args))
+
+
+def evaluator(tree: Any, symbols: Sequence[Expr]) -> Callable[..., Any]:
+    """A fast function from the values of `symbols` to those of `tree`, which is nested plain tuples of sizes."""
+    if not symbols:
+        return lambda: tree
+    return eval(f"lambda {', '.join(map(str, symbols))}: {tree!r}", dict(FUNCTIONS))
 
 
 def hint(size: Size) -> int:

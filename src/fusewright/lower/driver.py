@@ -70,16 +70,7 @@ class _Lowering:
         return graph
 
     def emit(self, root: Node) -> Node:
-        """Append `root` to the graph, after whatever it needs that is not there yet."""
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            if node.source is None and (missing := [arg.node for arg in node.args if arg.node.source is None]):
-                pending += reversed(missing)
-            elif pending.pop().source is None:
-                node.source = self.source
-                self.graph.nodes.append(node)
-        return root
+        return self.graph.append(root, self.source)
 
     def leaf(self, op: str, attr: Any, ref: TensorRef, args: tuple[View, ...] = ()) -> Node:
         node = self.emit(Node(op, args, attr, ref.dtype, ref.layout, ref.device))
@@ -232,7 +223,7 @@ class _Lowering:
             return full((), node.attr, x.dtype, device)
         if x.device != device and (x, device) not in self.moved:
             kwargs = {"dtype": x.dtype, "device": device}
-            promise, reason = Promise(SCALAR, x.dtype), "a scalar moves between devices"
+            promise, reason = Promise(SCALAR, x.dtype, device), "a scalar moves between devices"
             spec = Fallback(aten.scalar_tensor.default, (Operand(0, item=True),), kwargs, (promise,), reason, False)
             call = make("call", [x], spec, torch.bool, SCALAR, device)
             self.moved[x, device] = make("result", [call], 0, x.dtype, SCALAR, device)
@@ -264,7 +255,7 @@ class _Lowering:
                 aliased = result in self.storages or fresh.setdefault(result.storage, position) != position
                 # PyTorch's own fake kernels are sometimes wrong about strides, and users cannot correct those.
                 exact = call.op.namespace != "aten" and result.storage not in self.trace.misaligned
-                promises.append(Promise(result.layout, result.dtype, None, aliased, exact))
+                promises.append(Promise(result.layout, result.dtype, result.device, None, aliased, exact, result.conj))
             else:
                 promises.append(Promise(None, number=result) if isinstance(result, Expr) and result in new else None)
 

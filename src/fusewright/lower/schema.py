@@ -12,6 +12,7 @@ aten: Any = torch.ops.aten
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten._reshape_alias}
 # Ops that update running statistics, at these positions, although their schemas do not say so.
 _UNDECLARED_WRITES = dict.fromkeys((aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm), (3, 4))
+_HOST_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
 
 
 @cache
@@ -59,3 +60,20 @@ def functional_form(op: Any) -> Any:
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
     return next((o for o in overloads if not _written_parameters(o) and inputs(o) == inputs(op)), op)
+
+
+def argument(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    """The value of a parameter in a call, or None if the op has no such parameter."""
+    for position, parameter in enumerate(compat.schema(op).arguments):
+        if parameter.name == name:
+            return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
+    return None
+
+
+def is_replayable(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call's launches do all its work, and do so again when repeated. Anything may go on in a custom op."""
+    if op.namespace != "aten" or "linalg" in op.name():  # linear algebra reads status codes back
+        return False
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return bool(argument(op, args, kwargs, "dropout_p") == 0)
+    return not _HOST_TAGS.intersection(op.tags)

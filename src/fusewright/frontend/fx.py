@@ -1,0 +1,208 @@
+"""Records an FX graph on fake tensors."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental import symbolic_shapes
+
+from fusewright import compat
+from fusewright.errors import Unsupported
+from fusewright.frontend.eager_strides import eager_order
+from fusewright.frontend.recorder import LIBRARY_FOLDERS, Recorder, aten
+from fusewright.frontend.symbolic import Converter, equal
+from fusewright.ir.graph import map_leaves
+from fusewright.ir.sizes import Expr, symbol
+from fusewright.lower.schema import written_arguments
+from fusewright.lower.trace import Call, TensorRef, Trace
+
+# `dynamic=True` makes every float a run-time value, each layer's epsilon too. A graph with more of them than this is
+# first compiled for their present values.
+MAX_VARYING_FLOATS = 4
+
+
+class Recording(NamedTuple):
+    trace: Trace
+    attributes: list[torch.Tensor]  # the module's own tensors, which follow the arguments as inputs
+    at_offset_zero: list[int]  # inputs that are addressed by an absolute offset
+    aliases: list[int]  # outputs that look just like an input or an earlier output, but are other objects
+
+
+def example(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def record(module: torch.fx.GraphModule, examples: Sequence[Any], functional: bool) -> Recording:
+    """A `functional` graph comes from AOTAutograd, whose other half relies on the strides that fake tensors gave."""
+    symbolic = [x for x in examples if isinstance(x, torch.SymInt)] + [
+        size for x in examples if isinstance(x, torch.Tensor) for size in x.shape if isinstance(size, torch.SymInt)
+    ]
+    outer = compat.tracing_fake_mode()
+    shape_env = symbolic[0].node.shape_env if symbolic else outer.shape_env if outer else None
+    recorder = _FxRecorder(shape_env, corrects_strides=not functional)
+    state = _global_state()
+    try:
+        with (
+            compat.without_modes(),
+            compat.new_fake_mode(shape_env),
+            compat.python_dispatcher() if symbolic or _has_data_dependent_sizes(module) else nullcontext(),
+            shape_env.ignore_fresh_unbacked_symbols() if shape_env else nullcontext(),
+        ):
+            recording = recorder.run(module, examples)
+        if _global_state() != state:
+            raise Unsupported("it leaves the grad mode or autocast changed")
+    finally:
+        torch.set_grad_enabled(state[0])
+    return recording
+
+
+def _global_state() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+
+
+def _is_python_float(node: torch.fx.Node) -> bool:
+    """Dynamo passes a float that may vary as a tensor, and reads it with `item`."""
+    return isinstance(value := example(node), torch.SymFloat) and value.node.has_hint()
+
+
+def _has_data_dependent_sizes(module: torch.fx.GraphModule) -> bool:
+    return any(node.meta.get("unbacked_bindings") for node in module.graph.nodes)
+
+
+@lru_cache(maxsize=1024)
+def _user_line(stack: str) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+)', stack)
+    return next((f"{file}:{line}" for file, line in reversed(frames) if not file.startswith(LIBRARY_FOLDERS)), "")
+
+
+class _FxRecorder(Recorder):
+    def __init__(self, shape_env: Any, corrects_strides: bool) -> None:
+        super().__init__(lambda: self.line)
+        self.line, self.shape_env, self.corrects_strides = "", shape_env, corrects_strides
+        self.unbacked: set[Any] = set()
+
+    def stand_in(self, tensor: torch.Tensor, static: bool) -> torch.Tensor:
+        """A fake on a storage of its own: Dynamo guards neither on offsets nor on which arguments share memory."""
+        self.require_plain(tensor)
+        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        self.add_input(compat.with_lazy_bits(fake, tensor.is_conj(), tensor.is_neg()), static)
+        return fake
+
+    def run(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Recording:
+        floats = sum(map(_is_python_float, module.graph.find_nodes(op="call_method", target="item")))
+        self.fixes_floats = floats > MAX_VARYING_FLOATS and compat.is_first_compilation()
+        values: dict[torch.fx.Node, Any] = {}
+        for node, given in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+            if isinstance(given, torch.Tensor):
+                values[node] = self.stand_in(given, compat.is_static_input(node))
+            elif isinstance(given, torch.SymInt | int | None) or not node.users:
+                values[node] = given
+                self.trace.inputs.append(given if isinstance(given, torch.SymInt) else None)  # type: ignore[arg-type]
+            else:
+                raise Unsupported(f"it takes an argument of type {type(given).__name__}")
+        attributes = []
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = found = attrgetter(node.target)(module)
+                if isinstance(found, torch.Tensor):
+                    attributes.append(found)
+                    values[node] = self.stand_in(found, static=True)
+            elif node.op == "call_module" or (
+                isinstance(node.target, compat.HigherOrderOperator) and not compat.plain_definition(node.target)
+            ):
+                raise Unsupported(f"it uses {node.target}")
+        inputs = [x for x in values.values() if isinstance(x, torch.Tensor)]
+        seen = {repr(self.describe(x)): x for x in inputs}  # symbolic ints have no hash
+        originals = list(seen)
+
+        with self:
+            for node in module.graph.nodes:
+                if node.op.startswith("call"):
+                    values[node] = self.run_node(node, values)
+        if self.problem:
+            raise Unsupported(self.problem)
+        if [repr(self.describe(x)) for x in inputs] != originals:
+            raise Unsupported("it changes the sizes or strides of an argument in place")
+
+        aliases = []
+        for position, output in enumerate(torch.fx.map_arg(module.graph.output_node().args[0], values.get)):  # type: ignore[arg-type]
+            self.trace.outputs.append(ref := self._describe_leaf(output))
+            if isinstance(output, torch.Tensor) and seen.setdefault(repr(ref), output) is not output:
+                aliases.append(position)
+        described = enumerate(self.trace.inputs)
+        absolute = [at for at, x in described if isinstance(x, TensorRef) and x.storage in self.absolute]
+        return Recording(self.converted(), attributes, absolute, aliases)
+
+    def run_node(self, node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> Any:
+        self.line = _user_line(node.stack_trace or "")
+        args: Any = _plain(torch.fx.map_arg(node.args, values.__getitem__))
+        kwargs = _plain(torch.fx.map_arg(node.kwargs, values.__getitem__))
+        if node.op == "call_method":
+            result = getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        elif isinstance(node.target, compat.HigherOrderOperator):
+            result = compat.plain_definition(node.target)(*args, **kwargs)
+        else:
+            result = node.target(*args, **kwargs)  # type: ignore[operator]
+        if node.target == "item" and _is_python_float(node):
+            # Dynamo's own symbol has a value, so an op that needs one can guard on it.
+            result = float(example(node)) if self.fixes_floats else example(node)
+            self.trace.calls[-1] = self.trace.calls[-1]._replace(results=(result,))
+        elif node.meta.get("unbacked_bindings"):
+            symbolic_shapes.rebind_unbacked(self.shape_env, node, result)
+        return result
+
+    def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if self.corrects_strides and isinstance(result, torch.Tensor) and not written_arguments(op, args, kwargs):
+            if (order := eager_order(op, args, result)) is not None:
+                return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+        return result
+
+    def binds_sizes(self, results: tuple[Any, ...]) -> bool:
+        layouts = [ref.layout for ref in results if isinstance(ref, TensorRef)]
+        numbers = [*results, *(size for layout in layouts for size in (*layout.sizes, *layout.strides, layout.offset))]
+        symbolic = [x for x in numbers if isinstance(x, torch.SymInt | torch.SymBool) and not x.node.has_hint()]
+        new = {self.shape_env.replace(s) for x in symbolic for s in x.node.expr.free_symbols}
+        new -= {self.shape_env.replace(s) for s in self.unbacked}
+        self.unbacked |= new
+        return any(self.shape_env.is_unbacked_symint(s) for s in new if s.is_Symbol)
+
+    def converted(self) -> Trace:
+        trace, convert = self.trace, Converter(self.shape_env)
+        calls, named = [], set[Expr]()
+        for op, args, kwargs, results, source in trace.calls:
+            call = Call(op, *map_leaves(convert, (args, kwargs, results)), source)
+            calls.append(call)
+            if results and isinstance(results[0], torch.SymInt | torch.SymBool):
+                # PyTorch may have replaced the number by what checks equate it to, and so proved those checks true.
+                raw = results[0].node.expr
+                number = (
+                    convert(self.shape_env.create_symintnode(raw.lhs, hint=None))
+                    if raw.is_Equality
+                    else call.results[0]
+                )
+                if (
+                    not (isinstance(number, Expr) and number.kind == "symbol" and number.args[2] is None)
+                    or number in named
+                ):
+                    read = symbol(f"read{len(calls)}", None)
+                    message = f"A number read from a tensor is not {number}, as the program requires ({source})."
+                    calls.append(Call(aten._assert_scalar.default, (equal(read, number), message), {}, (None,), source))
+                    number = read
+                named.add(number)
+                calls[calls.index(call, -2)] = call._replace(results=(number,))
+        inputs, outputs = map_leaves(convert, (trace.inputs, trace.outputs))
+        return Trace(inputs, calls, outputs, trace.constants, trace.static, trace.misaligned)
+
+
+def _plain(tree: Any) -> Any:
+    """FX's immutable lists and dicts as ordinary ones."""
+    if isinstance(tree, dict):
+        return {key: _plain(item) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [_plain(item) for item in tree]
+    return tuple(map(_plain, tree)) if type(tree) is tuple else tree

@@ -1,0 +1,64 @@
+"""What it would cost to compute a node again where it is used, judged before any cut is made."""
+
+from typing import NamedTuple
+
+from fusewright.fusion.segment import is_fold
+from fusewright.ir.graph import Graph, Node, View
+from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.sizes import hint, product
+
+INLINABLE = {*ELEMENTWISE, "full", "iota", "concat", "gather"}
+# A subtraction and an exponential, as in a softmax, still hide behind a memory access.
+CHEAP_INSTRUCTIONS = 12
+# Computing again may read a little more than loading the result would: a bias, a row's statistics.
+CHEAP_READ_RATIO = 1.25
+MAX_TRACKED_READS = 8
+
+
+class Cost(NamedTuple):
+    instructions: int
+    reads: dict[Node, int]  # bytes
+    cheap: bool
+    after_product: bool  # a product's only use, which belongs in its epilogue
+    after_fold: bool
+
+
+def estimate(graph: Graph) -> dict[Node, Cost]:
+    readers = graph.readers()
+    stored = {view.node for view in graph.returned}
+    for node in graph.nodes:
+        if node.op in ("call", "attention"):
+            stored.update(arg.node for arg in node.args)
+        elif node.op in ("gather", "scatter"):
+            stored.add(node.args[0].node)
+    costs: dict[Node, Cost] = {}
+    for node in graph.nodes:
+        if is_fold(node):
+            costs[node] = Cost(0, {node: hint(node.nbytes)}, False, node.op == "matmul", True)
+        elif node.op in INLINABLE:
+            instructions = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 0
+            reads: dict[Node, int] = {}
+            after_product = after_fold = False
+            for arg in dict.fromkeys(node.args):
+                cost, alone = costs.get(arg.node), len(readers[arg.node]) == 1
+                if cost is None or arg.node in stored or not (alone or cost.cheap):
+                    reads[arg.node] = (
+                        _bytes_read(arg) if node.op != "gather" else hint(node.nbytes) * (arg is node.args[0])
+                    )
+                    after_fold |= is_fold(arg.node)
+                    continue
+                instructions += cost.instructions
+                reads |= cost.reads
+                after_fold |= cost.after_fold
+                after_product |= cost.after_product and arg.layout.numel == arg.node.layout.numel
+            if len(reads) > MAX_TRACKED_READS:
+                reads = {node: sum(reads.values())}
+            light = sum(reads.values()) <= CHEAP_READ_RATIO * hint(node.nbytes)
+            cheap = light and instructions <= CHEAP_INSTRUCTIONS and not after_product
+            costs[node] = Cost(min(instructions, 1 << 20), reads, cheap, after_product, after_fold)
+    return costs
+
+
+def _bytes_read(view: View) -> int:
+    distinct = (size for size, stride in zip(view.sizes, view.layout.strides, strict=True) if stride != 0)
+    return hint(product(distinct)) * view.dtype.itemsize

@@ -1,0 +1,159 @@
+"""Writes a finished segment out as a Kernel."""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+import torch
+
+from fusewright.fusion.indexing import Index, Point, address
+from fusewright.fusion.kernel import Access, Affine, Buffer, Kernel, Op
+from fusewright.fusion.segment import Mask, Member, Segment, Use, domain
+from fusewright.ir.graph import Node, View
+from fusewright.ir.primitives import Indexed
+from fusewright.ir.sizes import Expr, Shape, Size, product
+
+_MAY_FAIL = ("quotient", "rest")
+
+
+class Fused(NamedTuple):
+    kernel: Kernel
+    nodes: tuple[Node, ...]  # the version that each of its buffers holds
+
+
+def emit(segment: Segment, overwritten: Container[Node | None]) -> Fused:
+    emitter = _Emitter(segment, overwritten)
+    if segment.root.op == "attention":
+        outer, inner = emitter.attention(segment.root)
+        ops, nodes = list(emitter.ops), [segment.root]
+    else:
+        for member in reversed(segment.members):
+            emitter.member(member)
+        outer, inner, ops = _coalesce([axis.extent for axis in emitter.axes], len(segment.outer), list(emitter.ops))
+        nodes = [member.node for member in reversed(segment.members)]
+    sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
+    kernel = Kernel(outer, inner, tuple(buffer for _, buffer in emitter.buffers), tuple(ops), sources)
+    return Fused(kernel, tuple(node for node, _ in emitter.buffers))
+
+
+class _Emitter:
+    def __init__(self, segment: Segment, overwritten: Container[Node | None]) -> None:
+        self.axes = {axis: number for number, axis in enumerate(segment.outer + segment.inner)}
+        self.overwritten = overwritten
+        self.ops: dict[Op, int] = {}
+        self.buffers: dict[tuple[Node, Buffer], int] = {}
+        self.values: dict[Member, int] = {}
+
+    def op(self, op: Op) -> int:
+        return self.ops.setdefault(op, len(self.ops))
+
+    def buffer(self, node: Node, dtype: torch.dtype, written: bool = False) -> int:
+        constant = node.op in ("input", "constant") and node not in self.overwritten
+        return self.buffers.setdefault((node, Buffer(dtype, written, constant)), len(self.buffers))
+
+    def affine(self, index: Index) -> Affine:
+        strides: list[Size] = [0] * len(self.axes)
+        for axis, scale in index.current().terms:
+            strides[self.axes[axis]] = scale
+        return Affine(index.offset, tuple(strides))
+
+    def mask(self, mask: Mask) -> int | None:
+        combined = None
+        for index, bound in mask:
+            inside = self.op(Op("inside", torch.bool, (), (self.affine(index), bound)))
+            combined = inside if combined is None else self.op(Op("bitwise_and", torch.bool, (combined, inside)))
+        return combined
+
+    def access(self, buffer: int, view: View, point: Point, dims: tuple[Indexed, ...] = ()) -> Access:
+        return Access(buffer, self.affine(address(view.layout, point)), tuple(dim.stride for dim in dims))
+
+    def operand(self, use: Use) -> int:
+        if use.computed_by:
+            return self.values[use.computed_by]
+        view, point = use.view, use.point
+        assert point is not None
+        steps = zip(point, view.sizes, view.layout.strides, strict=True)
+        safe = not use.mask or all(
+            size == 1 or stride == 0 or index.current().lies_within(size) for index, size, stride in steps
+        )
+        access = self.access(self.buffer(view.node, view.dtype), view, point)
+        return self.op(Op("load", view.dtype, (), access, None if safe else self.mask(use.mask)))
+
+    def checked(self, uses: list[Use], dims: tuple[Indexed, ...], mask: int | None) -> tuple[int, ...]:
+        pairs = zip(uses, dims, strict=True)
+        return tuple(self.op(Op("checked", torch.int64, (self.operand(use),), dim, mask)) for use, dim in pairs)
+
+    def member(self, member: Member) -> None:
+        node, uses = member.node, member.operands
+        if node.op == "scatter":
+            (dims, adds), target = node.attr, node.args[0]
+            args = (self.operand(uses[1]), *self.checked(uses[2:], dims, None))
+            access = self.access(self.buffer(node, target.dtype, written=True), target, member.point, dims)
+            self.op(Op("accumulate" if adds else "store", target.dtype, args, access))
+            return
+        self.values[member] = value = self.value(member)
+        if member.stored:
+            place = self.affine(address(domain(node), member.point))
+            self.op(Op("store", node.dtype, (value,), Access(self.buffer(node, node.dtype, written=True), place)))
+
+    def value(self, member: Member) -> int:
+        node, uses = member.node, member.operands
+        match node.op:
+            case "full" if isinstance(node.attr, Expr):
+                return self.op(Op("size", node.dtype, (), node.attr))
+            case "full":
+                return self.op(Op("number", node.dtype, (), repr(node.attr)))
+            case "iota":
+                return self.op(Op("position", node.dtype, (), self.affine(member.point[0])))
+            case "gather":
+                mask, source = self.mask(member.mask), node.args[0]
+                indices = self.checked(uses[1:], node.attr, mask)
+                access = self.access(self.buffer(source.node, source.dtype), source, member.point, node.attr)
+                return self.op(Op("load", node.dtype, indices, access, mask))
+            case "concat":
+                if not uses:  # the point is outside wherever the mask holds
+                    return self.op(Op("number", node.dtype, (), "0"))
+                value = self.operand(uses[-1])
+                for use in reversed(uses[:-1]):
+                    inside, piece = self.mask(use.mask[len(member.mask) :]), self.operand(use)
+                    value = piece if inside is None else self.op(Op("where", node.dtype, (inside, piece, value)))
+                return value
+        args = tuple(map(self.operand, uses))
+        if node.op == "cast" and node.dtype == node.args[0].dtype:
+            return args[0]
+        return self.op(Op(node.op, node.dtype, args, None, self.mask(member.mask) if node.op in _MAY_FAIL else None))
+
+    def attention(self, node: Node) -> tuple[Shape, Shape]:
+        def access(view: View, axes: tuple[int, ...], written: bool = False) -> Access:
+            strides = {axis: step for axis, size, step in zip(axes, *view.layout[:2], strict=True) if size != 1}
+            place = Affine(view.layout.offset, tuple(strides.get(axis, 0) for axis in range(7)))
+            return Access(self.buffer(view.node, view.dtype, written), place)
+
+        # The axes are B, Hk, G, Sq, Dv, Sk, D.
+        operands = zip(node.args, [(0, 1, 2, 3, 6), (0, 1, 5, 6), (0, 1, 5, 4), (0, 1, 2, 3, 5)], strict=False)
+        loads = tuple(self.op(Op("load", view.dtype, (), access(view, axes))) for view, axes in operands)
+        value = self.op(Op("attention", node.dtype, loads, node.attr))
+        self.op(Op("store", node.dtype, (value,), access(node.whole, (0, 1, 2, 3, 4), written=True)))
+        return node.layout.sizes, node.args[1].sizes[2:]
+
+
+def _coalesce(extents: list[Size], outer_count: int, ops: list[Op]) -> tuple[Shape, Shape, list[Op]]:
+    """Merge neighbouring axes that every address steps through as one."""
+    places = {op.place.strides for op in ops if op.place}
+    groups: list[list[int]] = []
+    for axis, extent in enumerate(extents):
+        if axis not in (0, outer_count) and all(strides[axis - 1] == strides[axis] * extent for strides in places):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    outer = tuple(product(extents[axis] for axis in group) for group in groups if group[0] < outer_count)
+    inner = tuple(product(extents[axis] for axis in group) for group in groups if group[0] >= outer_count)
+
+    def merged(op: Op) -> Op:
+        if op.place is None:
+            return op
+        place = Affine(op.place.offset, (*([] if outer else [0]), *(op.place.strides[group[-1]] for group in groups)))
+        if op.kind in ("position", "inside"):
+            return op._replace(attr=place if op.kind == "position" else (place, op.attr[1]))
+        return op._replace(attr=op.attr._replace(place=place))
+
+    return outer or (1,), inner, [merged(op) for op in ops]

@@ -1,0 +1,228 @@
+"""Cuts a graph into segments, in one sweep from its results back to its inputs.
+
+When a node's turn comes, every use of it is known, with its segment and its index. The node is then computed in
+those places; or it is stored, by the first segment that uses it, by one that reads the same data, or by a new one.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+
+from fusewright.fusion.costs import CHEAP_INSTRUCTIONS, INLINABLE, estimate
+from fusewright.fusion.indexing import ZERO, Point, address, axes_in, covers, leaves_of, locate
+from fusewright.fusion.scheduler import Limits
+from fusewright.fusion.segment import Member, Place, Segment, Use, domain, is_fold
+from fusewright.ir.graph import Graph, Node, View
+from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.sizes import hint, product
+
+# Compile time and register use grow faster than a kernel does.
+MAX_MEMBERS = 192
+MAX_STORES = 12
+# A node is computed in this many places at most. RoPE needs three; a chain of stencils would need ever more.
+MAX_PLACES = 4
+# A costly node that is broadcast this widely, over a kernel long enough to hide another launch, is stored first.
+WIDE_BROADCAST, LONG_KERNEL = 8, 1 << 20
+MAX_PROLOGUE_INSTRUCTIONS = 40
+# How many nodes to look through for an operand that another segment reads too.
+SIBLING_SEARCH = 8
+
+
+def segment(graph: Graph, limits: Callable[[torch.device], Limits]) -> list[Segment]:
+    """The segments, in the order in which they run."""
+    return _Segmenter(graph, limits).run()
+
+
+class _Segmenter:
+    def __init__(self, graph: Graph, limits: Callable[[torch.device], Limits]) -> None:
+        self.graph, self.limits = graph, limits
+        self.costs = estimate(graph)
+        self.positions = {node: position for position, node in enumerate(graph.nodes)}
+        self.returned = {view.node for view in graph.returned}
+        self.uses: defaultdict[Node, list[Use]] = defaultdict(list)
+        self.segments: dict[Node, Segment] = {}  # by root
+        # For a version that is overwritten: where, and by which scatter if it is one.
+        self.overwrites: dict[Node, tuple[Segment, Member | None]] = {}
+
+    def run(self) -> list[Segment]:
+        for node in reversed(self.graph.nodes):
+            uses = self.uses.pop(node, [])
+            if node.op == "written":
+                self.overwrites[node.args[0].node] = (self.segment_at(node.args[1].node), None)
+            elif node.op in ("call", "attention"):
+                for arg in node.args:
+                    self.uses[arg.node].append(Use(self.segment_at(node), arg, None))
+                self.segment_at(node)
+            elif node.op in INLINABLE or is_fold(node):
+                self.decide(node, uses)
+            elif node.op == "scatter":
+                self.store(node, uses, {})
+        return sorted(self.segments.values(), key=lambda found: found.position)
+
+    def segment_at(self, root: Node) -> Segment:
+        if root not in self.segments:
+            self.segments[root] = Segment(root, self.positions[root])
+        return self.segments[root]
+
+    def decide(self, node: Node, uses: list[Use]) -> None:
+        places, loaded = self.places(node, uses)
+        if node.op in ("full", "iota"):  # free anywhere
+            self.compute_at(node, places)
+            uses, places = loaded, {}
+            if not loaded and node not in self.returned:
+                return
+        if loaded or node in self.returned or not (self.worth_inlining(node, places) and self.admits(node, places)):
+            self.store(node, uses, places)
+        else:
+            self.compute_at(node, places)
+
+    def places(self, node: Node, uses: list[Use]) -> tuple[dict[Place, list[Use]], list[Use]]:
+        """Where each use would have the node computed, and the uses that need it in memory."""
+        located, loaded = [], []
+        for use in uses:
+            point = None
+            if use.point is not None and use.view.dtype == node.dtype:
+                everywhere = node.op == "full"
+                point = () if everywhere else locate(use.view.layout, node.layout, use.point)
+            if point is None:
+                loaded.append(use)
+            else:
+                located.append((use, point))
+        places: dict[Place, list[Use]] = {}
+        merged: dict[tuple[object, ...], Place] = {}
+        for use, point in located:
+            if len(located) > 1:  # locating a later use may have split an axis
+                point = tuple([index.current() for index in point])
+            # Any element of the node is safe to compute, so a mask matters only if it keeps the point inside.
+            inside = not use.mask or all(map(lambda i, size: i.lies_within(size), point, node.layout.sizes))
+            mask = () if inside else tuple((index.current(), bound) for index, bound in use.mask)
+            place = merged.setdefault((use.segment, point, mask), Place(use.segment, point, mask, use.prologue))
+            places.setdefault(place, []).append(use)
+        return places, loaded
+
+    def worth_inlining(self, node: Node, places: dict[Place, list[Use]]) -> bool:
+        cost, elements = self.costs[node], hint(node.layout.numel)
+        if cost.after_product:
+            return sum(_distinct(place) for place in places) <= elements
+        if cost.cheap and cost.instructions <= 1 and len(places) <= 8 * MAX_PLACES:
+            return True
+        if len(places) > MAX_PLACES:
+            return False
+        if all(place.prologue for place in places):
+            return cost.instructions <= MAX_PROLOGUE_INSTRUCTIONS
+        if cost.cheap:
+            return True
+        home = next(iter(places)).segment
+        if any(place.segment is not home for place in places):
+            return False
+        repeated = home.points >= max(LONG_KERNEL, WIDE_BROADCAST * elements) and not home.has_product
+        return not repeated or cost.instructions <= CHEAP_INSTRUCTIONS or cost.after_fold
+
+    def admits(self, node: Node, places: dict[Place, list[Use]]) -> bool:
+        if is_fold(node) and node.op != "matmul" and len({place.segment for place in places}) < len(places):
+            return False  # the first might change which axes the second can have
+        return all(self.fits(node, place) for place in places)
+
+    def fits(self, node: Node, place: Place) -> bool:
+        home, cost = place.segment, self.costs.get(node)
+        if len(home.members) >= MAX_MEMBERS:
+            return False
+        if place.prologue and not self.limits(node.device).takes_prologue(*place.prologue):
+            return False
+        if cost and cost.after_product:
+            blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
+            if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
+                return False
+        if is_fold(node) and home.inner_axes_for(node, place) is None:
+            return False
+        operands = node.args[1:] if node.op == "scatter" else node.args
+        return all(self.reads_in_time(node, arg, place) for arg in operands if arg.node in self.overwrites)
+
+    def reads_in_time(self, node: Node, arg: View, place: Place) -> bool:
+        """Whether a version that is overwritten later is still there when `node` reads it at `place`."""
+        home, (writer, scatter) = place.segment, self.overwrites[arg.node]
+        if home is not writer or scatter is None:
+            return home.position < writer.position
+        # In the writer's own kernel, only the point that overwrites an element may read it.
+        target = scatter.node.args[0]
+        if node.op not in ELEMENTWISE or len(scatter.operands) > 2 or arg.dtype != target.dtype:
+            return False
+        if not covers(scatter.point, target.sizes, leaves_of(home.axes)):
+            return False
+        same = address(arg.layout, place.point) == address(target.layout, scatter.point)
+        home.sealed |= same
+        return same
+
+    def compute_at(self, node: Node, places: dict[Place, list[Use]]) -> list[Member]:
+        members = []
+        for place, uses in places.items():
+            members.append(member := place.segment.add(node, place))
+            for use in uses:
+                use.computed_by = member
+            for use in member.operands:
+                self.uses[use.view.node].append(use)
+        return members
+
+    def store(self, node: Node, uses: list[Use], places: dict[Place, list[Use]]) -> None:
+        first = min((use.segment for use in uses), key=lambda user: user.position, default=None)
+        there = {place: served for place, served in places.items() if place.segment is first}
+        all_placed = sum(map(len, there.values())) == sum(use.segment is first for use in uses)
+        writer = next((place for place in there if self.can_store(node, place)), None)
+        if not (writer and all_placed and len(there) <= MAX_PLACES and self.admits(node, there)) or (
+            len(there) > 1 and self.costs[node].after_product
+        ):
+            deadline = first.position if first else len(self.positions)
+            writer = next(
+                (
+                    place
+                    for place in self.siblings(node)
+                    if place.segment.position < deadline and self.can_store(node, place) and self.fits(node, place)
+                ),
+                None,
+            )
+            if writer is None:
+                home = self.segment_at(node)
+                writer = Place(home, home.root_point())
+            there = {writer: []}
+        member = self.compute_at(node, there)[list(there).index(writer)]
+        member.stored = True
+        writer.segment.stores += 1
+        if node.op == "scatter":
+            self.overwrites[node.args[0].node] = (writer.segment, member)
+
+    def can_store(self, node: Node, place: Place) -> bool:
+        home, sizes = place.segment, domain(node).sizes
+        if place.mask or place.prologue or home.stores >= MAX_STORES:
+            return False
+        if is_fold(node):
+            kept = axes_in(place.point)
+            return covers(place.point, sizes, home.outer if home.folded else list(kept))
+        return covers(place.point, sizes, leaves_of(home.axes)) or covers(place.point, sizes, home.outer)
+
+    def siblings(self, node: Node) -> Iterator[Place]:
+        """Places in later segments that read, element for element, something that `node` is made from."""
+        if node.op == "scatter" and node.attr[0] or node.op in ("concat", "gather", "matmul"):
+            return
+        pending = list(node.args[1:] if node.op == "scatter" else node.args)
+        for arg in pending:
+            if arg.layout.numel != arg.node.layout.numel or arg.node.op == "full":
+                continue
+            for use in self.uses.get(arg.node, [])[-MAX_PLACES:]:
+                if (
+                    use.point is not None
+                    and not (use.mask or use.prologue)
+                    and use.view.layout.same_elements(arg.layout)
+                ):
+                    yield Place(use.segment, _without(use.point, node.attr) if is_fold(node) else use.point)
+            if arg.node.op in ELEMENTWISE and arg.layout == arg.node.layout and len(pending) < SIBLING_SEARCH:
+                pending += arg.node.args
+
+
+def _without(point: Point, dims: tuple[int, ...]) -> Point:
+    return tuple(ZERO if dim in dims else index for dim, index in enumerate(point))
+
+
+def _distinct(place: Place) -> int:
+    """How many elements of a node are computed at a place."""
+    return hint(product(axis.extent for axis in axes_in(place.point)))

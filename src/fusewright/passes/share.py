@@ -1,0 +1,35 @@
+"""Compute equal nodes once, and read through copies that change nothing."""
+
+from typing import Any
+
+from fusewright.ir.graph import Graph, Node, View
+
+_UNIQUE = {"input", "constant", "empty", "scatter", "call", "result", "written"}
+
+
+def share(graph: Graph) -> None:
+    overwritten = {node.base for node in graph.nodes}
+    returned = {view.node for view in graph.returned}
+    replaced: dict[Node, Node] = {}
+    seen: dict[Any, Node] = {}
+    for node in graph.nodes:
+        if any(arg.node in replaced for arg in node.args):
+            node.args = tuple(View(replaced.get(arg.node, arg.node), arg.layout, arg.dtype) for arg in node.args)
+        if node.op in _UNIQUE or node in overwritten:
+            continue
+        if _is_plain_copy(node) and node.args[0].node not in overwritten:
+            twin = node.args[0].node
+        else:
+            attr = repr(node.attr) if node.op == "full" else node.attr  # 0.0 == -0.0
+            twin = seen.setdefault((node.op, node.args, attr, node.dtype, node.layout, node.device), node)
+        if twin is not node and node not in returned:
+            replaced[node] = twin
+    graph.nodes = [node for node in graph.nodes if node not in replaced]
+
+
+def _is_plain_copy(node: Node) -> bool:
+    """Whether the node's buffer would be the same, byte for byte, as the start of its operand's."""
+    if node.op != "cast":
+        return False
+    source = node.args[0]
+    return node.dtype == source.dtype == source.node.dtype and node.layout.same_elements(source.layout)

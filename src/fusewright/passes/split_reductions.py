@@ -1,0 +1,43 @@
+"""A long reduction with few results cannot fill a device. It becomes two: many partial results, then the rest."""
+
+from collections.abc import Callable
+
+from fusewright.ir.build import Value, concat, full, reduce
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.primitives import REDUCTIONS, identity
+from fusewright.ir.sizes import ceil_div, hint, product
+
+# Parts of the fastest dimension start on multiples of this many elements, so that they can be read as vectors.
+PART_ALIGNMENT = 64
+
+
+def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]) -> None:
+    """`splits(node, outputs, length, contiguous)` gives the number of parts."""
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if node.op in REDUCTIONS:
+            x = Value(*node.args[0])
+            order = [dim for dim in x.layout.order if x.sizes[dim] != 1]
+            length = hint(product(x.sizes[dim] for dim in node.attr))
+            parts = splits(node, hint(node.layout.numel), length, order[-1] in node.attr)
+            if parts > 1:
+                partial = _first_stage(node.op, x, [dim for dim in order if dim in node.attr], parts, order[-1])
+                graph.append(partial.node, node.source)
+                node.args = (partial,)
+        graph.nodes.append(node)
+
+
+def _first_stage(op: str, x: Value, dims: list[int], parts: int, fastest: int) -> Value:
+    """Keep the slowest of the reduced `dims`, and cut the next one, until there are about `parts` results."""
+    while len(dims) > 1 and hint(x.sizes[dims[0]]) <= parts:
+        parts //= max(hint(x.sizes[dims.pop(0)]), 1)
+    if parts < 2:
+        return reduce(op, x, dims)
+    dim, size = dims[0], x.sizes[dims[0]]
+    unit = PART_ALIGNMENT if dim == fastest else 1
+    part = ceil_div(size, parts * unit) * unit
+    if isinstance(size, int):
+        parts = hint(ceil_div(size, part))
+    padding = [parts * part - size if other == dim else extent for other, extent in enumerate(x.sizes)]
+    padded = concat([x, full(padding, identity(op, x.dtype), x.dtype, x.device)], dim).unflatten(dim, [parts, part])
+    return reduce(op, padded, [other + (other >= dim) for other in dims]).squeeze([dim + 1])

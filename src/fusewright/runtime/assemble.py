@@ -1,0 +1,166 @@
+"""The pipeline, from a trace to a Program."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+from fusewright.devices.protocol import Device
+from fusewright.fusion.emit import Fused
+from fusewright.fusion.packing import pack
+from fusewright.fusion.segmenter import segment
+from fusewright.ir.graph import Graph, Node, View
+from fusewright.ir.sizes import Expr, Size, symbols_of
+from fusewright.ir.verifier import verify
+from fusewright.lower import schema
+from fusewright.lower.driver import lower
+from fusewright.lower.trace import Trace
+from fusewright.options import Options
+from fusewright.passes.dead_code import drop_dead_code
+from fusewright.passes.share import share
+from fusewright.passes.split_reductions import split_reductions
+from fusewright.runtime.memory_plan import in_place_pairs, plan_arena
+from fusewright.runtime.program import CallStep, KernelStep, Memory, Program, Stage, Step, Window
+
+Devices = Callable[[torch.device], Device | None]
+
+
+def assemble(trace: Trace, devices: Devices, options: Options) -> Program:
+    def generator(device: torch.device) -> Device:
+        found = devices(device)
+        assert found is not None, f"lowering made a primitive on {device}"
+        return found
+
+    graph = lower(trace, devices)
+    drop_dead_code(graph)
+    share(graph)
+    split_reductions(graph, lambda node, *sizes: generator(node.device).splits(*sizes))
+    verify(graph)
+    steps = pack(graph, segment(graph, generator), generator)
+    return _Assembler(graph, devices, options).program(steps)
+
+
+class _Assembler:
+    def __init__(self, graph: Graph, devices: Devices, options: Options) -> None:
+        self.graph, self.devices, self.options = graph, devices, options
+        self.first_versions = graph.memories()
+        self.numbers: dict[Node, int] = {}  # by first version
+        self.memories: list[Memory] = []
+
+    def memory(self, node: Node) -> int:
+        first = self.first_versions[node]
+        if first not in self.numbers:
+            self.numbers[first] = len(self.memories)
+            self.memories.append(Memory(first.layout, first.dtype, first.device))
+        return self.numbers[first]
+
+    def window(self, view: View) -> Window:
+        return Window(self.memory(view.node), view.layout, view.dtype)
+
+    def program(self, packed: list[list[Fused] | Node]) -> Program:
+        graph = self.graph
+        inputs = tuple(self.window(x.whole) if isinstance(x, Node) else x for x in graph.inputs)
+        constants = {self.memory(node): graph.constants[node.attr] for node in graph.nodes if node.op == "constant"}
+        existing = set(range(len(self.memories)))
+        steps = self.steps(packed)
+        returned = tuple(map(self.window, graph.returned))
+        described = [(*x.layout.sizes, *x.layout.strides) if isinstance(x, Window) else (x,) for x in inputs]
+        symbols = sorted(symbols_of(size for sizes in described for size in sizes), key=str)
+        stages = self.stages(steps, existing, {window.memory for window in returned}, symbols)
+        bases = {node.base for node in graph.nodes}
+        written = tuple(at for at, node in enumerate(graph.inputs) if isinstance(node, Node) and node in bases)
+        return Program(tuple(self.memories), inputs, constants, written, stages, returned, tuple(graph.outputs))
+
+    def steps(self, packed: list[list[Fused] | Node]) -> list[Step]:
+        first = self.first_versions
+        results: dict[Node, list[Node]] = {step: [] for step in packed if isinstance(step, Node)}
+        for node in self.graph.nodes:
+            if node.op in ("result", "written"):
+                results[node.args[-1].node].append(node)
+        last_use = {first[node]: at for at, step in enumerate(packed) for node in _nodes(step)}
+        last_use |= {first[view.node]: len(packed) for view in self.graph.returned}
+        steps: list[Step] = []
+        for at, step in enumerate(packed):
+            if isinstance(step, Node):
+                made = {node.attr: self.memory(node) for node in results[step] if not node.base}
+                written = tuple(self.memory(node) for node in results[step] if node.base)
+                operands = tuple(map(self.window, step.args))
+                steps.append(CallStep(step.device, step.attr, operands, made, written, step.source or ""))
+                continue
+            uses = Counter(first[node] for node in _nodes(step))
+            dying = {node for node, count in uses.items() if count == 1 and last_use[node] == at and _is_ours(node)}
+            for kernel, nodes in step:
+                for stored, loaded in in_place_pairs(kernel):
+                    new, old = nodes[stored], first[nodes[loaded]]
+                    if old in dying and first[new] is new and new not in self.numbers and new.nbytes == old.nbytes:
+                        dying.remove(old)
+                        self.numbers[new] = self.memory(old)
+            buffers = tuple(tuple(map(self.memory, fused.nodes)) for fused in step)
+            steps.append(KernelStep(step[0].nodes[0].device, tuple(fused.kernel for fused in step), buffers))
+        return steps
+
+    def replay_device(self, step: Step) -> torch.device | None:
+        """The device in whose graphs a step can be replayed."""
+        device = self.devices(step.device)
+        if not (self.options.cuda_graphs and device and device.graphs):
+            return None
+        if isinstance(step, CallStep):
+            spec = step.fallback
+            elsewhere = any(self.memories[memory].device != step.device for memory in step.memories)
+            if spec.binds or elsewhere or not schema.is_replayable(spec.op, spec.args, spec.kwargs):
+                return None
+        return step.device
+
+    def stages(
+        self, steps: list[Step], existing: set[int], returned: set[int], symbols: list[Expr]
+    ) -> tuple[Stage, ...]:
+        groups: list[list[Step]] = []
+        previous: object = ()
+        for step in steps:
+            if (kind := self.replay_device(step)) != previous:
+                groups.append([])
+            groups[-1].append(step)
+            previous = () if isinstance(step, CallStep) and step.fallback.binds else kind
+        last_stage = {memory: at for at, group in enumerate(groups) for step in group for memory in step.memories}
+        stages = []
+        for at, group in enumerate(groups):
+            lives: dict[int, tuple[int, int]] = {}
+            for position, step in enumerate(group):
+                lives |= {memory: (lives.get(memory, (position,))[0], position) for memory in step.memories}
+            takes = tuple(memory for memory in lives if memory in existing)
+            gives = tuple(m for m in lives if m not in existing and (m in returned or last_stage[m] > at))
+            results = {memory for step in group if isinstance(step, CallStep) for memory in step.results.values()}
+            offsets, arenas = self.arenas(lives, lives.keys() - {*takes, *gives, *results})
+            replayable = self.replay_device(group[0]) is not None
+            changes = frozenset(memory for step in group for memory in step.written).intersection(takes)
+            traffic = sum(self.memories[memory].nbytes for step in group for memory in step.memories)
+            stages.append(
+                Stage(tuple(group), tuple(symbols), takes, gives, offsets, arenas, replayable, changes, traffic)
+            )
+            existing.update(gives)
+            symbols = [*symbols, *stages[-1].binds]
+        return tuple(stages)
+
+    def arenas(
+        self, lives: dict[int, tuple[int, int]], local: set[int]
+    ) -> tuple[dict[int, Size], dict[torch.device, Size]]:
+        offsets: dict[int, Size] = {}
+        totals: dict[torch.device, Size] = {}
+        for where in dict.fromkeys(self.memories[memory].device for memory in lives):
+            if device := self.devices(where):
+                members = [memory for memory in sorted(local) if self.memories[memory].device == where]
+                sizes = {memory: self.memories[memory].nbytes for memory in members if device.uses_arena}
+                planned, totals[where] = plan_arena(sizes, lives)
+                offsets |= planned
+        return offsets, totals
+
+
+def _nodes(step: list[Fused] | Node) -> list[Node]:
+    return [arg.node for arg in step.args] if isinstance(step, Node) else [n for fused in step for n in fused.nodes]
+
+
+def _is_ours(node: Node) -> bool:
+    """Whether nobody else can hold this buffer. A custom op might return a tensor that it keeps."""
+    if node.op == "result":
+        return bool(node.args[0].node.attr.op.namespace == "aten")
+    return node.op not in ("input", "constant")

@@ -1,0 +1,168 @@
+"""What a door holds: a trace made callable."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+
+from fusewright import compat
+from fusewright.devices import device_for
+from fusewright.errors import Unsupported
+from fusewright.ir.graph import Operand, leaves
+from fusewright.ir.sizes import Expr, evaluate, symbols_of
+from fusewright.lower.trace import TensorRef, Trace
+from fusewright.options import Options
+from fusewright.runtime import kernel_cache
+from fusewright.runtime.assemble import assemble
+from fusewright.runtime.fallbacks import restrided
+from fusewright.runtime.program import CallStep, Memory, Program, Window
+from fusewright.runtime.replay import Extent, Replayer, is_launch_bound
+from fusewright.runtime.script import Script, is_plain, listed
+from fusewright.runtime.stage import Bound, StageRunner
+
+
+class Compiled:
+    """`run` trusts that its inputs have the trace's dtypes, devices and layouts, and that a written one overlaps none."""
+
+    def __init__(self, trace: Trace, options: Options, restrides: bool = False) -> None:
+        """With `restrides`, an input whose strides are not the trace's is copied."""
+        self.program = program = assemble(trace, device_for, options)
+        self.written = program.written
+        places = {memory.device for memory in program.memories}
+        devices = {where: device_for(where) for where in places}
+        self._runners = [StageRunner(stage, program.memories, devices, options) for stage in program.stages]
+        pinned = _pinned_memories(trace, program) if any(stage.replayable for stage in program.stages) else set()
+        # The signature level: for each stage, from the values of its symbols to the bound stage.
+        self._binders = [lru_cache(options.signature_cache_size)(partial(_bind, r, pinned)) for r in self._runners]
+        self.symbols = tuple(_symbol_lines(program))
+        self.run, self.symbol_values = _write_entry(program, self._binders, restrides)
+
+    def prepare(self, *inputs: Any) -> None:
+        """Compile, load and bind all that can be without running anything."""
+        values = self.symbol_values(*inputs)
+        windows = zip(self.program.inputs, inputs, strict=True)
+        misaligned = frozenset(at.memory for at, x in windows if isinstance(at, Window) and x.data_ptr() % 16)
+        ready = [runner for runner in self._runners if len(runner.stage.symbols) == len(values)]
+        patterns = {frozenset[int](), misaligned}
+        schedules = [(runner, runner.schedules(values, pattern)) for runner in ready for pattern in patterns]
+        kernel_cache.load(source for runner, found in schedules for source in runner.sources(found))
+        for bind in self._binders[: len(ready)]:
+            bind(*values)
+
+
+def _pinned_memories(trace: Trace, program: Program) -> set[int]:
+    """Memories that replay must use where they are."""
+    spans = {x.storage: x.layout.span * x.dtype.itemsize for x in trace.inputs if isinstance(x, TensorRef)}
+    storages = set(trace.static)
+    for ref in leaves([(call.args, call.kwargs) for call in trace.calls]):
+        if type(ref) is TensorRef and ref.storage in spans and ref.storage not in storages:
+            if not ref.layout.lies_within(spans[ref.storage] // ref.dtype.itemsize):
+                storages.add(ref.storage)  # a copy of the input would lack what is read beside it
+    inputs = zip(program.inputs, trace.inputs, strict=True)
+    pinned = {
+        at.memory for at, x in inputs if isinstance(at, Window) and isinstance(x, TensorRef) and x.storage in storages
+    }
+    return pinned | set(program.constants)
+
+
+def _bind(runner: StageRunner, pinned: set[int], *values: int) -> Bound:
+    stage = runner.stage
+    run, launches = runner.bind(values)
+    return _with_replay(runner, pinned, values, run, launches) if stage.replayable else run
+
+
+def _with_replay(runner: StageRunner, pinned: set[int], values: Sequence[int], run: Bound, launches: int) -> Bound:
+    stage = runner.stage
+    known = dict(zip(stage.symbols, values, strict=True))
+
+    @cache
+    def extent(memory: Memory) -> Extent:
+        sizes, strides = (tuple(evaluate(size, known) for size in part) for part in memory.layout[:2])
+        return Extent(sizes, strides, memory.dtype, evaluate(memory.nbytes, known))
+
+    calls = sum(isinstance(step, CallStep) for step in stage.steps)
+    results = [extent(runner.memories[memory]) for memory in stage.gives]
+    if not is_launch_bound(launches, calls, evaluate(stage.traffic, known), results):
+        return run
+    free = [
+        (at, memory) for at, memory in enumerate(stage.takes) if memory not in pinned and memory not in stage.changes
+    ]
+    copyable = {at: extent(runner.memories[memory]) for at, memory in free}
+    return Replayer(run, runner.device(stage.steps[0].device), (launches, calls), copyable, results)
+
+
+def _symbol_lines(program: Program) -> dict[Expr, str]:
+    """Where each symbol's value is found among the inputs."""
+    found: dict[Expr, str] = {}
+    wanted: set[Expr] = set()
+    for position, item in sorted(enumerate(program.inputs), key=lambda pair: isinstance(pair[1], Window)):
+        places = [(item, f"i{position}")]
+        if isinstance(item, Window):
+            places = [(size, f"i{position}.size({dim})") for dim, size in enumerate(item.layout.sizes)]
+            places += [(stride, f"i{position}.stride({dim})") for dim, stride in enumerate(item.layout.strides)]
+        wanted |= symbols_of(size for size, _ in places)
+        for size, text in places:
+            if isinstance(size, Expr) and size.kind == "symbol":
+                found.setdefault(size, text)
+    if missing := wanted - found.keys():
+        raise Unsupported(f"no input gives the value of {', '.join(map(str, missing))}")
+    return {symbol: found[symbol] for symbol in sorted(found, key=str)}
+
+
+def _write_entry(
+    program: Program, binders: Sequence[Callable[..., Bound]], restrides: bool
+) -> tuple[Callable[..., tuple[Any, ...]], Callable[..., tuple[int, ...]]]:
+    """The function that runs the program, and one that gives the values of its first symbols."""
+    script = Script(increment_versions=compat.increment_versions)
+    names = {at.memory: f"i{position}" for position, at in enumerate(program.inputs) if isinstance(at, Window)}
+    inputs = set(names)
+    names |= {memory: script.constant(tensor) for memory, tensor in program.constants.items()}
+    symbols = _symbol_lines(program)
+    lines = [f"{symbol} = {text}" for symbol, text in symbols.items()]
+    for position, window in enumerate(program.inputs):
+        if restrides and isinstance(window, Window) and position not in program.written:
+            name, strides = f"i{position}", window.layout.strides
+            lines.append(f"if {name}.stride() != {strides}: {name} = {script.constant(restrided)}({name}, {strides})")
+    if program.written:
+        lines.append(f"increment_versions(({listed(f'i{position}' for position in program.written)}))")
+    needed = {window.memory for window in program.returned}
+    last_stage = {memory: stage for stage in program.stages for memory in stage.takes}
+    for stage, bind in zip(program.stages, binders, strict=True):
+        names |= {memory: f"t{memory}" for memory in stage.gives}
+        targets = listed([*(names[memory] for memory in stage.gives), *stage.binds])
+        call = f"{script.constant(bind)}({listed(stage.symbols)})({listed(names[memory] for memory in stage.takes)})"
+        lines.append(f"{targets} = {call}" if targets else call)
+        done = [m for m in stage.takes if last_stage[m] is stage and m not in needed and names[m] == f"t{m}"]
+        lines += [f"del t{memory}" for memory in done]
+    for memory in sorted(needed - names.keys()):  # returned without ever being written
+        (sizes, strides, _), dtype, device = program.memories[memory]
+        names[memory], keywords = f"t{memory}", f"dtype={script.constant(dtype)}, device={script.constant(device)}"
+        lines.append(f"t{memory} = {script.constant(torch.empty_strided)}({sizes}, {strides}, {keywords})")
+
+    sharing = [window.memory for window in program.returned]
+    operands = {leaf.position: leaf for leaf in program.outputs if type(leaf) is Operand}
+    for position, window in enumerate(program.returned):
+        memory, name, operand = program.memories[window.memory], names[window.memory], operands[position]
+        sizes, strides, offset = window.layout
+        if (
+            window.memory in inputs
+            and window == Window(window.memory, memory.layout, memory.dtype)
+            and window.dtype.is_complex
+        ):
+            same = f"({name}.is_conj(), {name}.is_neg()) == {operand.conj, operand.neg}"
+        else:
+            same = str(is_plain(memory, window, operand) and window.layout == memory.layout)
+        if not is_plain(memory, window, operand):
+            made = f"retyped({name}, {sizes}, {strides}, {offset}, {script.constant(window.dtype)}, {operand.conj}, {operand.neg})"
+        elif window.memory in inputs or sharing.count(window.memory) > 1:  # a real view shares the version counter
+            made = f"{name}.detach().as_strided({sizes}, {strides}, {name}.storage_offset() + {offset})"
+        else:
+            made = f"reinterpret({name}, {sizes}, {strides}, {offset})"
+        lines.append(f"r{position} = {name} if {same} else {made}")
+    lines.append(f"return {script.argument(program.outputs, lambda operand: f'r{operand.position}', str)}")
+
+    parameters = listed(f"i{position}" for position in range(len(program.inputs)))
+    script.lines = [f"def run({parameters}):", *("  " + line for line in lines)]
+    script.lines += [f"def symbols({parameters}):", f"  return ({listed(symbols.values())})"]
+    return script.function("run"), script.names.pop("symbols")
