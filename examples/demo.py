@@ -41,6 +41,7 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
             vocab_size=49152,
             tie_word_embeddings=True,
             pad_token_id=2,
+            initializer_range=0.06,  # at the default the model repeats one token, and agreeing on that shows little
         )
         return AutoModelForCausalLM.from_config(config), None, torch.randint(3, config.vocab_size, (1, 32))
     try:
