@@ -27,9 +27,10 @@ def row(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
     f = Function("row", kernel, max(candidates, key=lambda axis: (contiguous_accesses(kernel, axis), axis)))
     passes = Passes(f, [*(fold_operands(kernel, folds) for folds in kernel.rounds), inner_stores], sizes)
     serial = serial_axes(kernel)
+    upcoming = _upcoming(f, inner_stores)
     with f.tasks([axis for axis in range(len(kernel.outer)) if axis not in serial]), f.loops(serial, []):
         for folds in kernel.rounds:
-            passes.fold(folds)
+            passes.fold(folds, upcoming if folds is kernel.rounds[-1] else ())
         f.hoist(outer_stores)
         if inner_stores:
             with passes.sweep(inner_stores):
@@ -59,13 +60,15 @@ class Passes:
         run = f"{self.f.flat(self.others)} * {self.f.arguments.value(self.pitch, 'pitch')} + " if self.others else ""
         return f"{run}i{self.lanes}"
 
-    def fold(self, folds: Sequence[int]) -> None:
+    def fold(self, folds: Sequence[int], prefetched: Sequence[str] = ()) -> None:
         f = self.f
         for fold in folds:
             f.out.line(f"fw::Fold<{fold_type(f.kernel.ops[fold])}> fold{fold};")
         with self.sweep(fold_operands(f.kernel, folds), folds):
             for fold in folds:
                 f.out.line(f"fold{fold}.add({term(f, fold)}, live);")
+            for address in prefetched:
+                f.out.line(f"fw::prefetch({address});")
         for fold in folds:
             f.define(fold, f"fold{fold}.result()")
 
@@ -97,6 +100,20 @@ class Passes:
             yield
             for fold in folds:
                 f.out.line(f"fold{fold}.flush();")
+
+
+def _upcoming(f: Function, inner_stores: Sequence[int]) -> list[str]:
+    """Addresses to fetch during a pass that works within the caches, while memory would idle."""
+    kernel, last = f.kernel, len(f.kernel.outer) - 1
+    if len(kernel.rounds) < 2:
+        return []
+    addresses = []
+    for position in (*kernel.find("load"), *inner_stores):
+        op = kernel.ops[position]
+        if not op.attr.steps and op.attr.place.strides[f.lanes] == 1 and op.attr.place.strides[last] != 0:
+            next_row = f" + {f.stride(op.attr.place, last)}" if op.kind == "load" else ""
+            addresses.append(f.address(op, ())[0] + next_row)
+    return addresses
 
 
 def _worth_keeping(f: Function, passes: Sequence[Sequence[int]]) -> list[int]:

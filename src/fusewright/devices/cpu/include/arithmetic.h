@@ -45,8 +45,33 @@ template <class V> FW_INLINE V div(V a, V b) { return a / b; }
 template <class V> FW_INLINE V neg(V x) { return -x; }
 template <class V> FW_INLINE V rsqrt(V x) { return 1 / sqrt(x); }
 
-template <class V> FW_INLINE V maximum(V a, V b) { return a != a ? a : a > b ? a : b; }
-template <class V> FW_INLINE V minimum(V a, V b) { return a != a ? a : a < b ? a : b; }
+// NaN wins. x86's instruction gives its second operand if either is NaN, and all ones is a NaN.
+#if FW_X86
+#define FW_EXTREME(avx, neon)                            \
+  if constexpr (same<V, floats>) {                       \
+    V y;                                                 \
+    asm(avx " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b));   \
+    return (V)((ints)y | (a != a));                      \
+  }
+#elif FW_NEON
+#define FW_EXTREME(avx, neon)                                      \
+  if constexpr (same<V, floats>) {                                 \
+    asm(neon " %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b));   \
+    return a;                                                      \
+  }
+#else
+#define FW_EXTREME(avx, neon)
+#endif
+
+template <class V> FW_INLINE V maximum(V a, V b) {
+  FW_EXTREME("vmaxps", "fmax")
+  return a != a ? a : a > b ? a : b;
+}
+
+template <class V> FW_INLINE V minimum(V a, V b) {
+  FW_EXTREME("vminps", "fmin")
+  return a != a ? a : a < b ? a : b;
+}
 
 // The integers as wide as V.
 template <class V> using Bits = choose<is_vector<V>, vec<Signed<sizeof(lane<V>)>>, Signed<sizeof(lane<V>)>>;

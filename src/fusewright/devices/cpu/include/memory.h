@@ -31,6 +31,9 @@ template <class T> FW_INLINE void write(T* p, Held<T> x) {
   else *p = x;
 }
 
+// Starts to fetch a line into the second-level cache. Any address will do.
+FW_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
 // Lane i is at `p[offset(where, i)]`: `where` is a stride, or a vector of offsets.
 template <class Where> FW_INLINE i64 offset(Where where, int i) {
   if constexpr (is_vector<Where>) return where[i];
