@@ -119,7 +119,7 @@ class _Lowering:
     def apply_rule(self, call: Call) -> None:
         op = schema.functional_form(call.op)
         rule = RULES.get(op) or RULES.get(op.overloadpacket)
-        if rule is None or schema.written_arguments(op, call.args, call.kwargs) or not _refs(call.results):
+        if rule is None or _refs(schema.written_arguments(op, call.args, call.kwargs)) or not _refs(call.results):
             raise Unsupported("no lowering rule")
         results = _refs(call.results)
         device = results[0].device
