@@ -5,6 +5,7 @@ from fusewright.lower.rules import (  # noqa: F401
     arithmetic,
     creation,
     elementwise,
+    gradients,
     indexing,
     norms,
     pooling,

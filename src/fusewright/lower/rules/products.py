@@ -38,3 +38,8 @@ def addmm(bias: Value, a: Value, b: Value, *, context: Context, beta: Operand = 
 @lowers(aten.addmv)
 def addmv(bias: Value, a: Value, b: Value, *, context: Context, beta: Operand = 1, alpha: Operand = 1) -> Value:
     return _scaled_sum(bias, mv(a, b, context=context), beta, alpha)
+
+
+@lowers(aten.dot, aten.vdot)
+def dot(a: Value, b: Value, *, context: Context) -> Value:
+    return mm(a.unsqueeze(0), b.unsqueeze(1), context=context).squeeze([0, 1])

@@ -123,3 +123,11 @@ def tril(x: Value, diagonal: Size = 0) -> Value:
 @lowers(aten.triu)
 def triu(x: Value, diagonal: Size = 0) -> Value:
     return where(_diagonal_number(x) >= diagonal, x, 0)
+
+
+@lowers(aten.pixel_shuffle)
+def pixel_shuffle(x: Value, factor: int) -> Value:
+    channels, batch = x.sizes[-3] // factor**2, x.ndim - 3
+    blocks = x.unflatten(batch, [channels, factor, factor])
+    interleaved = blocks.permute([*range(batch), *(batch + dim for dim in (0, 3, 1, 4, 2))])
+    return interleaved.reshape([*x.sizes[:batch], channels, x.sizes[-2] * factor, x.sizes[-1] * factor])

@@ -1,0 +1,114 @@
+"""Samples from PyTorch's operator database, and a check of any way of running them against eager."""
+
+import os
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.support import clone_args
+
+# Importing the database forbids setting `torch.backends` flags, for the whole process.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+EVERYTHING = os.environ.get("FUSEWRIGHT_TEST_ALL") == "1"
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+
+EXCLUDED = {
+    **dict.fromkeys(["sparse.mm", "sparse.sampled_addmm", "to_sparse"], "sparse tensors are not recorded"),
+    **{op.name: "it needs a GPU" for op in op_db if op.name.startswith("jiterator")},
+    **dict.fromkeys(["resize_", "resize_as_"], "ops that change a tensor's memory are not recorded"),
+}
+# In place these change the argument's layout, not its memory. That is a door's business, and no graph's.
+RESHAPING = {"as_strided", "squeeze", "t", "transpose", "unsqueeze"}
+# The database's random ops seed themselves with this.
+SEED = 42
+# Only the sizes, strides and dtypes of their results mean anything.
+UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+class Case(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    label: str
+
+
+def operators():
+    return [op for op in op_db if op.name not in EXCLUDED and set(DTYPES) & op.supported_dtypes("cpu")]
+
+
+def cases(op, dtype, limit=None):
+    """Each sample as it is, with non-contiguous inputs, and in place; or a seeded choice of `limit` of those."""
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs("cpu", dtype))
+    choices = [(number, form) for number in range(len(samples)) for form in ("plain", "non-contiguous")]
+    if op.inplace_variant and op.name not in RESHAPING:
+        choices += [(number, "in place") for number, sample in enumerate(samples) if not sample.broadcasts_input]
+    if limit is not None:
+        choices = random.Random(f"{op.full_name} {dtype}").sample(choices, min(limit, len(choices)))
+    for number, form in choices:
+        sample = samples[number].noncontiguous() if form == "non-contiguous" else samples[number]
+        function = op.inplace_variant if form == "in place" else op.op
+        yield Case(op.name, function, (sample.input, *sample.args), sample.kwargs, f"sample {number}, {form}")
+
+
+def _outcome(run, function, args, kwargs):
+    """The results, followed by the arguments as the call left them."""
+    args, kwargs = clone_args((args, kwargs))
+
+    def reseeding(*args, **kwargs):
+        """A run that follows a recording then draws the same random numbers."""
+        result = function(*args, **kwargs)
+        torch.default_generator.manual_seed(SEED)
+        return result
+
+    torch.default_generator.manual_seed(SEED)
+    return tree_leaves((run(reseeding, *args, **kwargs), args))
+
+
+def _eager(function, /, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
+def _in_double(case):
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, (case.args, case.kwargs)
+    )
+    return _outcome(_eager, case.function, args, kwargs)
+
+
+def _error(x, exact):
+    return (x.double() - exact).nan_to_num(0, 0, 0).abs().max()
+
+
+def check(run, case):
+    """Compare `run(function, *args, **kwargs)` with eager. False if eager itself rejects the case."""
+    try:
+        expected = _outcome(_eager, case.function, case.args, case.kwargs)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    actual = _outcome(run, case.function, case.args, case.kwargs)
+    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or theirs != theirs, case.label
+            continue
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), case.label
+        strides = zip(theirs.shape, ours.stride(), theirs.stride(), strict=True)
+        assert theirs.numel() == 0 or all(size == 1 or a == b for size, a, b in strides), case.label
+        if case.name in UNINITIALISED:
+            continue
+        try:
+            torch.testing.assert_close(ours, theirs, equal_nan=True, msg=lambda text: f"{case.label}: {text}")
+        except AssertionError:
+            # Sums in another order differ by more than a rounding. They must be about as near the truth as eager's.
+            if not theirs.is_floating_point() or not torch.equal(ours.isfinite(), theirs.isfinite()):
+                raise
+            exact = _in_double(case)[position]
+            if _error(ours, exact) > 2 * _error(theirs, exact):
+                raise
+    return True
