@@ -206,3 +206,7 @@ def plain_definition(op: HigherOrderOperator) -> Any:
 def python_dispatcher() -> Any:
     """Fake tensors with symbolic sizes need PyTorch's Python definitions of composite ops."""
     return _C._EnablePythonDispatcher()
+
+
+def has_meta_kernel(op: OpOverload) -> bool:
+    return _C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta")

@@ -1,14 +1,13 @@
 """The recordings of one signature, each on its way to a compiled replay."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-
 from fusewright import compat
 from fusewright.frontend.jit.compare import circumstances, disagreement, outline
-from fusewright.frontend.jit.observer import tensor_refs
+from fusewright.frontend.jit.observer import stand_in, tensor_refs
 from fusewright.frontend.jit.policy import Sighting
 from fusewright.frontend.jit.recording import Recording, Situation
 from fusewright.frontend.jit.refusal import Refusal, Remedy
@@ -21,6 +20,8 @@ from fusewright.runtime.compiled import Compiled
 MAX_CASES = 8
 # Two recordings for each case, and some for calls that were refused for their values alone.
 MAX_RECORDINGS = 3 * MAX_CASES
+# With other threads about, a function is blamed for moving a shared random generator only after this many times.
+MAX_DOUBTS = 4
 
 
 class Case:
@@ -47,9 +48,7 @@ class Case:
         replay = Replay(recording, situation)
         with compat.without_torch_function():
             for ref in (ref for probe in recording.probes for ref in probe.made):
-                sizes, strides = ref.layout[:2]
-                stand_in = torch.empty_strided(sizes, strides, dtype=ref.dtype, device=ref.device)
-                tensors[recording.names[ref.storage]] = stand_in
+                tensors[recording.names[ref.storage]] = stand_in(ref, ref.device)
 
         def build() -> None:
             runs = []
@@ -67,7 +66,7 @@ class Case:
 class Signature:
     def __init__(self) -> None:
         self.cases: list[Case] = []  # replaced, never changed in place: other threads read it without a lock
-        self.recordings = 0
+        self.recordings = self._doubts = 0
         self.refusal: Refusal | None = None  # once set, nothing more is recorded
 
     def drop(self, case: Case) -> None:
@@ -79,13 +78,17 @@ class Signature:
             test, tensors = OverlapTest(recording), case.tensors(situation)
             if not test(*(tensors[name] for name in test.names)):
                 return Refusal("it writes to memory that two separate storages share", Remedy.MEMORY)
+        self._doubts += recording.doubt is not None
+        if recording.doubt and (self._doubts >= MAX_DOUBTS or threading.active_count() == 1):
+            self.refusal = recording.doubt
+            return self.refusal
         twin = next((each for each in self.cases if circumstances(each.recording) == circumstances(recording)), None)
         if twin is None:
             if len(self.cases) == MAX_CASES:
                 return self.give_up(recording)
             # If the call before this one went unrecorded, the same ops for other shapes stand in for its recording.
             numbered = outline(recording.trace, with_numbers=True)
-            if sighting.count > 1 and self.recordings == 1 and not family.is_unstable:
+            if sighting.count > 1 and self.recordings == 1 and not (family.is_unstable or recording.doubt):
                 case.is_confirmed = numbered in family.recorded or outline(recording.trace, False) in family.confirmed
             if len(family.recorded) < MAX_RECORDINGS:
                 family.recorded.add(numbered)
@@ -97,7 +100,7 @@ class Signature:
                 return None
             family.is_unstable, self.refusal, self.cases = True, refusal, []
             return refusal
-        else:
+        elif not recording.doubt:
             twin.is_confirmed = True
             if len(family.confirmed) < MAX_RECORDINGS:
                 family.confirmed.add(outline(recording.trace, False))

@@ -39,7 +39,7 @@ class JitFunction(Wrapper):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_bound = instance is None or not hasattr(type(self.__wrapped__), "__get__")
-        return self if is_bound or isinstance(self.__wrapped__, MethodType) else MethodType(self, instance)
+        return self if is_bound or isinstance(self.__wrapped__, MethodType) else JitMethod(self, instance)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "JitFunction":
         """A copy of a model whose `forward` is jitted must run the copy."""
@@ -56,6 +56,20 @@ class JitFunction(Wrapper):
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
+
+
+class JitMethod(functools.partial[Any]):
+    """A jitted function of a class, bound to an instance."""
+
+    def is_compiled(self, /, *args: Any, **kwargs: Any) -> bool:
+        return self.__func__.is_compiled(*self.args, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__func__", "__self__"):
+            return self.func if name == "__func__" else self.args[0]
+        if name in ("wait", "reset", "__name__", "__qualname__"):
+            return getattr(self.func, name)
+        raise AttributeError(name)
 
 
 compat.hide_from_dynamo(JitFunction.__call__)

@@ -14,7 +14,8 @@ from fusewright.options import Options
 def jit_module(module: torch.nn.Module, options: Options, strict: bool) -> torch.nn.Module:
     if hasattr(type(module), "_jit_call"):
         module = module._jit_call.__wrapped__  # type: ignore[union-attr, assignment]
-    twin = object.__new__(_derive(type(module)))
+    base: Any = type(module)
+    twin = object.__new__(_derive(base))
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "_jit_call", JitFunction(module, options, strict))
     object.__setattr__(twin, "_jit_forward", JitFunction(module.forward, options, strict))

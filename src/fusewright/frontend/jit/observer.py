@@ -13,7 +13,7 @@ from fusewright.errors import Unsupported
 from fusewright.frontend.jit.refusal import Refusal, Remedy
 from fusewright.frontend.jit.structure import TensorKind, is_plain_tensor, tensor_kind
 from fusewright.frontend.recorder import Recorder, caller_line
-from fusewright.ir.graph import leaves
+from fusewright.ir.graph import leaves, map_leaves
 from fusewright.lower.schema import written_arguments
 from fusewright.lower.trace import Call, TensorRef
 
@@ -49,7 +49,19 @@ def tensor_refs(tree: Any) -> list[TensorRef]:
     return [leaf for leaf in leaves(tree) if type(leaf) is TensorRef]
 
 
+def stand_in(ref: Any, device: torch.device | str) -> torch.Tensor:
+    return torch.empty_strided(ref.layout.sizes, ref.layout.strides, dtype=ref.dtype, device=device)
+
+
+def argument(op: Any, args: Any, kwargs: dict[str, Any], name: str) -> Any:
+    for position, parameter in enumerate(compat.schema(op).arguments):
+        if parameter.name == name:
+            return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
+    return None
+
+
 class _Traits(NamedTuple):
+    writes: bool
     is_random: bool
     has_dynamic_sizes: bool
     returns_values: bool
@@ -60,8 +72,9 @@ class _Traits(NamedTuple):
 def _traits(op: Any) -> _Traits:
     name, returns = compat.schema(op).name, compat.schema(op).returns
     return _Traits(
+        compat.schema(op).is_mutable,
         torch.Tag.nondeterministic_seeded in op.tags,
-        torch.Tag.dynamic_output_shape in op.tags or name in compat.UNTAGGED_DYNAMIC_OPS,
+        torch.Tag.dynamic_output_shape in op.tags or name in compat.UNTAGGED_DYNAMIC_OPS or op.namespace != "aten",
         any("Tensor" not in str(result.type) for result in returns),
         not (op.namespace == "aten" and (name.endswith("_like") or name.startswith("aten::new_"))),
     )
@@ -70,7 +83,21 @@ def _traits(op: Any) -> _Traits:
 def _is_sized_by_data(call: Call) -> bool:
     if call.op.overloadpacket is aten.index:
         return any(ref.dtype in (torch.bool, torch.uint8) for ref in tensor_refs(call.args[1]))
-    return call.kwargs.get("output_size") is None
+    if call.op.namespace == "aten":
+        return call.kwargs.get("output_size") is None
+    if torch.Tag.dynamic_output_shape in call.op.tags or not call.results:
+        return bool(call.results)
+
+    def on_meta(leaf: Any) -> Any:
+        return stand_in(leaf, "meta") if type(leaf) is TensorRef else leaf
+
+    # Only its fake kernel can tell for a custom op. Without one, the compiled program checks the sizes.
+    if tensor_refs((call.args, call.kwargs)) and compat.has_meta_kernel(call.op):
+        try:
+            call.op(*map_leaves(on_meta, call.args), **map_leaves(on_meta, call.kwargs))
+        except Exception as error:
+            return "data-dependent" in str(error)
+    return False
 
 
 class Observer(Recorder):
@@ -90,6 +117,10 @@ class Observer(Recorder):
         self._generators = {compat.generator_identity(generator): generator for generator in generators}
         self._random_states = self._read_random_states()
 
+    @property
+    def storage_count(self) -> int:
+        return len(self._storages)
+
     def refuse(self, cause: str, remedy: Remedy, source: str | None = None) -> None:
         if not self.problem:
             self.problem, self.refusal = cause, Refusal(cause, remedy, source or caller_line())
@@ -106,12 +137,14 @@ class Observer(Recorder):
     def use(self, tensor: torch.Tensor) -> TensorRef:
         """Describe a tensor that an op takes or that the function returns."""
         identity = id(tensor)
-        is_new = identity not in self._made
+        is_new, inputs = identity not in self._made, len(self._inputs)
         ref = self.describe(tensor)
-        if is_new and ref.storage in self._inputs:
+        if (is_new and ref.storage in self._inputs) or len(self._inputs) > inputs:
             if not is_plain_tensor(tensor):
                 raise Unsupported(f"it uses a tensor that is not a plain one ({type(tensor).__name__})")
             offset = int(tensor.storage_offset())
+            if identity in self.sources:
+                raise Unsupported("it uses a tensor that no op made and that does not outlive it")
             self.sources[identity] = Source(weakref.ref(tensor), ref, tensor_kind(tensor), offset, caller_line())
             self._made.add(identity)
         return ref
@@ -127,12 +160,13 @@ class Observer(Recorder):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with compat.without_torch_function():
-            is_random = _traits(op).is_random
-            if is_random and self._random_states != self._read_random_states():
+            traits = _traits(op)
+            is_random = traits.is_random and argument(op, args, kwargs or {}, "dropout_p") != 0
+            if is_random and not all(map(torch.equal, self._random_states, self._read_random_states())):
                 self.reseeded = caller_line()
             if op is aten.lift_fresh.default and not args[0].untyped_storage().resizable():
                 self.refuse("it makes a tensor on NumPy's memory", Remedy.MEMORY)
-            if compat.schema(op).is_mutable and torch.is_grad_enabled():
+            if traits.writes and torch.is_grad_enabled():
                 self._refuse_gradient_write(op, args, kwargs or {})
             try:
                 result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -151,8 +185,8 @@ class Observer(Recorder):
                 if isinstance(target, torch.Tensor) and not self.problem and self.use(target).storage in self._inputs:
                     self.refuse("it needs gradients", Remedy.GRADIENTS)
 
-    def _read_random_states(self) -> list[bytes]:
-        return [bytes(generator.get_state().tolist()) for generator in self._generators.values()]
+    def _read_random_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators.values()]
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         calls = self.trace.calls

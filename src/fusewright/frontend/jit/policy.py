@@ -79,7 +79,7 @@ class Policy:
     def _family(self, key: tuple[Any, ...]) -> Family:
         modes, tokens, _ = key
         code = hash((modes, *map(_without_numbers, tokens)))
-        family = self._families[code] = self._families.pop(code, None) or Family()
+        family = self._families[code] = self._families.pop(code, Family())
         if len(self._families) > self._capacity:
             self._families.popitem(last=False)
         return family

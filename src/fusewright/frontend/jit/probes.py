@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusewright import compat
-from fusewright.frontend.jit.observer import Read, outcome_of, tensor_refs
+from fusewright.frontend.jit.observer import Read, argument, outcome_of, tensor_refs
 from fusewright.frontend.jit.refusal import Refused, Remedy
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.lower.schema import is_effectful, written_arguments
@@ -62,7 +62,8 @@ def _slice(read: Read, whole: Trace) -> Trace:
     needed = {ref.storage for ref in operands}
     inputs = {ref.storage for ref in tensor_refs(whole.inputs)}
     calls = []
-    if not isinstance(read.call.op, type(torch.Tensor.tolist)):
+    # A custom op that only makes tensors is not repeated by the main trace, which takes them as inputs.
+    if isinstance(read.call.op, compat.OpOverload) and not tensor_refs(read.call.results):
         _check_repeatable(read.call, read)
     for call in reversed(whole.calls[: read.position]):
         written = {ref.storage for ref in tensor_refs(written_arguments(call.op, call.args, call.kwargs))}
@@ -85,13 +86,6 @@ def _slice(read: Read, whole: Trace) -> Trace:
 
 
 def _check_repeatable(call: Call, read: Read) -> None:
-    if is_effectful(call.op) and _argument(call, "dropout_p") != 0:
+    if is_effectful(call.op) and argument(call.op, call.args, call.kwargs, "dropout_p") != 0:
         cause = f"it reads a value that depends on {call.op}, which cannot be run ahead of time to check it"
         raise Refused(cause, Remedy.VALUE, read.call.source)
-
-
-def _argument(call: Call, name: str) -> Any:
-    for position, parameter in enumerate(compat.schema(call.op).arguments):
-        if parameter.name == name:
-            return call.args[position] if position < len(call.args) else call.kwargs.get(name, parameter.default_value)
-    return None

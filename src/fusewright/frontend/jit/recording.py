@@ -5,6 +5,7 @@ import operator
 import random
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import torch
 
 from fusewright import compat
 from fusewright.errors import Unsupported
+from fusewright.frontend.jit.aliasing import extent, separate_inputs
 from fusewright.frontend.jit.modes import Modes, current_modes, mode_difference
 from fusewright.frontend.jit.observer import Observer, Sentry, Source, tensor_refs
 from fusewright.frontend.jit.probes import Probe, plan_probes
@@ -71,6 +73,7 @@ class Recording:
     extents: dict[int, tuple[int, int]] = field(default_factory=dict)  # in bytes from each input's address
     written: set[int] = field(default_factory=set)
     probes: list[Probe] = field(default_factory=list)
+    doubt: Refusal | None = None  # a generator has moved, which another thread may have done
     result: ResultBuilder = field(init=False)
 
 
@@ -79,7 +82,7 @@ class Outcome:
     result: Any
     recording: Recording | None = None
     refusal: Refusal | None = None
-    may_pass: bool = False  # the refusal may be due to a first call's set-up, or to another thread
+    may_pass: bool = False  # the refusal may be due to a first call's set-up
     depends_on_data: bool = False
     trace: Trace | None = None
 
@@ -88,16 +91,32 @@ class _ModuleFinder(OwnHook):
     """Takes a snapshot of each module that no walk has found, just before it runs."""
 
     def __init__(self, situation: Situation) -> None:
-        self.found: list[Watched] = []
-        self._known = [each.snapshot.positions for each in situation.watched]
-        self._thread = threading.get_ident()
+        self._known, self._thread = situation.watched, threading.get_ident()
+        self._called: list[weakref.ref[torch.nn.Module]] = []
+        self._found: list[Watched] = []
 
     def __call__(self, module: torch.nn.Module, args: Any) -> None:
-        if threading.get_ident() == self._thread and not any(id(module) in known for known in self._known):
+        if threading.get_ident() == self._thread and not _covers(self._known, module):
+            self._called.append(weakref.ref(module))
+            self._add(module)
+
+    def survivors(self) -> list[Watched]:
+        """A module that the call has made for itself is gone by now, but those that it contained may not be."""
+        self._found = [each for each in self._found if each.watch.root.get() is not None]
+        for ref in self._called:
+            if (module := ref()) is not None:
+                self._add(module)
+        return self._found
+
+    def _add(self, module: torch.nn.Module) -> None:
+        if not _covers(self._found, module):
             with compat.without_torch_function(), compat.without_modes():
                 watch = Watch(module)
-                self.found.append(Watched(watch, *watch.refresh()))
-            self._known.append(watch.snapshot.positions)
+                self._found.append(Watched(watch, *watch.refresh()))
+
+
+def _covers(watched: list[Watched], module: torch.nn.Module) -> bool:
+    return any(id(module) in each.snapshot.positions for each in watched)
 
 
 @contextmanager
@@ -118,27 +137,29 @@ def record(function: Callable[..., Any], situation: Situation) -> Outcome:
     """Run the call. Modules that turn up only now are added to `situation.watched`."""
     opaque = [*situation.arguments.opaque, *(x.get() for each in situation.watched for x in each.snapshot.opaque)]
     observer, finder = Observer(_generators(opaque)), _ModuleFinder(situation)
-    fixed, streams = [read_fixed(each.snapshot) for each in situation.watched], _stream_positions(opaque)
+    fixed = [read_fixed(each.snapshot) for each in situation.watched]
+    seed, streams = torch.initial_seed(), _stream_positions(opaque)
     with _observing(observer, finder):
         result = function(*situation.args, **situation.kwargs)
-    situation.watched += [each for each in finder.found if each.watch.root.get() is not None]
+    situation.watched += finder.survivors()
 
     outcome = Outcome(result, depends_on_data=bool(observer.reads), trace=observer.trace)
     try:
         with compat.without_torch_function():
-            _check_arguments(situation)
+            if not observer.refusal or observer.refusal.remedy is not Remedy.GRADIENTS:
+                _check_arguments(situation)
             if observer.problem:
                 raise Refused(*observer.refusal or (observer.problem, Remedy.UNSUPPORTED))
             outcome.may_pass = True
             _check_surroundings(situation, fixed)
-            if observer.reseeded:
-                raise Refused("it sets the state of a random generator", Remedy.STATE, observer.reseeded)
-            if streams != _stream_positions(opaque):
-                raise Refused("it draws from an iterator or a random generator of Python's", Remedy.UNSTABLE)
             outcome.may_pass = False
             recording = _Assembler(observer, situation).assemble(result)
         if current_modes() != situation.modes:
             raise Refused(f"it changes a setting of PyTorch ({mode_difference(situation.modes)})", Remedy.STATE)
+        if observer.reseeded or seed != torch.initial_seed():
+            recording.doubt = Refusal("it sets the state of a random generator", Remedy.STATE, observer.reseeded)
+        elif streams != _stream_positions(opaque):
+            recording.doubt = Refusal("it draws from an iterator or a random generator of Python's", Remedy.UNSTABLE)
         outcome.recording = recording
     except Refused as error:
         outcome.refusal = error.refusal
@@ -156,7 +177,7 @@ def _generators(opaque: list[Any]) -> list[torch.Generator]:
 
 def _stream_positions(opaque: list[Any]) -> list[Any]:
     """State that C keeps. Two recordings may well agree on `random.random() < 0.1`."""
-    positions: list[Any] = [random.getstate(), torch.initial_seed()]
+    positions: list[Any] = [random.getstate()]
     if numpy_random := sys.modules.get("numpy.random"):
         _, key, *rest = numpy_random.get_state()
         positions.append((key.tobytes(), rest))
@@ -214,6 +235,7 @@ class _Assembler:
         recording.result = ResultBuilder(result, self._existing, self._output)
         if observer.refusal:
             raise Refused(*observer.refusal)
+        separate_inputs(observer)
         for identity, source in observer.sources.items():
             self._bind(identity, source)
         recording.written = observer.written & recording.names.keys()
@@ -246,8 +268,7 @@ class _Assembler:
             raise Refused("it changes the layout of a tensor from outside", Remedy.STATE, source.line)
         name = self._name(self._named(identity, source))
         first = recording.names.setdefault(ref.storage, name)
-        start = int(ref.layout.offset) * ref.dtype.itemsize
-        end = max(start, int(ref.layout.span) * ref.dtype.itemsize) if ref.layout.numel else start
+        start, end = extent(ref)
         low, high = recording.extents.get(ref.storage, (start, end))
         recording.extents[ref.storage] = (min(low, start), max(high, end))
         if first != name:

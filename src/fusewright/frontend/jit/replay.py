@@ -87,16 +87,15 @@ class Replay:
         self._scope: dict[str, Any] = {"__builtins__": builtins, "MISS": MISS, "distance": distance}
         self._scope.update((f"r{number}", value) for number, value in enumerate(recording.result.constants))
         self._check_modes(recording, situation)
+        after_modes = len(self._lines)
         self._check_arguments(situation)
         self._check_surroundings(recording, situation)
         self._check_memory(recording)
         self._run(recording)
-        body = self._lines
-        if situation.modes.default_devices:
-            devices, count = self._bind(compat.default_device_modes), self._bind(situation.modes.default_devices)
-            body = [f"if {devices}() != {count}: return MISS", f"with {self._bind(compat.without_torch_function)}():"]
-            body += [f"    {line}" for line in self._lines]
-        self.source = "\n    ".join(["def replay(args, kwargs, dry):", *body])
+        if situation.modes.default_devices:  # the programs name their devices, and run faster without that mode
+            block = f"with {self._bind(compat.without_torch_function)}():"
+            self._lines[after_modes:] = [block, *(f"    {line}" for line in self._lines[after_modes:])]
+        self.source = "\n    ".join(["def replay(args, kwargs, dry):", *self._lines])
         self.function = FunctionType(_compile(self.source), self._scope, "replay", (False,))
 
     def connect(self, runs: Sequence[Callable[..., Any]]) -> None:
@@ -114,7 +113,9 @@ class Replay:
     def _check_modes(self, recording: Recording, situation: Situation) -> None:
         modes = situation.modes
         self._miss_if(f"not {self._bind(modes.guard.check)}() or {self._bind(compat.dispatch_mode_count)}()")
-        if not modes.default_devices:
+        if modes.default_devices:
+            self._miss_if(f"{self._bind(compat.default_device_modes)}() != {self._bind(modes.default_devices)}")
+        else:
             self._miss_if(f"{self._bind(compat.function_mode_count)}()")
         self._miss_if(f"{self._bind(compat.forward_ad_level)}() >= 0")
         if not situation.arguments.tensors:  # else their guard sees these

@@ -12,15 +12,16 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from fusewright import compat
 from fusewright.frontend.jit.refusal import Refused, Remedy
 
+T = TypeVar("T")
 # Deeper than any model, and well within Python's recursion limit.
 MAX_DEPTH = 100
 # An array is compared by its bytes on each call, so it has to be small.
@@ -105,7 +106,11 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 _CLOSED_PACKAGES = (sys.stdlib_module_names | {"fusewright"}) - {"__main__", "argparse", "collections", "types", "abc"}
 
 
-@lru_cache(maxsize=4096)
+def _for_each_type(function: Callable[[type], T]) -> Callable[[type], T]:
+    return lru_cache(maxsize=4096)(function)  # type: ignore[return-value]
+
+
+@_for_each_type
 def category(kind: type) -> Category:
     if issubclass(kind, torch.Tensor):
         return Category.TENSOR
@@ -127,7 +132,7 @@ def category(kind: type) -> Category:
     return Category.OBJECT if kind.__dictoffset__ and kind.__weakrefoffset__ else Category.OPAQUE
 
 
-@lru_cache(maxsize=4096)
+@_for_each_type
 def _slots(kind: type) -> tuple[str, ...]:
     declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return tuple(n for base in declaring for n, v in vars(base).items() if isinstance(v, types.MemberDescriptorType))
