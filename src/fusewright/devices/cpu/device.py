@@ -38,6 +38,8 @@ MIN_PARTS = 8
 COLUMNS_FOR_A_TASK = 512
 # With more rows a product is bound by arithmetic, and the vendor's blocked kernels win.
 MAX_ROWS = 16
+# They win sooner if the matrix is not contiguous along the summed axis.
+MAX_ROWS_ACROSS = 8
 # Each thread copies the rows, which pays only if the matrix is much larger.
 MIN_COLUMNS_A_ROW = 4
 # Each query reads the keys again, so longer ones go to PyTorch's tiled kernel.
@@ -53,11 +55,8 @@ class CpuDevice:
         self.toolchain: Toolchain = CppToolchain()
 
     def multiplies(self, a: Value, b: Value) -> bool:
-        if compute_type(a.dtype) != torch.float32:
-            return False
-        # A proof, since a graph that was traced with few rows may be called with thousands.
-        sides = ((a.sizes[-2], b.sizes[-1]), (b.sizes[-1], a.sizes[-2]))
-        return any(provably_le(few, MAX_ROWS) and hint(many) >= MIN_COLUMNS_A_ROW * hint(few) for few, many in sides)
+        transposed = (value.permute([*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]) for value in (b, a))
+        return compute_type(a.dtype) == torch.float32 and (_has_few_rows(a, b) or _has_few_rows(*transposed))
 
     def attends(self, q: Value, k: Value, v: Value) -> bool:
         streams = k.strides[-1] == 1 and v.strides[-1] == 1
@@ -86,6 +85,13 @@ class CpuDevice:
 
     def allocator(self, nbytes: int) -> Allocator:
         return allocator(nbytes)
+
+
+def _has_few_rows(a: Value, b: Value) -> bool:
+    rows, columns = a.sizes[-2], b.sizes[-1]
+    limit = MAX_ROWS if b.strides[-2] == 1 else MAX_ROWS_ACROSS
+    # A proof, since a graph that was traced with few rows may be called with thousands.
+    return provably_le(rows, limit) and hint(columns) >= MIN_COLUMNS_A_ROW * hint(rows)
 
 
 def _schedule(kernel: Kernel, sizes: Assumptions) -> Launch:

@@ -15,12 +15,12 @@ from fusewright.devices.cpu.function import MAX_LANES, Function, cost, inputs, p
 from fusewright.devices.cpu.row import Passes
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
-from fusewright.ir.sizes import Size, ceil_div, product
+from fusewright.ir.sizes import Size, ceil_div, minimum, product
 
 # The rows multiplied at once. Their sums fill most of 16 registers.
 MAX_ROW_BLOCK = 4
 # The columns of a tile: enough that memory is read in long runs in either layout.
-TILE = 1024
+TILE = 4096
 
 
 class Roles(NamedTuple):
@@ -41,9 +41,13 @@ def row_block(rows: Size) -> int:
 def matrix_function(f: Function, name: str, position: int, column: int, k: int, lanes: int) -> Iterator[None]:
     """Defines the function through which `product.h` reads a matrix."""
     head = f"auto {name} = [&](i64 i{column}, i64 segment, i64 i{k}, auto live) FW_LAMBDA"
+    across = k if lanes == column else column
     with f.along(lanes), f.block(head, [column, k], ";"):
         yield
         f.hoist([position])
+        for op in (f.kernel.ops[p] for p in f.kernel.needed([position])):
+            if op.kind == "load" and op.attr.place.strides[lanes] == 1 and op.attr.place.strides[across] != 0:
+                f.out.line(f"fw::stream({f.address(op, op.args)[0]});")
         f.out.line(f"return {f.vector(position)};")
 
 
@@ -146,7 +150,9 @@ class _Product:
             f.hoist([matrix])
         with matrix_function(f, f"matrix{matmul}", matrix, column, self.k, self.lanes):
             _unflatten(f, "segment", self.segments)
-        rows(f, f"results{matmul}", ceil_div(self.row_count, block) * block, TILE + MAX_LANES)
+        # The extra line keeps the rows out of each other's cache sets.
+        pitch = padded(minimum(self.kernel.outer[column], TILE)) + MAX_LANES
+        rows(f, f"results{matmul}", ceil_div(self.row_count, block) * block, pitch)
         ranges = f"begin{column}, end{column}, {f.arguments.value(self.segment_count) if self.segments else 1}"
         method = "dots" if self.lanes == self.k else "combinations"
         f.out.line(

@@ -54,12 +54,12 @@ FW_INLINE void dots(Rows out, Rows x, i64 begin, i64 end, i64 segments, i64 leng
 
 // Adds rows [k0, k1) of R vectors of columns to `out`, which starts at the first of them.
 template <int M, int R, class Live, class Matrix>
-FW_INLINE void add_rows(Rows out, Rows x, i64 column, i64 segment, i64 k0, i64 k1, Live live, Matrix matrix) {
+FW_INLINE void add_rows(Rows out, Rows x, i64 column, i64 segment, i64 k0, i64 k1, i64 step, Live live, Matrix matrix) {
   for (i64 top = 0; top < x.count; top += M) {
     floats sums[M][R] = {};
     const float* rows[M];
     FW_UNROLL for (int m = 0; m < M; m++) rows[m] = x[minimum(top + m, x.count - 1)];
-    for (i64 k = k0; k < k1; k++) {
+    for (i64 k = k0; k < k1; k += step) {
       floats held[R];
       FW_UNROLL for (int r = 0; r < R; r++) held[r] = matrix(column + r * W, segment, k, live);
       FW_UNROLL for (int m = 0; m < M; m++) {
@@ -76,17 +76,22 @@ FW_INLINE void add_rows(Rows out, Rows x, i64 column, i64 segment, i64 k0, i64 k
 template <int M, class Matrix>
 FW_INLINE void scaled_rows(Rows out, Rows x, i64 begin, i64 end, i64 segment, i64 first, i64 last, Matrix matrix) {
   constexpr int R = HELD<M>;
-  for (i64 k0 = first; k0 < last; k0 += STREAMS) {
-    const i64 k1 = minimum(k0 + STREAMS, last);
+  // Rows far apart stream best. With more rows of x the caches matter more, and those hold neighbours best.
+  const i64 groups = (last - first + STREAMS - 1) / STREAMS, apart = M <= 2 ? groups : 1;
+  for (i64 group = 0; group < groups; group++) {
+    const i64 k0 = first + group * (M <= 2 ? 1 : STREAMS), k1 = minimum(k0 + STREAMS * apart, last);
     i64 n = begin;
     for (; n + R * W <= end; n += R * W)
-      add_rows<M, R>({out.data + (n - begin), out.count, out.pitch}, x, n, segment, k0, k1, Full{}, matrix);
+      add_rows<M, R>({out.data + (n - begin), out.count, out.pitch}, x, n, segment, k0, k1, apart, Full{}, matrix);
     for (; n < end; n += W) {
       const Part live{int(minimum(end - n, i64(W)))};
-      add_rows<M, 1>({out.data + (n - begin), out.count, out.pitch}, x, n, segment, k0, k1, live, matrix);
+      add_rows<M, 1>({out.data + (n - begin), out.count, out.pitch}, x, n, segment, k0, k1, apart, live, matrix);
     }
   }
 }
+
+// The processor's own prefetching stops at each page, and looks less far ahead for narrow elements.
+FW_INLINE void stream(const void* p) { __builtin_prefetch((const char*)p + 256); }
 
 FW_INLINE void clear(Rows rows) { __builtin_memset(rows.data, 0, rows.count * rows.pitch * sizeof(float)); }
 
