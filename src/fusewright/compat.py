@@ -149,10 +149,6 @@ current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # devi
 current_cuda_index: Any = getattr(_C, "_cuda_getDevice", None)
 
 
-def current_raw_stream(index: int) -> int:
-    return _C._cuda_getCurrentRawStream(index)
-
-
 @contextmanager
 def allocating_from(index: int, pool: Any) -> Iterator[None]:
     """Meanwhile, tensors made on the current stream come from a private pool, which nothing else will reuse."""
@@ -210,3 +206,8 @@ def python_dispatcher() -> Any:
 
 def has_meta_kernel(op: OpOverload) -> bool:
     return _C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta")
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Unique among the storages that are alive, or that a `StorageWeakRef` refers to."""
+    return tensor.untyped_storage()._cdata

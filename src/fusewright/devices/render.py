@@ -94,15 +94,15 @@ class Arguments:
             self.values.append(size)
         return self._named[role]
 
-    def affine(self, place: Affine, coordinates: Sequence[str | None]) -> str:
+    def affine(self, place: Affine, coordinates: Sequence[str | None], cast: str = "{}") -> str:
         """`place` at a point. An axis whose coordinate is None is left out."""
         terms = [
-            name if stride == 1 else f"{name} * {self.value(stride, (place.strides, axis))}"
+            name if stride == 1 else f"{name} * {cast.format(self.value(stride, (place.strides, axis)))}"
             for axis, (name, stride) in enumerate(zip(coordinates, place.strides, strict=True))
             if name is not None and stride != 0
         ]
         if place.offset != 0:
-            terms.append(self.value(place.offset, place))
+            terms.append(cast.format(self.value(place.offset, place)))
         return " + ".join(terms) or "0"
 
 

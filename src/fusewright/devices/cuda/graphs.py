@@ -3,38 +3,30 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from cuda.bindings import driver
 
 from fusewright import compat
-from fusewright.errors import FusewrightError
-
-_NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise FusewrightError(f"The CUDA driver reported {result[0].name}.")
-    return result[-1]
+from fusewright.devices.cuda.driver import Context, check
 
 
 class StreamGraphs:
     """The graphs that replay on one stream, and the memory pool that they share. It is kept for the process's life."""
 
-    def __init__(self, index: int, stream: int) -> None:
+    def __init__(self, context: Context, stream: int) -> None:
+        self._driver = driver = context.api
         self.lock = threading.Lock()
-        self._index, self._stream = index, driver.CUstream(stream)
+        self._index, self._stream = context.index, driver.CUstream(stream)
         self._pool = torch.cuda.graph_pool_handle()
         # PyTorch hands its streams out again and again, and another thread's work must not be recorded.
-        self._recording = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._recording = check(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        driver = self._driver
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         failed = False
         with torch.cuda.stream(torch.cuda.ExternalStream(int(self._recording), self._index)):
-            _checked(driver.cuStreamBeginCapture(self._recording, relaxed))
+            check(driver.cuStreamBeginCapture, self._recording, relaxed)
             try:
                 with compat.allocating_from(self._index, self._pool):
                     work()
@@ -53,27 +45,27 @@ class StreamGraphs:
         stream = self._stream
 
         def launch() -> None:
-            _checked(driver.cuGraphLaunch(executable, stream))
+            check(driver.cuGraphLaunch, executable, stream)
 
         weakref.finalize(launch, driver.cuGraphExecDestroy, executable).atexit = False
         return launch
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        _checked(driver.cuMemcpyDtoDAsync(target, source, nbytes, self._stream))
+        check(self._driver.cuMemcpyDtoDAsync, target, source, nbytes, self._stream)
 
 
 class CurrentGraphs:
     """Finds the graphs of PyTorch's current stream on one device."""
 
-    def __init__(self, index: int) -> None:
-        self._index = index
+    def __init__(self, context: Context) -> None:
+        self._context, self._index = context, context.index
         self._by_stream: dict[int, StreamGraphs] = {}
 
     def __call__(self) -> StreamGraphs | None:
         # The driver calls here need this device's context, which a new thread or another current device lacks.
         stream = compat.current_raw_stream(self._index)
-        if torch.cuda.current_device() != self._index or driver.cuStreamIsCapturing(stream) != (0, _NOT_CAPTURING):
+        if compat.current_cuda_index() != self._index or any(self._context.api.cuStreamIsCapturing(stream)):
             return None
         if stream not in self._by_stream:
-            self._by_stream.setdefault(stream, StreamGraphs(self._index, stream))
+            self._by_stream.setdefault(stream, StreamGraphs(self._context, stream))
         return self._by_stream[stream]

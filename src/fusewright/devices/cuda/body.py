@@ -1,0 +1,202 @@
+"""Writes the functor that a template calls: a kernel's ops, for a vector of V points at a time.
+
+In a functor's methods `at.c[axis]` is the first point's coordinate, `l` the lane, `p` the buffers and `n` the
+launch-time integers.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from fusewright.devices.cuda.lanes import Lanes, fits_int32, is_wide, starts
+from fusewright.devices.render import C_TYPES, Arguments, Writer, expression, held_type, literal
+from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
+from fusewright.fusion.scheduler import Assumptions
+from fusewright.ir.sizes import Size, apply, maximum
+
+
+class Body:
+    def __init__(self, kernel: Kernel, lanes: Lanes, sizes: Assumptions) -> None:
+        self.kernel, self.sizes = kernel, sizes
+        self.int32 = fits_int32(kernel, sizes)
+        self.arguments = Arguments("n[{}]")
+        self.out = Writer(depth=1)
+        self.use_lanes(lanes)
+        self.out.line(f"using Index = {'fw::i32' if self.int32 else 'fw::i64'};")
+        self.out.line(f"using Point = fw::Point<Index, {len(kernel.extents)}>;")
+        self.out.line("void* const* p;\nconst fw::i64* n;")
+
+    def use_lanes(self, lanes: Lanes) -> None:
+        """Methods written from here on have their lanes along this axis."""
+        self.lanes = lanes
+        self.varying: set[int] = set()
+        for position, op in enumerate(self.kernel.ops):
+            if op.kind in FOLDS:
+                varies = lanes.axis < len(self.kernel.outer)
+            else:
+                moves = op.place is not None and op.place.strides[lanes.axis] != 0 and not self._is_even(op)
+                varies = moves or not self.varying.isdisjoint(op.operands)
+            if varies:
+                self.varying.add(position)
+
+    def _is_even(self, op: Op) -> bool:
+        """Whether a mask's edges fall between vectors."""
+        if op.kind != "inside" or self.lanes.lead or op.attr[0].strides[self.lanes.axis] != 1:
+            return False
+        return self.sizes.divides(self.lanes.width, *starts(op.attr[0], self.lanes), op.attr[1])
+
+    def is_wide(self, op: Op) -> bool:
+        addressing = op.operands[op.kind != "load" :]
+        uniform = op.kind != "accumulate" and self.varying.isdisjoint(addressing)
+        return uniform and is_wide(self.kernel, op, self.lanes, self.sizes)
+
+    def value(self, size: Size, role: object = None) -> str:
+        return f"Index({self.arguments.value(size, role)})"
+
+    def extent(self, axis: int) -> str:
+        return self.value(self.kernel.extents[axis], ("extent", axis))
+
+    def affine(self, place: Affine, lane: bool = False) -> str:
+        coordinates = [f"at.c[{axis}]" for axis in range(len(place.strides))]
+        if lane:
+            coordinates[self.lanes.axis] = f"({coordinates[self.lanes.axis]} + l)"
+        return self.arguments.affine(place, coordinates, "Index({})")
+
+    @contextmanager
+    def method(self, signature: str, vector: bool = False) -> Iterator[None]:
+        self.out.line()
+        with self.out.block(f"{'template <int V> ' * vector}FW_INLINE {signature} const"):
+            yield
+
+    def getter(self, name: str, size: Size) -> None:
+        self.out.line(f"FW_INLINE Index {name}() const {{ return {self.value(size)}; }}")
+
+    def placer(self, name: str, axes: Sequence[int], extents: Sequence[Size] | None = None) -> None:
+        """A method that sets the coordinates along `axes`, slowest first, from one flat index."""
+        extents = extents or [self.kernel.extents[axis] for axis in axes]
+        with self.method(f"void {name}(Point& at, Index flat)"):
+            for axis, extent in zip(axes[:0:-1], extents[:0:-1], strict=True):
+                divisor = [extent]
+                if self.int32:
+                    shift = apply("ceil_log2", extent)
+                    divisor += [(apply("exp2", shift) - extent) * 2**32 // maximum(extent, 1) + 1, shift]
+                self.out.line(f"at.c[{axis}] = fw::take_digit(flat, {', '.join(map(self.arguments.value, divisor))});")
+            if axes:
+                self.out.line(f"at.c[{axes[0]}] = flat;")
+
+    def pointer(self, op: Op, names: Mapping[int, str], lane: bool) -> str:
+        access, indices = op.attr, op.args[op.kind != "load" :]
+        kind = C_TYPES[op.dtype] if op.kind != "load" else f"const {C_TYPES[op.dtype]}"
+        steps = (f" + {names[i]} * {self.arguments.value(step)}" for i, step in zip(indices, access.steps, strict=True))
+        return f"(({kind}*)p[{access.buffer}] + ({self.affine(access.place, lane)}){''.join(steps)})"
+
+    @contextmanager
+    def each_lane(self) -> Iterator[None]:
+        with self.out.block("FW_EACH(l, V)"):
+            yield
+
+    @contextmanager
+    def compute(self, roots: Iterable[int], known: Mapping[int, str]) -> Iterator[dict[int, str]]:
+        """Writes the ops that `roots` need, and yields their names from inside the loop over lanes."""
+        names, later = self.prepare(roots, known)
+        with self.each_lane():
+            for position in later:
+                self._define(position, names)
+            yield names
+
+    def prepare(self, roots: Iterable[int], known: Mapping[int, str]) -> tuple[dict[int, str], list[int]]:
+        """Writes what is done once for the vector. Gives the names so far, and the ops that remain for each lane."""
+        names, later = dict(known), []
+        for position in self.kernel.needed(roots, known):
+            op = self.kernel.ops[position]
+            if position not in self.varying:
+                self._define(position, names)
+            elif op.kind == "load" and self.is_wide(op):
+                self.out.line(f"const auto v{position} = {self.wide_load(op, names)};")
+                names[position] = f"fw::lane(v{position}, l)"
+            else:
+                later.append(position)
+        return names, later
+
+    def wide_load(self, op: Op, names: Mapping[int, str]) -> str:
+        return f"fw::load<V>({self.pointer(op, names, False)}{self._mask(op, names)})"
+
+    def narrow_load(self, op: Op, names: Mapping[int, str], lane: bool) -> str:
+        return f"fw::load_one({self.pointer(op, names, lane)}{self._mask(op, names)})"
+
+    def _mask(self, op: Op, names: Mapping[int, str]) -> str:
+        return "" if op.mask is None else f", {names[op.mask]}"
+
+    def _define(self, position: int, names: dict[int, str]) -> None:
+        op, lane = self.kernel.ops[position], position in self.varying
+        match op.kind:
+            case "number":
+                names[position] = literal(op.attr, op.dtype)
+                return
+            case "size":
+                text = self.arguments.value(op.attr, position)
+            case "position":
+                text = self.affine(op.attr, lane)
+            case "inside":
+                text = f"fw::inside<Index>({self.affine(op.attr[0], lane)}, {self.value(op.attr[1], position)})"
+            case "checked":
+                bound = self.arguments.value(op.attr.size, position)
+                text = f"fw::checked<{str(op.attr.wraps).lower()}>({names[op.args[0]]}, {bound}{self._mask(op, names)})"
+            case "load":
+                text = f"fw::widen({self.narrow_load(op, names, lane)})"
+            case _:
+                text = expression(self.kernel, op, [names[arg] for arg in op.args])
+        self.out.line(f"const {held_type(op.dtype)} v{position} = {text};")
+        names[position] = f"v{position}"
+
+    def store(self, stores: Sequence[int], known: Mapping[int, str]) -> None:
+        """Writes these stores, after all the loads that they need."""
+        ops = self.kernel.ops
+        operands = dict.fromkeys(arg for position in stores for arg in ops[position].args)
+        kept = [arg for arg in operands if arg in self.varying or any(ops[s].args[0] == arg for s in stores)]
+        for arg in kept:
+            self.out.line(f"{held_type(ops[arg].dtype)} s{arg}[V];")
+        with self.compute(operands, known) as names:
+            for arg in kept:
+                self.out.line(f"s{arg}[l] = {names[arg]};")
+        lane_names = names | {arg: f"s{arg}[l]" for arg in kept}
+        for position in stores:
+            op = ops[position]
+            if self.is_wide(op):
+                self.out.line(f"fw::store({self.pointer(op, names, False)}, s{op.args[0]});")
+            else:
+                function = "fw::store_one" if op.kind == "store" else "fw::atomic_add"
+                self.out.line(f"FW_EACH(l, V) {function}({self.pointer(op, lane_names, True)}, s{op.args[0]}[l]);")
+
+    def fetcher(
+        self, loads: Sequence[int], known: Mapping[int, str], extra: Sequence[str] = (), row: str = ""
+    ) -> dict[int, str]:
+        """Writes the struct `Held` and the method `load` that fills it. Gives the names of the loads in `held`."""
+        ops = self.kernel.ops
+        self.out.line()
+        with self.out.block("template <int V> struct Held", ";"):
+            for position in loads:
+                self.out.line(f"fw::Pack<{C_TYPES[ops[position].dtype]}, V> v{position};")
+            for line in extra:
+                self.out.line(line)
+        wide = [position for position in loads if self.is_wide(ops[position])]
+        with self.method(f"void load(Held<V>& held, const Point& at{row})", vector=True):
+            names, later = self.prepare([arg for position in loads for arg in ops[position].operands], known)
+            for position in wide:
+                self.out.line(f"held.v{position} = {self.wide_load(ops[position], names)};")
+            if len(wide) < len(loads):
+                with self.each_lane():
+                    for position in later:
+                        self._define(position, names)
+                    for position in loads:
+                        if position not in wide:
+                            self.out.line(f"held.v{position}.v[l] = {self.narrow_load(ops[position], names, True)};")
+        return {position: f"fw::lane(held.v{position}, l)" for position in loads}
+
+    def streamed_loads(self) -> list[int]:
+        """The loads that can be issued ahead: they vary by lane, and wait for no fold and no index that does."""
+        waits: set[int] = set()
+        for position, op in enumerate(self.kernel.ops):
+            if op.kind in FOLDS or not waits.isdisjoint(op.operands):
+                waits.add(position)
+        loads = [(at, self.kernel.ops[at]) for at in self.kernel.find("load")]
+        return [at for at, op in loads if at in self.varying and at not in waits and self.varying.isdisjoint(op.args)]

@@ -1,0 +1,65 @@
+"""A GPU as fusion and the runtime see it."""
+
+from collections.abc import Callable, Sequence
+
+from fusewright.devices.cuda.card import Card
+from fusewright.devices.cuda.folding import reduction, row
+from fusewright.devices.cuda.parts import Part, launches
+from fusewright.devices.cuda.pointwise import pointwise
+from fusewright.devices.cuda.transpose import transpose
+from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.ir.build import Value
+from fusewright.ir.graph import Node
+from fusewright.ir.sizes import hint, product
+
+Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
+
+# The first that accepts a kernel gets it.
+SCHEDULERS: tuple[Scheduler, ...] = (transpose, pointwise, reduction, row)
+# A kernel this small costs about as much as its launch, so it shares one.
+MAX_PACKED_POINTS = 1 << 18
+# A cluster takes a row this long in one pass.
+MAX_UNSPLIT_ROW = 1 << 18
+# A split aims at this many blocks for each multiprocessor, and leaves each at least this many elements.
+SPLIT_BLOCKS, MIN_BLOCK_ELEMENTS = 8, 1 << 14
+COLUMNS_FOR_A_BLOCK = 256
+
+
+class CudaDevice:
+    support: tuple[tuple[str, str], ...] = ()
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.toolchain, self.uses_arena, self.graphs = card.toolchain, card.uses_arena, card.graphs
+        self.launcher, self.allocator = card.launcher, card.allocator
+
+    def multiplies(self, a: Value, b: Value) -> bool:
+        return False
+
+    def attends(self, q: Value, k: Value, v: Value) -> bool:
+        return False
+
+    def takes_prologue(self, product: Node, side: int) -> bool:
+        return True
+
+    def splits(self, outputs: int, length: int, contiguous: bool) -> int:
+        if contiguous and length <= MAX_UNSPLIT_ROW and self.card.largest_cluster > 1:
+            return 1
+        blocks = max(outputs if contiguous else outputs // COLUMNS_FOR_A_BLOCK, 1)
+        if blocks >= 2 * self.card.multiprocessors:
+            return 1
+        parts = min(SPLIT_BLOCKS * self.card.multiprocessors, outputs * length // MIN_BLOCK_ELEMENTS) // blocks
+        return parts if parts >= 4 else 1
+
+    def pack(self, kernel: Kernel) -> str | None:
+        small = hint(product(kernel.extents)) <= MAX_PACKED_POINTS
+        return "small" if small and not kernel.find("matmul", "attention") else None
+
+    def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
+        parts = {kernel: self._part(kernel, sizes) for kernel in dict.fromkeys(kernels)}
+        return launches(kernels, [parts[kernel] for kernel in kernels])
+
+    def _part(self, kernel: Kernel, sizes: Assumptions) -> Part:
+        answers = (scheduler(kernel, sizes, self.card) for scheduler in SCHEDULERS)
+        return next(answer for answer in answers if isinstance(answer, Part))

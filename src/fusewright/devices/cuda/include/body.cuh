@@ -1,0 +1,67 @@
+// What generated functors are written in.
+#ifndef FW_BODY_CUH
+#define FW_BODY_CUH
+
+#include "math.cuh"
+#include "ptx.cuh"
+
+#define FW_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+namespace fw {
+
+template <class Index, int Rank> struct Point { Index c[Rank]; };
+
+// Returns flat % extent, and leaves the quotient in flat.
+FW_INLINE i32 take_digit(i32& flat, i64 extent, i64 magic, i64 shift) {
+  const i32 whole = flat;
+  flat = i32(divide(u32(whole), u32(magic), u32(shift)));
+  return whole - flat * i32(extent);
+}
+
+FW_INLINE i64 take_digit(i64& flat, i64 extent) {
+  const i64 whole = flat;
+  flat = whole / extent;
+  return whole - flat * extent;
+}
+
+// Which of the next Count parts has this block, or Count if none has. The block then counts from that part's first.
+template <int Count> FW_INLINE int find_part(u32& block, const i64* blocks) {
+  int part = 0;
+  for (; part < Count && block >= u32(blocks[part]); ++part) block -= u32(blocks[part]);
+  return part;
+}
+
+template <class Index> FW_INLINE bool inside(Index position, Index bound) { return position >= 0 && position < bound; }
+
+template <bool Wraps> FW_INLINE i64 checked(i64 index, i64 bound, bool mask = true) {
+  if (Wraps && index < 0) index += bound;
+  if (mask && u64(index) >= u64(bound)) trap_out_of_range();
+  return mask ? index : 0;
+}
+
+template <class T, int N> FW_INLINE Held<T> lane(const Pack<T, N>& stored, int l) {
+  if constexpr (is_half<T> && N % 2 == 0) return widen_half<T>(stored.words[l / 2], l % 2);
+  else return widen(stored.v[l]);
+}
+
+template <int N, class T> FW_INLINE Pack<T, N> load(const T* from, bool mask = true) {
+  Pack<T, N> loaded{};
+  if (mask) loaded = *reinterpret_cast<const Pack<T, N>*>(from);
+  return loaded;
+}
+
+template <class T> FW_INLINE T load_one(const T* from, bool mask = true) {
+  T loaded{};
+  if (mask) loaded = *from;
+  return loaded;
+}
+
+template <class T, int N> FW_INLINE void store(T* to, const Held<T> (&held)[N]) {
+  *reinterpret_cast<Pack<T, N>*>(to) = pack<T>(held);
+}
+
+template <class T> FW_INLINE void store_one(T* to, Held<T> held) { *to = narrow<T>(held); }
+
+}  // namespace fw
+
+#endif

@@ -1,0 +1,85 @@
+"""A stand-in for `Card` that works on CPU tensors."""
+
+import ctypes
+import random
+import struct
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fusewright import compat
+from fusewright.devices.cuda.card import Allocator, largest_cluster
+from fusewright.devices.cuda.launcher import MAX_ARGUMENT_BYTES
+from fusewright.devices.protocol import BoundLaunch
+from tests.emulation.toolchain import ALL_TARGETS, SANITIZED, EmulatedToolchain, machine
+
+_ONE_LAUNCH_AT_A_TIME = threading.Lock()
+
+
+class EmulatedCard:
+    """`nvrtc` also compiles each source with NVRTC: for the capabilities given, or if True for one of each family."""
+
+    uses_arena = False
+    graphs = None
+
+    def __init__(
+        self,
+        capability: tuple[int, int] = (9, 0),
+        multiprocessors: int = 4,
+        shared_memory: int | None = None,
+        nvrtc: bool | Sequence[tuple[int, int]] = False,
+        seed: int = 0,
+    ) -> None:
+        self.name = f"emulated sm_{capability[0]}{capability[1]}"
+        self.capability = capability
+        self.largest_cluster = largest_cluster(capability)
+        self.multiprocessors = multiprocessors
+        self.shared_memory = shared_memory or 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99)
+        self.toolchain = EmulatedToolchain(capability, ALL_TARGETS if nvrtc is True else tuple(nvrtc or ()))
+        self._orders = random.Random(seed)
+
+    def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[object] = ()) -> Callable[..., None]:
+        launches = [launch for launch in launches if launch.geometry[0]]
+        for launch in launches:
+            self._check(launch)
+
+        def run(*addresses: int) -> None:
+            for function, pointers, values, geometry, first in launches:
+                moved = [addresses[which] + offset for which, offset in pointers]
+                argument = struct.pack(f"={len(moved)}Q{len(values)}q", *moved, *values)
+                with _ONE_LAUNCH_AT_A_TIME:
+                    seed = self._orders.getrandbits(64)
+                    error = machine().launch(ctypes.byref(function.entry), argument, *geometry, not first, seed)
+                if error:
+                    raise RuntimeError(f"{function.name}: {error.decode()}")
+
+        return run
+
+    def allocator(self, nbytes: int) -> Allocator:
+        def allocate(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+            tensor = compat.EMPTY_STRIDED["cpu"](sizes, strides, dtype)
+            # So that an element that no kernel writes is not right by luck.
+            ctypes.memset(tensor.data_ptr(), 0xFF, tensor.untyped_storage().nbytes())
+            return tensor
+
+        return allocate
+
+    def _check(self, launch: BoundLaunch) -> None:
+        """Refuse what the driver would refuse, and an argument that differs in size from the kernel's."""
+        blocks, threads, cluster, dynamic = launch.geometry
+        entry = launch.function.entry
+        static = 0 if SANITIZED else entry.shared_end - entry.shared_begin  # red zones would count too
+        given = 8 * (len(launch.pointers) + len(launch.values))
+        rules = {
+            "a grid has 1 to 2^31 - 1 blocks": 0 < blocks < 2**31,
+            "a block has 1 to 1024 threads": 0 < threads <= 1024,
+            "the cluster is too large": cluster <= {8: 1, 9: 16, 10: 16}.get(self.capability[0], 8),
+            "the cluster must divide the grid": cluster > 0 and blocks % cluster == 0,
+            "too much shared memory": dynamic >= 0 and static + dynamic <= self.shared_memory,
+            f"the kernel takes {entry.argument_bytes} bytes, not {given}": given == entry.argument_bytes,
+            "too many arguments": given <= MAX_ARGUMENT_BYTES,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise RuntimeError(f"{launch.function.name} cannot be launched as {launch.geometry}: {rule}")
