@@ -1,0 +1,42 @@
+// What an emulated kernel asks of the machine that runs it.
+#pragma once
+
+#pragma GCC visibility push(default)
+namespace emulation {
+
+struct Index { unsigned x, y, z; };
+struct Position { Index thread, block, block_size, grid_size; int rank; };
+extern Position position;  // of the running thread
+
+constexpr int WARP = 32;
+constexpr unsigned char POISON = 0xff;  // NaN in every float type, and -1 in the integers
+struct alignas(8) Offer { unsigned char bytes[24]; };
+
+// Ends the launch, which then raises in Python.
+[[noreturn]] void fail(const char* format, ...);
+
+void sync_block();
+// Waits for the warp, and gives each lane's offer. That of a lane that has returned is poison.
+const Offer* exchange(const void* offer, unsigned bytes);
+void cluster_arrive();
+void cluster_wait();
+void wait_for_previous_kernel();
+
+void* dynamic_shared();
+void require_shared(const void* address, unsigned bytes);
+// Where the block of this rank keeps what the running block has at `shared`, until the next barrier.
+void* in_block(const void* shared, unsigned bytes, int rank);
+
+void copy_later(void* shared, const void* sixteen_bytes);
+void commit_copies();
+void finish_copies(unsigned pending_groups);
+
+struct Kernel {
+  void (*run)(const void* argument);
+  unsigned long argument_bytes;
+  // A kernel's only zero-initialised statics are its `__shared__` variables, so they are the whole of its .bss.
+  unsigned char *shared_begin, *shared_end;
+};
+
+}  // namespace emulation
+#pragma GCC visibility pop
