@@ -59,8 +59,8 @@ for name in ("lt", "le", "gt", "ge"):
     lowers(getattr(aten, name))(partial(_compare, getattr(operator, name)))
 for name in ("and", "or", "xor", "not"):
     lowers(getattr(aten, f"logical_{name}"))(partial(_logical, f"bitwise_{name}"))
-lowers(aten.__lshift__, aten.__ilshift__)(partial(_same_type_function, "bitwise_left_shift"))
-lowers(aten.__rshift__, aten.__irshift__)(partial(_same_type_function, "bitwise_right_shift"))
+lowers(aten.__lshift__)(partial(_same_type_function, "bitwise_left_shift"))
+lowers(aten.__rshift__)(partial(_same_type_function, "bitwise_right_shift"))
 
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, aten.alias_copy, aten.detach_copy)
