@@ -15,7 +15,16 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import DTYPES, FLOAT8S
 from fusewright.ir.sizes import Expr, symbols_of
 from fusewright.lower import schema
-from fusewright.lower.registry import RULES, WRITING_RULES, Context, HostScalar, RuntimeNumber, Target, aten
+from fusewright.lower.registry import (
+    FIRST_RESULT_RULES,
+    RULES,
+    WRITING_RULES,
+    Context,
+    HostScalar,
+    RuntimeNumber,
+    Target,
+    aten,
+)
 from fusewright.lower.storages import Storages
 from fusewright.lower.trace import Call, Formula, TensorRef, Trace
 
@@ -24,7 +33,7 @@ SCALAR = Layout((), ())
 
 
 def lower(trace: Trace, targets: Callable[[torch.device], Target | None]) -> Graph:
-    """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for the trace."""
+    """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for it."""
     return _Lowering(trace, targets).run()
 
 
@@ -50,6 +59,8 @@ class _Lowering:
         self.symbols = set(symbols_of(size for item in trace.inputs for size in _sizes(item)))
         self.floats: dict[Formula, Value] = {}
         self.moved: dict[tuple[View, torch.device], Value] = {}
+        self.used = {ref.storage for ref in _refs((trace.outputs, [(call.args, call.kwargs) for call in trace.calls]))}
+        self.overwritten: set[Node | None] = set()
 
     def run(self) -> Graph:
         graph = self.graph
@@ -70,7 +81,10 @@ class _Lowering:
         return graph
 
     def emit(self, root: Node) -> Node:
-        return self.graph.append(root, self.source)
+        known = len(self.graph.nodes)
+        self.graph.append(root, self.source)
+        self.overwritten.update(node.base for node in self.graph.nodes[known:])
+        return root
 
     def leaf(self, op: str, attr: Any, ref: TensorRef, args: tuple[View, ...] = ()) -> Node:
         node = self.emit(Node(op, args, attr, ref.dtype, ref.layout, ref.device))
@@ -121,6 +135,10 @@ class _Lowering:
         rule = RULES.get(op) or RULES.get(op.overloadpacket)
         if rule is None or _refs(schema.written_arguments(op, call.args, call.kwargs)) or not _refs(call.results):
             raise Unsupported("no lowering rule")
+        if rule in FIRST_RESULT_RULES:
+            if any(ref.storage in self.used for ref in _refs(call.results[1:])):
+                raise Unsupported("more than its first result is used")
+            call = call._replace(results=call.results[:1])
         results = _refs(call.results)
         device = results[0].device
         target = self.check_operands(call, device)
@@ -136,7 +154,7 @@ class _Lowering:
         kwargs = {key: value for key, value in call.kwargs.items() if key not in schema.out_parameters(call.op)}
         args, kwargs = map_leaves(lambda leaf: self.value(leaf, device), (call.args, kwargs))
         if _wants_context(rule):
-            kwargs["context"] = Context(call.results, target)
+            kwargs["context"] = Context(call.results, target, self.overwritten)
         if rule in WRITING_RULES:
             in_place = results[0] == call.args[0]
             home = self.storages.in_memory(results[0]) if in_place else args[0].copy(_dense(results[0].layout))

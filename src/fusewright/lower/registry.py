@@ -1,11 +1,12 @@
 """The table of lowering rules, and what a rule may know besides the op's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from fusewright.ir.build import Value
+from fusewright.ir.graph import Node
 from fusewright.lower.trace import TensorRef
 
 aten: Any = torch.ops.aten
@@ -14,6 +15,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 # Keyed by overload, or by packet for a rule that serves all overloads.
 RULES: dict[Any, Callable[..., Any]] = {}
 WRITING_RULES: set[Callable[..., Any]] = set()
+FIRST_RESULT_RULES: set[Callable[..., Any]] = set()
 
 
 class Target(Protocol):
@@ -31,6 +33,7 @@ class Context(NamedTuple):
 
     results: tuple[TensorRef, ...]  # as eager made them
     target: Target
+    overwritten: Container[Node | None]  # versions that are gone by now, which a rule that looks back must not read
 
 
 def lowers(*ops: Any) -> Callable[[Rule], Rule]:
@@ -56,6 +59,16 @@ def writes(*ops: Any) -> Callable[[Rule], Rule]:
 
     def register(rule: Rule) -> Rule:
         WRITING_RULES.add(rule)
+        return lowers(*ops)(rule)
+
+    return register
+
+
+def lowers_first_result(*ops: Any) -> Callable[[Rule], Rule]:
+    """Register a rule that gives only the op's first result. It is applied only where nothing uses the others."""
+
+    def register(rule: Rule) -> Rule:
+        FIRST_RESULT_RULES.add(rule)
         return lowers(*ops)(rule)
 
     return register

@@ -3,6 +3,7 @@
 from fusewright.lower.rules import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     creation,
     elementwise,
     gradients,

@@ -1,0 +1,81 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.lower.checks import assert_lowered_like_eager, fallbacks
+from tests.support import lowered
+
+aten = torch.ops.aten
+
+
+def operands(queries=1, heads=6, key_heads=2, keys=11, batch=2):
+    q = torch.randn(batch, queries, heads, 16).transpose(1, 2)
+    return q, torch.randn(batch, key_heads, keys, 16), torch.randn(batch, key_heads, keys, 16)
+
+
+def repeat(x, times=3):
+    return x[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
+
+
+def attention_node(fn, *args):
+    (node,) = [node for node in lowered(fn, *args).nodes if node.op == "attention"]
+    return node
+
+
+REPEATS = {
+    "reshape": lambda q, k, v, m: F.scaled_dot_product_attention(q, repeat(k), repeat(v), m),
+    "interleave": lambda q, k, v, m: F.scaled_dot_product_attention(
+        q, k.repeat_interleave(3, 1), v.repeat_interleave(3, 1), m
+    ),
+    "sliced": lambda q, k, v, m: F.scaled_dot_product_attention(
+        q, repeat(k)[:, :, 2:9], repeat(v)[:, :, 2:9], m[..., 2:9]
+    ),
+    "enable_gqa": lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m, enable_gqa=True),
+}
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("name", REPEATS)
+def test_repeated_heads_and_the_mask_are_read_in_place(name, queries):
+    mask = torch.rand(2, 1, queries, 11) < 0.6
+    mask[0, 0, 0] = False
+    args = (*operands(queries), mask)
+    assert_lowered_like_eager(REPEATS[name], *args)
+    node = attention_node(REPEATS[name], *args)
+    assert [arg.node.op for arg in node.args] == ["input"] * 4
+    assert node.layout.sizes == (2, 2, 3, queries, 16)
+
+
+def test_tiled_heads_are_not_taken_for_repeated_ones():
+    def tiled(q, k, v):
+        return F.scaled_dot_product_attention(q, k.repeat(1, 3, 1, 1), repeat(v))
+
+    assert_lowered_like_eager(tiled, *operands())
+
+
+def test_a_source_that_is_overwritten_is_not_read():
+    def overwrites(q, k, v, mask):
+        keys, values, bias = repeat(k), repeat(v), torch.where(mask, 0.0, -torch.inf)
+        k[:, :, 3] = 1
+        mask[..., 2] = False
+        return F.scaled_dot_product_attention(q, keys, values, bias)
+
+    assert_lowered_like_eager(overwrites, *operands(), torch.ones(2, 1, 1, 11, dtype=torch.bool))
+
+
+def test_padding_of_a_mask_is_not_read():
+    def padded(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, F.pad(bias, (0, 5))[..., :11], scale=0.3)
+
+    args = (*operands(2, heads=2), torch.randn(2, 1, 2, 11))
+    assert_lowered_like_eager(padded, *args)
+    assert attention_node(padded, *args).args[3].node.op == "input"
+
+
+def test_causal():
+    assert_lowered_like_eager(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *operands(4, heads=2))
+
+
+def test_a_used_logsumexp_keeps_the_library_call():
+    (call,) = fallbacks(aten._scaled_dot_product_flash_attention_for_cpu, *operands(heads=2))
+    assert call.reason == "more than its first result is used"
