@@ -62,10 +62,13 @@ inline double rsqrt(double x) { return 1.0 / sqrt(x); }
 extern "C" {
 __attribute__((used)) void __ubsan_handle_type_mismatch_v1(void* site, void* address) {
   struct Site { const char* file; unsigned line; };
-  emulation::fail("misaligned access at %p (%s:%u)", address, static_cast<Site*>(site)->file, static_cast<Site*>(site)->line);
+  const Site& where = *static_cast<Site*>(site);
+  emulation::fail("misaligned access at %p (%s:%u)", address, where.file, where.line);
 }
 
-__attribute__((used)) void __ubsan_handle_divrem_overflow(void*, void*, void*) { emulation::fail("integer division by zero"); }
+__attribute__((used)) void __ubsan_handle_divrem_overflow(void*, void*, void*) {
+  emulation::fail("integer division by zero");
+}
 
 extern unsigned char __bss_start[], _end[];
 }
@@ -80,6 +83,7 @@ template <class Args> void call(void (*function)(Args), const void* argument) {
 
 }  // namespace emulation
 
-#define EMULATED_KERNEL(name)                                                             \
-  extern "C" __attribute__((externally_visible)) const emulation::Kernel emulated = {     \
-      [](const void* argument) { emulation::call(name, argument); }, emulation::argument_bytes(name), __bss_start, _end};
+#define EMULATED_KERNEL(name)                                                                         \
+  extern "C" __attribute__((externally_visible)) const emulation::Kernel emulated = {                 \
+      [](const void* argument) { emulation::call(name, argument); }, emulation::argument_bytes(name), \
+      __bss_start, _end};

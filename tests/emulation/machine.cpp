@@ -125,7 +125,7 @@ void thread_main() {
 
 char* take_stack() {
   if (free_stacks.empty()) {
-    void* stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (stack == MAP_FAILED) return nullptr;
     stacks.push_back(static_cast<char*>(stack));
     return stacks.back();

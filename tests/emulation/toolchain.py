@@ -24,12 +24,21 @@ ALL_TARGETS = ((8, 0), (9, 0), (10, 0))
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fno-rtti")
 _KERNEL_FLAGS = (
     *("-Og", "-w", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
-    # These leave `__shared__` variables as the only statics, and local, so that they get red zones.
-    *("-nostdlib", "-nostdinc", "-fwhole-program", "-fno-weak", "-fno-threadsafe-statics"),
+    # These leave `__shared__` variables as the only zero-initialised statics.
+    *("-nostdlib", "-nostdinc", "-fwhole-program", "-fno-threadsafe-statics"),
     "-fsanitize=alignment,integer-divide-by-zero",
     # The sanitizer does not know the fibres' stacks.
     *(("-fsanitize=address", "--param=asan-stack=0", "-g1") if SANITIZED else ()),
 )
+# Outside an unnamed namespace, the `__shared__` variables of templates would get no red zones.
+_WRAPPER = """#include "builtins.h"
+namespace {{
+#include "twins.h"
+#line 1 "{name}.cu"
+{source}
+}}
+EMULATED_KERNEL({name})
+"""
 
 
 def _gxx(*arguments: str | Path, source: str = "") -> str:
@@ -85,7 +94,7 @@ class EmulatedToolchain:
     def compile(self, source: str, name: str) -> bytes:
         for compiler in self._compilers:
             compiler.compile(source, name)
-        text = f'#include "twins.h"\n#line 1 "{name}.cu"\n{source}\nEMULATED_KERNEL({name})\n'
+        text = _WRAPPER.format(name=name, source=source)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.so")
             _gxx(*self._flags, "-I", HERE, "-I", nvrtc.INCLUDE, "-xc++", "-", "-o", path, "-lm", source=text)

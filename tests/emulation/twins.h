@@ -120,6 +120,22 @@ template <class T> T load_from_block(const T* shared, int rank) {
   return x;
 }
 
+struct Mailbox {
+  u64 state;
+
+  void open() { state = 0; }
+
+  template <class T> void send(T* shared, int rank, T x) {
+    store_to_block(shared, rank, x);
+    store_to_block(&state, rank, load_from_block(&state, rank) + sizeof x);
+  }
+
+  void receive(u32 bytes) {
+    cluster_sync();
+    if (state != bytes) emulation::fail("a mailbox expects %u bytes and got %llu", bytes, state);
+  }
+};
+
 template <class T = u8> T* dynamic_shared() { return static_cast<T*>(emulation::dynamic_shared()); }
 
 // The card would make the load even if its result were never used.

@@ -7,9 +7,10 @@ before it returns.
 
 import ctypes
 import functools
+import operator
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fusewright import compat
@@ -62,6 +63,15 @@ def _attributes(cluster: int, dependent: bool) -> bytes:
     return _ATTRIBUTE_COUNT.pack(len(chosen)) + b"".join(chosen)
 
 
+def _picker(pointers: Sequence[tuple[int, int]]) -> Callable[[tuple[int, ...]], Iterable[int]]:
+    """A function from the launcher's addresses to one launch's pointers."""
+    if len(pointers) < 2:
+        return lambda addresses: [addresses[which] + offset for which, offset in pointers]
+    positions, offsets = zip(*pointers, strict=True)
+    pick = operator.itemgetter(*positions)
+    return (lambda addresses: map(operator.add, pick(addresses), offsets)) if any(offsets) else pick
+
+
 def launcher(
     context: Context, scratch: Scratch, launches: Sequence[BoundLaunch], dependent_launch: bool
 ) -> Callable[..., None]:
@@ -75,7 +85,8 @@ def launcher(
             dimensions = _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared)
             attributes = _attributes(cluster, dependent_launch and not first)
             values = struct.pack(f"={len(launch.values)}q", *launch.values)
-            steps.append((pack, dimensions, attributes, launch.pointers, values, launch.function.handle, launch))
+            pick = _picker(launch.pointers)
+            steps.append((pack, dimensions, attributes, pick, values, launch.function.handle, launch))
             first = False
 
     index, own_context, get_stream = context.index, int(context.handle), compat.current_raw_stream
@@ -92,9 +103,8 @@ def launcher(
         if foreign:
             check(context.api.cuCtxPushCurrent, context.handle)
         try:
-            for pack, dimensions, attributes, pointers, values, handle, launch in steps:
-                moved = [addresses[which] + offset for which, offset in pointers]
-                pack(memory, 0, dimensions, stream, attributes_at, attributes, *moved, values)
+            for pack, dimensions, attributes, pick, values, handle, launch in steps:
+                pack(memory, 0, dimensions, stream, attributes_at, attributes, *pick(addresses), values)
                 (status,) = start(config, handle, parameters, 0)
                 if status:
                     raise failure(f"Launching {launch.function.name} with geometry {launch.geometry}", status)
