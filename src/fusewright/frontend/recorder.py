@@ -44,8 +44,8 @@ class Recorder(compat.DispatchMode):
         # Input storages addressed by an absolute offset: the trace holds only for the present `storage_offset()`.
         self.absolute: set[int] = set()
         self._locate = locate
-        # A weak reference keeps the storage's identity from being reused. The value is (number, origin in bytes).
-        self._storages: dict[compat.StorageWeakRef, tuple[int, Any]] = {}
+        # By identity: the number, the origin in bytes, and a weak reference that keeps the identity from being reused.
+        self._storages: dict[int, tuple[int, Any, compat.StorageWeakRef]] = {}
 
     def add_input(self, tensor: torch.Tensor, static: bool = False) -> TensorRef:
         """Make a tensor on a storage not seen before the trace's next input."""
@@ -56,7 +56,7 @@ class Recorder(compat.DispatchMode):
         return ref
 
     def knows(self, tensor: torch.Tensor) -> bool:
-        return compat.StorageWeakRef(tensor.untyped_storage()) in self._storages
+        return compat.storage_identity(tensor) in self._storages
 
     def capture(self, tensor: torch.Tensor) -> None:
         """An op reads a tensor that is no input and that no op made. Here it becomes a constant."""
@@ -68,16 +68,16 @@ class Recorder(compat.DispatchMode):
 
     def describe(self, tensor: torch.Tensor, fresh: bool = False) -> TensorRef:
         self.require_plain(tensor)
-        key, width = compat.StorageWeakRef(tensor.untyped_storage()), tensor.element_size()
+        key, width = compat.storage_identity(tensor), tensor.element_size()
         start = tensor.storage_offset() * width
         if key not in self._storages:
             if fresh:
                 if not isinstance(start, int) or start % 16:
                     self.trace.misaligned.add(len(self._storages))
-                self._storages[key] = (len(self._storages), start)
+                self._storages[key] = (len(self._storages), start, compat.StorageWeakRef(tensor.untyped_storage()))
             else:
                 self.capture(tensor)
-        storage, origin = self._storages[key]
+        storage, origin, _ = self._storages[key]
         if isinstance(start - origin, int) and (start - origin) % width:
             raise Unsupported("it views one storage in two dtypes at offsets that do not line up")
         layout = Layout(tuple(tensor.shape), tensor.stride(), (start - origin) // width)
