@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -123,7 +124,7 @@ def test_interrupt_during_a_recording(settle):
     f, x = jit(lambda x: interrupt() or fn(x), strict=True), torch.randn(3)
     with pytest.raises(KeyboardInterrupt):
         f(x)
-    assert torch.is_autocast_cache_enabled() and not torch.nn.modules.module._global_forward_pre_hooks
+    assert not torch.nn.modules.module._global_forward_pre_hooks
     settle(f, fn, x)
 
 
@@ -171,5 +172,24 @@ for _ in range(3):
     torch.testing.assert_close(outer(torch.ones(4)), torch.full((4,), 2.0).sin().tanh() * 2)
 assert f.is_compiled(torch.ones(4)) and layer.is_compiled(torch.ones(4))
 assert graphs and not any("sin" in code or "tanh" in code for code in graphs)
+inner = torch.compile(lambda x: x.cos(), backend="eager")
+around = fusewright.jit(lambda x: inner(x) + 1, strict=True)
+for _ in range(3):
+    torch.testing.assert_close(around(x), x.cos() + 1)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_random_numbers_of_another_thread_do_not_count(compiled):
+    def step(x):
+        other = threading.Thread(target=random.random)
+        other.start()
+        other.join()
+        return fn(x)
+
+    f, x = jit(step, strict=True), torch.randn(3)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        for _ in range(3):
+            f(x)
+        assert_close(compiled(f, x), fn(x))

@@ -89,3 +89,16 @@ def test_custom_op_with_a_dynamic_size(settle):
     f = jit(fn, strict=True)
     settle(f, fn, torch.tensor([3.0, 0, 2]))
     settle(f, fn, torch.tensor([3.0, 0, 0]))
+
+
+def test_values_that_follow_from_sizes_need_no_probe(settle):
+    def fn(x):
+        return x * sum(int(n) for n in torch.arange(len(x)))
+
+    settle(jit(fn, strict=True), fn, torch.randn(40))
+
+
+def test_too_many_reads():
+    f, x = jit(lambda x: x * sum(float(n) for n in x)), torch.ones(40)
+    with pytest.warns(FusewrightWarning, match="reads 40 values"):
+        assert_close(f(x), x * 40)

@@ -98,6 +98,7 @@ REFUSED = {
     "dlpack": (lambda: lambda x: torch.from_dlpack(x) + 1, "memory"),
     "unwritten empty": (lambda: lambda x: torch.empty(3).isnan() | True, "no op wrote"),
     "caught error": (lambda: catching, "catches an error"),
+    "cond": (lambda: lambda x: torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "calls cond"),
     "sparse": (lambda: lambda x: x.to_sparse().to_dense(), "not a plain"),
 }
 

@@ -89,7 +89,7 @@ def test_nested_containers(compiled):
 
 def test_numpy_arguments_go_by_value(settle):
     def fn(x, array):
-        return x * float(array[0])
+        return x * float(array[0]) + torch.tensor(array).sum()
 
     f, x, array = jit(fn, strict=True), torch.randn(3), np.ones(2)
     settle(f, fn, x, array)

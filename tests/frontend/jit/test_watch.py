@@ -224,3 +224,24 @@ def test_updates_through_data_and_under_inference_mode(compiled):
     f, x = jit(fn, strict=True), torch.ones(3)
     f(x), f(x)
     assert_close(compiled(f, x), x * 27)
+
+
+def test_assignment_that_the_interpreter_has_specialised(settle):
+    def assign(config, shift):
+        config.shift = shift
+
+    model, x = Model(), torch.randn(3)
+    f = jit(model, strict=True)
+    for shift in (2, 3):
+        for _ in range(200):
+            assign(model.config, shift)
+        settle(f, model, x)
+        assign(model.config, 9)
+        assert_close(f(x), model(x))
+
+
+def test_lazy_module(settle):
+    model, x = nn.LazyLinear(3), torch.randn(2)
+    f = jit(model, strict=True)
+    f(x)
+    settle(f, model, x)

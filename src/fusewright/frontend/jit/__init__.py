@@ -1,10 +1,9 @@
 """`fusewright.jit`: record a real eager run, and replay it compiled while nothing that it depended on has changed.
 
-structure  Python objects as flat, comparable tokens       recording  one eager run, and what it depended on
-watch      the state that a function can reach             probes     values read into Python, checked ahead
-modes      PyTorch's global settings                       replay     the generated function of the hot path
-observer   the modes under which a recording runs          policy     which calls are worth recording
-cases      the recordings of one signature                 function   the cache of signatures; `module` wraps it
+What a call depends on    `structure` (arguments), `watch` (modules, closures, globals), `modes`, `streams`
+Recording it              `recording`, under `observer` and `sentry`; then `aliasing`, `probes`, `results`
+Running it again          `replay` writes the hot path; `function` and `module` are what the user holds
+When to do which          `dispatcher`, with `policy`, `cases`, `compare` and `refusal`
 """
 
 from collections.abc import Callable, Mapping

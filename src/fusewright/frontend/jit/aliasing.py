@@ -6,7 +6,8 @@ Otherwise the distance between them would be part of the recording, and each pai
 from itertools import pairwise
 from typing import Any
 
-from fusewright.frontend.jit.observer import Observer, tensor_refs
+from fusewright.frontend.jit.observer import Observer
+from fusewright.frontend.jit.traits import tensor_refs
 from fusewright.ir.graph import map_leaves
 from fusewright.lower.trace import Call, TensorRef
 

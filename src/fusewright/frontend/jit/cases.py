@@ -7,12 +7,12 @@ from typing import Any
 
 from fusewright import compat
 from fusewright.frontend.jit.compare import circumstances, disagreement, outline
-from fusewright.frontend.jit.observer import stand_in, tensor_refs
 from fusewright.frontend.jit.policy import Sighting
 from fusewright.frontend.jit.recording import Recording, Situation
 from fusewright.frontend.jit.refusal import Refusal, Remedy
 from fusewright.frontend.jit.replay import OverlapTest, Replay
 from fusewright.frontend.jit.structure import tensor_kind
+from fusewright.frontend.jit.traits import stand_in, tensor_refs
 from fusewright.options import Options
 from fusewright.runtime.compiled import Compiled
 
@@ -21,7 +21,7 @@ MAX_CASES = 8
 # Two recordings for each case, and some for calls that were refused for their values alone.
 MAX_RECORDINGS = 3 * MAX_CASES
 # With other threads about, a function is blamed for moving a shared random generator only after this many times.
-MAX_DOUBTS = 4
+MAX_DOUBTS = 3
 
 
 class Case:
@@ -66,7 +66,8 @@ class Case:
 class Signature:
     def __init__(self) -> None:
         self.cases: list[Case] = []  # replaced, never changed in place: other threads read it without a lock
-        self.recordings = self._doubts = 0
+        self.recordings = 0
+        self.doubters: list[int] = []  # the threads of the recordings that had a doubt
         self.refusal: Refusal | None = None  # once set, nothing more is recorded
 
     def drop(self, case: Case) -> None:
@@ -76,12 +77,13 @@ class Signature:
         case, family = Case(recording), sighting.family
         if recording.written:
             test, tensors = OverlapTest(recording), case.tensors(situation)
-            if not test(*(tensors[name] for name in test.names)):
+            if not test([tensors[name] for name in test.names]):
                 return Refusal("it writes to memory that two separate storages share", Remedy.MEMORY)
-        self._doubts += recording.doubt is not None
-        if recording.doubt and (self._doubts >= MAX_DOUBTS or threading.active_count() == 1):
-            self.refusal = recording.doubt
-            return self.refusal
+        if recording.doubt:
+            self.doubters.append(threading.get_ident())
+            if self.doubters.count(threading.get_ident()) >= MAX_DOUBTS or threading.active_count() == 1:
+                self.refusal = recording.doubt
+                return self.refusal
         twin = next((each for each in self.cases if circumstances(each.recording) == circumstances(recording)), None)
         if twin is None:
             if len(self.cases) == MAX_CASES:

@@ -134,8 +134,8 @@ class Dispatcher:
     def _record(self, key: tuple[Any, ...], situation: Situation, sighting: Sighting) -> Any:
         if logger.isEnabledFor(logging.INFO):
             logger.info("jit records %s: %s", self._name(), self._cause(key))
-        known = len(situation.watched)
-        outcome = record(self.function, situation)
+        known, earlier = len(situation.watched), self._signatures.get(key)
+        outcome = record(self.function, situation, has_doubts=bool(earlier and earlier.doubters))
         with self._lock, compat.without_torch_function():
             if len(situation.watched) > known:
                 self._found = [each.watch for each in situation.watched if each.watch not in self._watches.values()]

@@ -9,7 +9,7 @@ from fusewright.frontend.jit.structure import TensorKind, Value
 # After this many new signatures of one family with none compiled, a first sighting is not recorded.
 PATIENCE = 8
 # Once there are more signatures than the cache holds, a repeat may be chance. It counts if it comes within
-# this many calls, or if the signature keeps coming back.
+# this many calls (at once, where repeats are rare), or if the signature keeps coming back.
 BURST = 3
 REGULAR = 16
 
@@ -56,7 +56,7 @@ class Policy:
             family.novelties += 1
             self._novelties += 1
         else:
-            is_burst = self._clock - sighting.last <= BURST
+            is_burst = self._clock - sighting.last <= (1 if self.repeats_rarely(sighting.family) else BURST)
             sighting.is_promising = is_burst or sighting.count >= REGULAR or not self._has_overflowed
         sighting.count += 1
         sighting.last = self._clock

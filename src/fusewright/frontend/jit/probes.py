@@ -5,19 +5,20 @@ data-dependent size that the read makes become inputs of the later probes and of
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from fusewright import compat
-from fusewright.frontend.jit.observer import Read, argument, outcome_of, tensor_refs
+from fusewright.frontend.jit.observer import Read, outcome_of
 from fusewright.frontend.jit.refusal import Refused, Remedy
+from fusewright.frontend.jit.traits import argument, tensor_refs
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.lower.schema import is_effectful, written_arguments
 from fusewright.lower.trace import Call, TensorRef, Trace
 
-# Each read costs a program and, on a GPU, a wait for the device.
-MAX_READS = 32
+# Each probe costs a program and, on a GPU, a wait for the device. Each read costs a pass over the trace.
+MAX_PROBES = 32
+MAX_READS = 256
 # Probes repeat work of the main trace. Beyond this many times its calls, eager is the better choice.
 MAX_PROBE_WORK = 3
 FREE_PROBE_CALLS = 256
@@ -41,18 +42,17 @@ class Probe:
 
 
 def plan_probes(reads: Sequence[Read], trace: Trace) -> list[Probe]:
-    """One probe for each read. The tensors that they make are added to the inputs of `trace`."""
-    if len(reads) > MAX_READS:
-        raise Refused(f"it reads {len(reads)} values of tensors into Python", Remedy.VALUE, reads[-1].call.source)
+    """One probe for each read that can vary. The tensors that they make are added to the inputs of `trace`."""
     probes, allowance = [], FREE_PROBE_CALLS + MAX_PROBE_WORK * len(trace.calls)
-    for read in reads:
-        probes.append(probe := Probe(read, trace))
-        trace.inputs += probe.made
-        allowance -= len(probe.trace.calls)
-        if allowance < 0:
-            raise Refused(
-                "checking the values that it reads takes longer than the call", Remedy.VALUE, read.call.source
-            )
+    for number, read in enumerate(reads):
+        probe = Probe(read, trace)
+        if probe.trace.inputs or probe.made:  # else the value follows from constants and sizes
+            probes.append(probe)
+            trace.inputs += probe.made
+            allowance -= len(probe.trace.calls)
+        if len(probes) > MAX_PROBES or number > MAX_READS or allowance < 0:
+            cause = f"it reads {len(reads)} values of tensors, and checking them would take longer than the call"
+            raise Refused(cause, Remedy.VALUE, read.call.source)
     return probes
 
 

@@ -1,9 +1,5 @@
 """One eager run of a function: its trace, where the inputs came from, and whether a replay would be faithful."""
 
-import itertools
-import operator
-import random
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,11 +13,14 @@ from fusewright import compat
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.aliasing import extent, separate_inputs
 from fusewright.frontend.jit.modes import Modes, current_modes, mode_difference
-from fusewright.frontend.jit.observer import Observer, Sentry, Source, tensor_refs
+from fusewright.frontend.jit.observer import Observer, Source
 from fusewright.frontend.jit.probes import Probe, plan_probes
 from fusewright.frontend.jit.refusal import Refusal, Refused, Remedy
 from fusewright.frontend.jit.results import ResultBuilder
+from fusewright.frontend.jit.sentry import Sentry
+from fusewright.frontend.jit.streams import Streams, torch_generators
 from fusewright.frontend.jit.structure import Walk, difference, path_to, tensor_kind, walk_arguments
+from fusewright.frontend.jit.traits import tensor_refs
 from fusewright.frontend.jit.watch import OwnHook, Snapshot, Watch, read_fixed
 from fusewright.lower.trace import TensorRef, Trace
 
@@ -115,6 +114,9 @@ class _ModuleFinder(OwnHook):
                 self._found.append(Watched(watch, *watch.refresh()))
 
 
+compat.hide_from_dynamo(_ModuleFinder.__call__)
+
+
 def _covers(watched: list[Watched], module: torch.nn.Module) -> bool:
     return any(id(module) in each.snapshot.positions for each in watched)
 
@@ -122,73 +124,48 @@ def _covers(watched: list[Watched], module: torch.nn.Module) -> bool:
 @contextmanager
 def _observing(observer: Observer, finder: _ModuleFinder) -> Iterator[None]:
     # A cast that autocast has cached would look like a tensor from outside, and go stale with its weight.
-    caches_casts = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
     try:
         _thread.recording = True
-        torch.set_autocast_cache_enabled(False)
         with torch.nn.modules.module.register_module_forward_pre_hook(finder), Sentry(observer), observer:
             yield
     finally:
-        torch.set_autocast_cache_enabled(caches_casts)
         _thread.recording = False
 
 
-def record(function: Callable[..., Any], situation: Situation) -> Outcome:
+def record(function: Callable[..., Any], situation: Situation, has_doubts: bool) -> Outcome:
     """Run the call. Modules that turn up only now are added to `situation.watched`."""
     opaque = [*situation.arguments.opaque, *(x.get() for each in situation.watched for x in each.snapshot.opaque)]
-    observer, finder = Observer(_generators(opaque)), _ModuleFinder(situation)
+    observer, finder = Observer(torch_generators(opaque)), _ModuleFinder(situation)
     fixed = [read_fixed(each.snapshot) for each in situation.watched]
-    seed, streams = torch.initial_seed(), _stream_positions(opaque)
-    with _observing(observer, finder):
+    streams = Streams(opaque, closely=has_doubts)
+    with streams, _observing(observer, finder):
         result = function(*situation.args, **situation.kwargs)
     situation.watched += finder.survivors()
 
     outcome = Outcome(result, depends_on_data=bool(observer.reads), trace=observer.trace)
     try:
         with compat.without_torch_function():
-            if not observer.refusal or observer.refusal.remedy is not Remedy.GRADIENTS:
-                _check_arguments(situation)
-            if observer.problem:
-                raise Refused(*observer.refusal or (observer.problem, Remedy.UNSUPPORTED))
+            if observer.refusal and observer.refusal.remedy is Remedy.GRADIENTS:
+                raise Refused(*observer.refusal)
+            _check_arguments(situation)
             outcome.may_pass = True
             _check_surroundings(situation, fixed)
             outcome.may_pass = False
+            if observer.problem:
+                raise Refused(*observer.refusal or (observer.problem, Remedy.UNSUPPORTED))
             recording = _Assembler(observer, situation).assemble(result)
         if current_modes() != situation.modes:
             raise Refused(f"it changes a setting of PyTorch ({mode_difference(situation.modes)})", Remedy.STATE)
-        if observer.reseeded or seed != torch.initial_seed():
+        recording.doubt = streams.moved
+        if observer.reseeded:
             recording.doubt = Refusal("it sets the state of a random generator", Remedy.STATE, observer.reseeded)
-        elif streams != _stream_positions(opaque):
-            recording.doubt = Refusal("it draws from an iterator or a random generator of Python's", Remedy.UNSTABLE)
         outcome.recording = recording
     except Refused as error:
         outcome.refusal = error.refusal
     except Unsupported as error:
         outcome.refusal = Refusal(str(error), Remedy.UNSUPPORTED)
     return outcome
-
-
-def _generators(opaque: list[Any]) -> list[torch.Generator]:
-    found = [torch.default_generator, *(value for value in opaque if isinstance(value, torch.Generator))]
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        found += torch.cuda.default_generators
-    return found
-
-
-def _stream_positions(opaque: list[Any]) -> list[Any]:
-    """State that C keeps. Two recordings may well agree on `random.random() < 0.1`."""
-    positions: list[Any] = [random.getstate()]
-    if numpy_random := sys.modules.get("numpy.random"):
-        _, key, *rest = numpy_random.get_state()
-        positions.append((key.tobytes(), rest))
-    for value in opaque:
-        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            positions.append(value.getstate())
-        elif isinstance(value, Iterator):
-            positions.append(repr(value) if isinstance(value, itertools.count) else operator.length_hint(value))
-        elif numpy_random and isinstance(value, numpy_random.Generator):
-            positions.append(repr(value.bit_generator.state))
-    return positions
 
 
 def _changed(what: str) -> Refused:

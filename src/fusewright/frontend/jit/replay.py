@@ -10,7 +10,6 @@ import torch
 
 from fusewright import compat
 from fusewright.frontend.jit.modes import backend_flags
-from fusewright.frontend.jit.observer import tensor_refs
 from fusewright.frontend.jit.recording import Recording, Situation
 from fusewright.frontend.jit.structure import (
     Category,
@@ -26,6 +25,7 @@ from fusewright.frontend.jit.structure import (
     split,
     value_token,
 )
+from fusewright.frontend.jit.traits import tensor_refs
 from fusewright.lower.trace import Trace
 
 MISS: Any = object()
@@ -54,7 +54,7 @@ class OverlapTest:
         self.spans = [(low, high, storage in recording.written) for storage, (low, high) in used.items()]
         self._passed: list[int] = []
 
-    def __call__(self, *tensors: torch.Tensor) -> bool:
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> bool:
         addresses = list(map(_data_ptr, tensors))
         if addresses == self._passed:
             return True
@@ -84,6 +84,7 @@ class Replay:
 
     def __init__(self, recording: Recording, situation: Situation) -> None:
         self._lines: list[str] = []
+        self._gathered: list[str] | None = None  # the names in the tuple `inputs`
         self._scope: dict[str, Any] = {"__builtins__": builtins, "MISS": MISS, "distance": distance}
         self._scope.update((f"r{number}", value) for number, value in enumerate(recording.result.constants))
         self._check_modes(recording, situation)
@@ -190,7 +191,7 @@ class Replay:
         if recording.hidden:
             refs = [source.tensor for source in recording.hidden]
             self._lines.append(f"h = [ref() for ref in {self._bind(refs)}]")
-            self._miss_if(f"not {self._bind(guard_for([ref() for ref in refs]))}(*h)")  # type: ignore[misc]
+            self._miss_if(f"not {self._bind(guard_for([ref() for ref in refs]))}(*h)")
 
     def _check_memory(self, recording: Recording) -> None:
         for condition in recording.conditions:
@@ -198,7 +199,9 @@ class Replay:
         test = OverlapTest(recording)
         inputs = list(zip(test.names, test.spans, strict=True))
         if len(recording.written) * (len(inputs) - 1) > MAX_INLINE_PAIRS:
-            return self._miss_if(f"not {self._bind(test)}({', '.join(test.names)})")
+            self._gathered = test.names
+            self._lines.append(f"inputs = ({', '.join(test.names)},)")
+            return self._miss_if(f"not {self._bind(test)}(inputs)")
         for index, (a, (a_low, a_high, a_written)) in enumerate(inputs):
             for b, (b_low, b_high, b_written) in inputs[:index]:
                 if a_written or b_written:
@@ -208,7 +211,8 @@ class Replay:
 
     def _run(self, recording: Recording) -> None:
         def call(number: int, trace: Trace) -> str:
-            return f"run{number}({', '.join(recording.names[ref.storage] for ref in tensor_refs(trace.inputs))})"
+            names = [recording.names[ref.storage] for ref in tensor_refs(trace.inputs)]
+            return f"run{number}({'*inputs' if names == self._gathered else ', '.join(names)})"
 
         for number, probe in enumerate(recording.probes):
             self._lines.append(f"e{number} = {self._bind(probe.check)}({call(number, probe.trace)})")

@@ -6,9 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from fusewright.frontend.jit.refusal import Refused, Remedy
-from fusewright.frontend.jit.structure import MAX_DEPTH, Category, Identity, category, split, value_token
-
-_HEAP_TYPE = 1 << 9
+from fusewright.frontend.jit.structure import (
+    MAX_DEPTH,
+    Category,
+    Identity,
+    category,
+    is_written_in_c,
+    split,
+    value_token,
+)
 
 
 class ResultBuilder:
@@ -68,7 +74,7 @@ class ResultBuilder:
             return f"{self._constant(kind)}({factory}, {contents})"
         if isinstance(value, tuple) and hasattr(kind, "n_sequence_fields"):
             return f"{self._constant(kind)}({contents})"
-        base = next(filter(_is_written_in_c, kind.__mro__))
+        base = next(filter(is_written_in_c, kind.__mro__))
         if base not in (object, tuple, list, dict, OrderedDict, types.SimpleNamespace):
             raise _cannot_build(kind)
         named = "{" + ", ".join(f"{name!r}: {part}" for name, part in attributes.items()) + "}"
@@ -89,10 +95,6 @@ def _rebuild(kind: Any, base: Any, items: Any, attributes: dict[str, Any]) -> An
         else:
             vars(made)[name] = value
     return made
-
-
-def _is_written_in_c(kind: type) -> bool:
-    return not kind.__flags__ & _HEAP_TYPE or isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
 
 
 def _is_global(function: types.FunctionType) -> bool:

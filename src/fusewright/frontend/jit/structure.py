@@ -22,6 +22,7 @@ from fusewright import compat
 from fusewright.frontend.jit.refusal import Refused, Remedy
 
 T = TypeVar("T")
+_HEAP_TYPE = 1 << 9
 # Deeper than any model, and well within Python's recursion limit.
 MAX_DEPTH = 100
 # An array is compared by its bytes on each call, so it has to be small.
@@ -107,7 +108,7 @@ _CLOSED_PACKAGES = (sys.stdlib_module_names | {"fusewright"}) - {"__main__", "ar
 
 
 def _for_each_type(function: Callable[[type], T]) -> Callable[[type], T]:
-    return lru_cache(maxsize=4096)(function)  # type: ignore[return-value]
+    return lru_cache(maxsize=4096)(function)
 
 
 @_for_each_type
@@ -127,6 +128,8 @@ def category(kind: type) -> Category:
         return Category.OPAQUE
     if package.startswith(("torch._", "torch.cuda", "torch.distributed")):
         return Category.OPAQUE
+    if any(map(is_written_in_c, kind.__mro__[:-1])):  # its attributes may not be all of its state
+        return Category.OPAQUE
     if _slots(kind):
         return Category.CONTAINER
     return Category.OBJECT if kind.__dictoffset__ and kind.__weakrefoffset__ else Category.OPAQUE
@@ -136,6 +139,10 @@ def category(kind: type) -> Category:
 def _slots(kind: type) -> tuple[str, ...]:
     declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return tuple(n for base in declaring for n, v in vars(base).items() if isinstance(v, types.MemberDescriptorType))
+
+
+def is_written_in_c(kind: type) -> bool:
+    return not kind.__flags__ & _HEAP_TYPE or isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
 
 
 def value_token(value: Any) -> Value:
@@ -172,19 +179,20 @@ def tensor_kind(tensor: torch.Tensor) -> TensorKind:
     return TensorKind(type(tensor), sizes, strides, tensor.dtype, tensor.device, flags, attributes)
 
 
-def guard_for(tensors: Sequence[torch.Tensor]) -> Any:
+def guard_for(tensors: Sequence[Any], kinds: Sequence[TensorKind] = ()) -> Any:
     """A fast test that its arguments have the kinds of these tensors."""
-    return compat.tensor_guard(tensors, [list(tensor_kind(tensor).strides) for tensor in tensors])
+    return compat.tensor_guard(tensors, [list(kind.strides) for kind in kinds or map(tensor_kind, tensors)])
 
 
 def split(value: Any) -> tuple[Node, list[Any]]:
     """The token and the children of a container or an object."""
     kind, keys, items = type(value), None, []
     if isinstance(value, _MAPPINGS):
-        if all(type(key) is str for key in value):
-            keys, items = tuple(value), list(value.values())
+        pairs = list(value.items())
+        if all(type(key) is str for key, _ in pairs):
+            keys, items = tuple(key for key, _ in pairs), [item for _, item in pairs]
         else:
-            items = [part for pair in value.items() for part in pair]
+            items = [part for pair in pairs for part in pair]
     elif isinstance(value, _SEQUENCES):
         items = list(value)
     else:

@@ -45,6 +45,7 @@ _INSTALLED = tuple(
         os.path.dirname(compat.__file__),
     )
 )
+_EMPTY = Node(dict, 0, (), ())
 
 
 class OwnHook:
@@ -78,6 +79,10 @@ def _is_large(value: Any) -> bool:
     return isinstance(value, list | tuple | dict | set | frozenset) and len(value) > MAX_ITEMS
 
 
+def _has_parts(value: Any) -> bool:
+    return category(type(value)) in (Category.CONTAINER, Category.BUFFER)
+
+
 def _outline(value: Any, seen: set[int]) -> Any:
     """A container by value, down to the objects that are watched in their own right."""
     group = category(type(value))
@@ -100,6 +105,7 @@ class _StateWalk(Walk):
     def __init__(self) -> None:
         super().__init__()
         self.dicts: list[dict[Any, Any]] = []
+        self.fetched_dicts: list[Callable[[], Any]] = []  # not held, because of what they hold
         self.lists: list[Any] = []
         self.bindings: list[Callable[[], Any]] = []
         self.outlined: list[Callable[[], Any]] = []
@@ -137,13 +143,13 @@ class _StateWalk(Walk):
             if is_module and name in compat.MODULE_REGISTRIES and isinstance(value, dict):
                 self.dicts.append(value)
                 if not value:
-                    self.emit(Node(dict, 0, (), ()), None)
+                    self.emit(_EMPTY, None)
                     continue
-                for entry in list(value.values()):
-                    if category(type(entry)) is Category.CONTAINER:  # a hook that is a method or a partial
-                        self.outlined.append(partial(held.get, name))
-            elif category(type(value)) in (Category.CONTAINER, Category.BUFFER) and not self._hold(value):
-                self.outlined.append(partial(held.get, name))
+                if any(map(_has_parts, list(value.values()))):  # a hook that is a method or a partial
+                    self.outlined.append(partial(held.get, name))
+            elif _has_parts(value) and not self._hold(value):
+                is_flat = type(value) is dict and not any(map(_has_parts, value.values()))
+                (self.fetched_dicts if is_flat else self.outlined).append(partial(held.get, name))
             self.visit(value, depth)
 
     def _hold(self, container: Any, depth: int = 0) -> bool:
@@ -162,12 +168,11 @@ class _StateWalk(Walk):
         followed: dict[str, Any] = {"__identity__": Identity(function)}
         for name, get in _variables(function):
             value = get()
-            group = category(type(value))
-            if group is Category.VALUE:
+            if category(type(value)) is Category.VALUE:
                 self.fixed[f"{name} (in {function.__name__})"] = get
             elif not isinstance(value, types.ModuleType | types.BuiltinFunctionType):
                 followed[name] = value
-                if group in (Category.CONTAINER, Category.BUFFER):
+                if _has_parts(value):
                     self.outlined.append(get)
                 elif not isinstance(value, types.FunctionType | type):
                     self.bindings.append(get)
@@ -247,8 +252,8 @@ class Snapshot:
         self.positions = walk.positions
         self.opaque = [Identity(value) for value in walk.opaque]
         self.fixed = walk.fixed
-        self._kinds = [tensor_kind(tensor) for tensor in walk.tensors]
-        self._guards: list[Any] = []
+        self._kinds = [walk.tokens[walk.positions[id(tensor)]] for tensor in walk.tensors]
+        self._guards = [guard_for(walk.tensors, self._kinds)]
         self._tests = _tests(walk)
         # The death of an object ends the snapshot: its id may be reused, and its dict must not outlive it.
         release = partial(_release, self._tests, self.fixed)
@@ -272,7 +277,7 @@ class Snapshot:
         # A guard also fails under another dispatch state, such as inference mode, so there is one for each.
         if any(t is None or tensor_kind(t) != kind for t, kind in zip(tensors, self._kinds, strict=True)):
             return None
-        self._guards = [guard_for(tensors), *self._guards[:3]]  # type: ignore[arg-type]
+        self._guards = [guard_for(tensors, self._kinds), *self._guards[:3]]
         return tensors
 
 
@@ -289,6 +294,9 @@ def _tests(walk: _StateWalk) -> list[Callable[[], bool]]:
     if dicts := [held for held in walk.dicts if held]:
         versions = list(map(version, dicts))
         tests.append(lambda: list(map(version, dicts)) == versions)
+    if fetched := walk.fetched_dicts:  # the test above has shown that their owners still have them
+        fetched_versions = list(map(version, map(call, fetched)))
+        tests.append(lambda: list(map(version, map(call, fetched))) == fetched_versions)
     if empty := [held for held in (*walk.dicts, *walk.lists) if not held]:
         tests.append(lambda: not any(empty))
     if lists := [held for held in walk.lists if held]:
