@@ -51,6 +51,7 @@ ELEMENTWISE = {
     **_each("floor ceil trunc round", 1, FLOATS),
     **_each("sqrt rsqrt", 1, FLOATS, 4),
     **_each("exp exp2", 1, FLOATS, 8),
+    **_each("sigmoid", 1, FLOATS, 11),  # needs no correctly rounded division
     # normal_cdf is (1 + erf(x / sqrt 2)) / 2, with that formula's absolute error. It is cheaper than erf.
     **_each("normal_cdf tanh erf erfc expm1 log log2 log10 log1p", 1, FLOATS, 16),
     **_each("sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma", 1, FLOATS, 32),

@@ -7,8 +7,6 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from fusewright.errors import FusewrightWarning
 
 MAX_BYTES = 1 << 30
@@ -16,7 +14,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    chosen = os.environ.get("FUSEWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("fusewright")
+    platform = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fusewright")
+    chosen = os.environ.get("FUSEWRIGHT_CACHE_DIR") or platform
     return Path(chosen).expanduser() / f"entries-{os.getuid()}"
 
 

@@ -7,10 +7,13 @@ launch-time integers.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from fusewright.devices.cuda.lanes import Lanes, fits_int32, is_wide, starts
 from fusewright.devices.render import C_TYPES, Arguments, Writer, expression, held_type, literal
 from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
+from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import Size, apply, maximum
 
 
@@ -148,9 +151,14 @@ class Body:
         self.out.line(f"const {held_type(op.dtype)} v{position} = {text};")
         names[position] = f"v{position}"
 
-    def store(self, stores: Sequence[int], known: Mapping[int, str]) -> None:
-        """Writes these stores, after all the loads that they need."""
-        ops = self.kernel.ops
+    def store(self, stores: Sequence[int], known: Mapping[int, str], diverted: Mapping[int, str] | None = None) -> None:
+        """Writes these stores, after all the loads that they need. `diverted` gives other places for whole vectors."""
+        ops = list(self.kernel.ops)
+        for position in stores:  # storing rounds anyway
+            value, *indices = ops[position].args
+            if ops[value].kind == "cast" and value not in known and ops[ops[value].args[0]].dtype == torch.float32:
+                value = ops[value].args[0] if compute_type(ops[value].dtype) == torch.float32 else value
+            ops[position] = ops[position]._replace(args=(value, *indices))
         operands = dict.fromkeys(arg for position in stores for arg in ops[position].args)
         kept = [arg for arg in operands if arg in self.varying or any(ops[s].args[0] == arg for s in stores)]
         for arg in kept:
@@ -161,7 +169,9 @@ class Body:
         lane_names = names | {arg: f"s{arg}[l]" for arg in kept}
         for position in stores:
             op = ops[position]
-            if self.is_wide(op):
+            if diverted and position in diverted:
+                self.out.line(f"fw::store({diverted[position]}, s{op.args[0]});")
+            elif self.is_wide(op):
                 self.out.line(f"fw::store({self.pointer(op, names, False)}, s{op.args[0]});")
             else:
                 function = "fw::store_one" if op.kind == "store" else "fw::atomic_add"

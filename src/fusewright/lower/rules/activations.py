@@ -35,13 +35,13 @@ def relu(x: Value) -> Value:
 @lowers(aten.sigmoid)
 def sigmoid(x: Value) -> Value:
     dtype = float_type(x)
-    return (1 / (1 + exp(-x.to(dtype).to_compute_type()))).to(dtype)
+    return elementwise("sigmoid", x.to(dtype))
 
 
 @lowers(aten.silu)
 def silu(x: Value) -> Value:
     wide = x.to_compute_type()
-    return wide / (1 + exp(-wide))
+    return wide * sigmoid(wide)
 
 
 @lowers(aten.gelu)
@@ -50,7 +50,7 @@ def gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "none":
         return wide * elementwise("normal_cdf", wide)
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which is cheaper and does not cancel.
-    return wide / (1 + exp(wide * elementwise("fma", wide * wide, -2 * GELU_SCALE * GELU_CUBIC, -2 * GELU_SCALE)))
+    return wide * sigmoid(wide * elementwise("fma", wide * wide, 2 * GELU_SCALE * GELU_CUBIC, 2 * GELU_SCALE))
 
 
 @lowers(aten.mish)

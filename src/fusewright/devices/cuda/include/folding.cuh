@@ -23,8 +23,12 @@ template <int Threads, int Size, int Blocks> struct RowTeam {
   template <class Index> static FW_INLINE Index group(u32 block) {
     return Index(block / Blocks) * (Threads / Size) + threadIdx.x / Size;
   }
-  static FW_INLINE void start() {
-    if constexpr (Blocks > 1) cluster_arrive_relaxed();
+  template <class Body> static FW_INLINE Mailbox* mailboxes() { return partial_results<Body, void, Mailbox, Body::rounds>(); }
+  template <class Body> static FW_INLINE void start() {
+    if constexpr (Blocks > 1) {
+      if (threadIdx.x < Body::rounds) mailboxes<Body>()[threadIdx.x].open();
+      cluster_arrive_relaxed();
+    }
   }
 
   template <int Width, class T, class Step> static FW_INLINE T across_lanes(T x, Step step) {
@@ -36,20 +40,22 @@ template <int Threads, int Size, int Blocks> struct RowTeam {
   template <int R, class Body> static FW_INLINE void combine(const Body& body, typename Body::Row& row) {
     constexpr int count = warps * Blocks, slots = Threads / 32 * Blocks;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    if constexpr (Blocks > 1 && R == 0) cluster_wait();  // every block has started
+    if constexpr (Blocks > 1 && R == 0) cluster_wait();  // every block's mailboxes are open
+    u32 bytes = 0;
     body.each_fold(Round<R>{}, row, [&](auto fold, auto& x, auto step) {
       x = across_lanes<(Size < 32 ? Size : 32)>(x, step);
       if constexpr (count > 1) {
         auto* results = partial_results<Body, decltype(fold), decltype(+x), slots>();
         if constexpr (Blocks > 1) {
-          if (lane < Blocks) store_to_block(results + cluster_rank() * warps + warp, lane, x);
+          if (lane < Blocks) mailboxes<Body>()[R].send(results + cluster_rank() * warps + warp, lane, x);
+          bytes += count * sizeof x;
         } else if (lane == 0) {
           results[warp] = x;
         }
       }
     });
     if constexpr (count > 1) {
-      if constexpr (Blocks > 1) cluster_sync();
+      if constexpr (Blocks > 1) mailboxes<Body>()[R].receive(bytes);
       else __syncthreads();
       body.each_fold(Round<R>{}, row, [&](auto fold, auto& x, auto step) {
         const auto* results = partial_results<Body, decltype(fold), decltype(+x), slots>() + warp / warps * count;
@@ -70,7 +76,7 @@ template <int Threads, int SideBySide> struct ColumnTeam {
   template <class Index> static FW_INLINE Index group(u32 block) {
     return Index(block) * SideBySide + threadIdx.x % SideBySide;
   }
-  static FW_INLINE void start() {}
+  template <class Body> static FW_INLINE void start() {}
 
   template <int R, class Body> static FW_INLINE void combine(const Body& body, typename Body::Row& row) {
     if constexpr (members > 1) {
@@ -151,7 +157,7 @@ template <class Team, int Vectors, bool Holds, class Body> FW_INLINE void foldin
   using Index = typename Body::Index;
   using Mine = Share<Team, Vectors, Holds, Body>;
   launch_dependents();
-  Team::start();
+  Team::template start<Body>();
 
   // A team past the end still meets the barriers. It repeats the first group, with no inner points and no stores.
   const Index group = Team::template group<Index>(block);

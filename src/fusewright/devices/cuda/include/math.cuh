@@ -74,6 +74,9 @@ FW_INLINE double round(double a) { return ::rint(a); }
 FW_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 FW_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 
+FW_INLINE float sigmoid(float x) { return fast_reciprocal(1.0f + ::expf(-x)); }
+FW_INLINE double sigmoid(double x) { return 1.0 / (1.0 + ::exp(-x)); }
+
 FW_INLINE double normal_cdf(double x) { return 0.5 * (1.0 + ::erf(x * 0.70710678118654752440)); }
 
 // The tail beyond |x| is 2^p(|x|). p is a minimax fit of the tail's absolute error, which is under 1.5e-7 with all

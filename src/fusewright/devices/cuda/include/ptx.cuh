@@ -85,6 +85,44 @@ template <class T = u8> FW_INLINE T* dynamic_shared() {
 
 FW_INLINE u32 shared_address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
 
+// Counts the bytes that the blocks of a cluster send to this one, for one exchange. A cluster barrier would do too,
+// but its fence waits for all of a thread's global accesses. Needs sm_90.
+struct Mailbox {
+  u64 state;
+
+  // By one thread, before the cluster barrier that precedes any send. That barrier may be relaxed.
+  FW_INLINE void open() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n fence.mbarrier_init.release.cluster;"
+                 ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Stores 4 or 8 bytes at `shared` in the block of this rank.
+  template <class T> FW_INLINE void send(T* shared, int rank, T x) {
+    u32 to, box;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(to) : "r"(shared_address(shared)), "r"(rank));
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(box) : "r"(shared_address(this)), "r"(rank));
+    if constexpr (sizeof(T) == 4) {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                   ::"r"(to), "r"(reinterpret_cast<u32&>(x)), "r"(box) : "memory");
+    } else {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                   ::"r"(to), "l"(reinterpret_cast<u64&>(x)), "r"(box) : "memory");
+    }
+  }
+
+  // By every thread of the cluster.
+  FW_INLINE void receive(u32 bytes) {
+    const u32 box = shared_address(this);
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(box), "r"(bytes) : "memory");
+    }
+    for (u32 done = 0; !done;) {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(done) : "r"(box) : "memory");
+    }
+  }
+};
+
 // For global memory that is read once and that no running kernel writes. The load is issued where it stands.
 template <class T, int N> FW_INLINE Pack<T, N> load_streaming(const Pack<T, N>* global) {
   using P = Pack<T, N>;

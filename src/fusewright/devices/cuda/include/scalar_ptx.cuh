@@ -50,6 +50,12 @@ FW_INLINE float fast_exp2(float x) {
   return x;
 }
 
+// Within 1 ulp. Subnormal results become zero.
+FW_INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 }  // namespace fw
 
 #endif
