@@ -10,8 +10,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from fusewright.devices.cuda import nvrtc
 from fusewright.errors import ToolchainError
 
@@ -58,7 +56,8 @@ def _emulator_digest() -> str:
 @functools.cache
 def machine() -> ctypes.CDLL:
     """machine.cpp, loaded where kernels find it. It takes seconds to build, so test processes share one copy."""
-    folder = platformdirs.user_cache_path("fusewright-tests", ensure_exists=True)
+    folder = Path("~/.cache/fusewright-tests").expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"machine-{_emulator_digest()}.so"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
