@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 
 import torch
 
@@ -60,6 +61,7 @@ class Function:
         self.bound: set[int] = set()  # the axes whose coordinates are
         self.headers = ["kernel.h"]
         self.preamble: list[str] = []  # declarations that precede the loops
+        self._edges: dict[int, str] = {}  # the arguments of the `inside` ops that cut the lanes' loop into pieces
         self._widest = 4
         self._tasks: Size = 1
         self._workspace: Size = 0
@@ -141,10 +143,25 @@ class Function:
                 self.hoist(roots)
                 begin, end = (f"begin{axis}", f"end{axis}") if axis in blocked else ("0", self.extent(axis))
                 if axis == self.lanes:
-                    stack.enter_context(self.block(f"FW_LANES(i{axis}, {begin}, {end},", [axis], ")"))
+                    stack.enter_context(self._lanes_loop(axis, f"i{axis}, {begin}, {end},"))
                 else:
                     stack.enter_context(self.block(f"for (i64 i{axis} = {begin}; i{axis} < {end}; i{axis}++)", [axis]))
             yield
+
+    @contextmanager
+    def _lanes_loop(self, axis: int, limits: str) -> Iterator[None]:
+        coordinates = ["piece" if other == axis else f"i{other}" for other in range(len(self.kernel.extents))]
+        for position in self.kernel.find("inside"):
+            place, bound = self.kernel.ops[position].attr
+            if place.strides[axis] == 1 and self.kernel.axes[position] <= {*self.bound, axis}:
+                self._edges[position] = f"{self.arguments.affine(place, coordinates)}, {self.arguments.value(bound)}"
+        head = f"FW_LANES({limits}"
+        if self._edges:
+            steady = reduce("fw::minimum({}, {})".format, (f"fw::steady({edge})" for edge in self._edges.values()))
+            head = f"FW_PIECES({limits} {steady},"
+        with self.block(head, [axis], ")"):
+            yield
+        self._edges = {}
 
     def hoist(self, roots: Sequence[int]) -> None:
         """Compute as much of what `roots` need as the coordinates in scope allow. Nothing is stored."""
@@ -191,6 +208,8 @@ class Function:
             return literal(op.attr, op.dtype)
         if op.kind == "size":
             return self.arguments.value(op.attr)
+        if position in self._edges:
+            return f"fw::inside_piece({self._edges[position]}, live)"
         if op.place and op.kind != "load":
             start = f"i64({self.affine(op.place)})"
             ramp = f"{start}, {self.stride(op.place, self.lanes)}" if vector else start

@@ -107,21 +107,20 @@ template <class V> FW_INLINE V bitwise_right_shift(V a, V b) {
 
 // The kernel reports a zero divisor where it counts. These only must not trap.
 template <class V> FW_INLINE V quotient(V a, V b) {
-  return each([](auto x, auto y) { return y == 0 || y == -1 ? -x : x / y; }, a, b);
+  if constexpr (is_vector<V>) {
+    FW_UNROLL for (int i = 0; i < W; i++) a[i] = quotient(a[i], b[i]);
+    return a;
+  } else {
+    return b == 0 || b == -1 ? -a : a / b;
+  }
 }
-template <class V> FW_INLINE V rest(V a, V b) {
-  return each([](auto x, auto y) { return y == 0 || y == -1 ? 0 : x % y; }, a, b);
-}
+template <class V> FW_INLINE V rest(V a, V b) { return a - quotient(a, b) * b; }
 
 // start, start + stride, ...
 template <class T> FW_INLINE vec<T> ramp(T start, i64 stride) { return start + convert<T>(iota()) * stride; }
 
-// The lanes of a ramp that lie in [0, bound), found without lanes of 64 bits.
+// The lanes of a ramp that lie in [0, bound).
 FW_INLINE mask inside(i64 start, i64 stride, i64 bound) {
-  if (stride == 1) {
-    auto clamped = [](i64 x) { return i32(x < 0 ? 0 : x > W ? W : x); };
-    return (mask)((iota() >= clamped(-start)) & (iota() < clamped(bound - start)));
-  }
   mask result{};
   for (int i = 0; i < W; i++) result[i] = -u32(0 <= start + i * stride && start + i * stride < bound);
   return result;

@@ -17,7 +17,32 @@
     }                                                \
   }
 
+// The same for a body with `inside` ops, none of which changes for `steady` points from `piece` on. A whole vector
+// then takes their values from the start of its piece, and only one that straddles an edge works them out by lane.
+#define FW_PIECES(i, begin, end, steady, ...)                            \
+  for (fw::i64 i = begin; i < end;) {                                    \
+    const fw::i64 piece = i, piece_end = i + fw::minimum(end - i, steady); \
+    for (; i + fw::W <= piece_end; i += fw::W) {                         \
+      [[maybe_unused]] constexpr fw::Full live;                          \
+      __VA_ARGS__                                                        \
+    }                                                                    \
+    if (i == piece) {                                                    \
+      const fw::Part live{int(fw::minimum(end - i, fw::i64(fw::W)))};    \
+      __VA_ARGS__                                                        \
+      i += fw::W;                                                        \
+    }                                                                    \
+  }
+
 namespace fw {
+
+// For how many points from `start` on a rising position stays on its side of 0 and of `bound`.
+FW_INLINE i64 steady(i64 start, i64 bound) { return start < 0 ? -start : start < bound ? bound - start : 1ll << 62; }
+
+FW_INLINE mask inside_piece(i64 start, i64 bound, Full) { return all(inside(start, bound)); }
+FW_INLINE mask inside_piece(i64 start, i64 bound, Part) {
+  auto clamped = [](i64 x) { return i32(x < 0 ? 0 : x > W ? W : x); };
+  return (mask)((iota() >= clamped(-start)) & (iota() < clamped(bound - start)));
+}
 
 // The points from task.begin to task.end of a box, in runs of at most `longest` along its last axis.
 template <int N> struct Runs {

@@ -50,38 +50,50 @@ template <class R, class Where> FW_OUTLINE void store_lanes(R* p, Where where, v
   for (; live; live &= live - 1) p[offset(where, __builtin_ctz(live))] = raw[__builtin_ctz(live)];
 }
 
-template <class T, class Live> FW_INLINE vec<Held<T>> load(const T* p, Live live) {
-  using R = Raw<T>;
-  typedef vec<R> Unaligned __attribute__((aligned(1)));
-  vec<R> raw;
-  if constexpr (same<Live, Full>) {
-    raw = *(const Unaligned*)p;
+template <class R> struct Unaligned { typedef vec<R> type __attribute__((aligned(1))); };
+
+template <class R, class Live> FW_INLINE vec<R> load_some(const R* p, Live live) {
+  [[maybe_unused]] vec<R> raw;
+  [[maybe_unused]] const auto* whole = (const char (*)[sizeof raw])p;
 #if FW_AVX512
-  } else if constexpr (sizeof raw >= 16) {
+  if constexpr (sizeof raw >= 16) {
     const u16 chosen = lane_bits(live);
-#define FW_MASKED(bits) asm("vmovdqu" #bits " %1, %0%{%2%}%{z%}" : "=v"(raw) : "m"(*(const Unaligned*)p), "Yk"(chosen))
+#define FW_MASKED(bits) asm("vmovdqu" #bits " %1, %0%{%2%}%{z%}" : "=v"(raw) : "m"(*whole), "Yk"(chosen))
     if constexpr (sizeof(R) == 1) FW_MASKED(8);
     if constexpr (sizeof(R) == 2) FW_MASKED(16);
     if constexpr (sizeof(R) == 4) FW_MASKED(32);
     if constexpr (sizeof(R) == 8) FW_MASKED(64);
-#undef FW_MASKED
-#elif FW_X86
-  } else if constexpr (sizeof(R) >= 4) {
-    auto chosen = convert<Signed<sizeof(R)>>((ints)lanes(live));
-    asm("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*(const Unaligned*)p), "x"(chosen));
-#endif
-  } else {
-    const u32 chosen = lane_bits(live);
-    if (chosen == lane_bits(Full{})) raw = *(const Unaligned*)p;
-    else raw = chosen ? load_lanes((const R*)p, 1, chosen) : vec<R>{};
+    return raw;
   }
+#elif FW_X86
+  if constexpr (sizeof(R) >= 4) {
+    asm("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*whole), "x"(convert<Signed<sizeof(R)>>((ints)lanes(live))));
+    return raw;
+  }
+#endif
+  return load_lanes(p, 1, lane_bits(live));
+}
+
+template <class T, class Live> FW_INLINE vec<Held<T>> load(const T* p, Live live) {
+  vec<Raw<T>> raw{};
+  if constexpr (same<Live, Full>) raw = *(const typename Unaligned<Raw<T>>::type*)p;
+  else if constexpr (same<Live, Part>) raw = load_some((const Raw<T>*)p, live);
+  else if (lane_bits(live) == lane_bits(Full{})) return load(p, Full{});
+  else if (any(live)) raw = load_some((const Raw<T>*)p, live);
   return decode<T>(raw);
 }
 
 template <class T, class Live> FW_INLINE void store(T* p, vec<Held<T>> x, Live live) {
-  typedef vec<Raw<T>> Unaligned __attribute__((aligned(1)));
-  if constexpr (same<Live, Full>) *(Unaligned*)p = encode<T>(x);
-  else store_lanes((Raw<T>*)p, 1, encode<T>(x), lane_bits(live));
+  const vec<Raw<T>> raw = encode<T>(x);
+  if constexpr (same<Live, Full>) {
+    *(typename Unaligned<Raw<T>>::type*)p = raw;
+  } else {
+    // A power of two at a time. Masked stores are slow on some processors.
+    FW_UNROLL for (int run = W; run > 0; run /= 2) {
+      const int done = live.count & -2 * run;
+      if (live.count & run) __builtin_memcpy(p + done, (const T*)&raw + done, run * sizeof(T));
+    }
+  }
 }
 
 template <class T, class Where, class Live> FW_INLINE vec<Held<T>> gather(const T* p, Where where, Live live) {

@@ -12,6 +12,9 @@ template <class T> constexpr bool is_narrow = same<T, f16> || same<T, bf16> || s
 template <class T> using Held = choose<is_narrow<T>, float, T>;
 template <class T> using Raw = choose<is_narrow<T> || same<T, bool>, choose<sizeof(T) == 2, u16, u8>, T>;
 
+// Clang's inline assembly takes no vector of 8 bytes.
+template <class V> using Register = choose<sizeof(V) == 8, double, V>;
+
 // The magnitude of a finite float with E bits of exponent and M of mantissa.
 template <int E, int M> FW_INLINE floats from_small(ints magnitude) {
   constexpr int bias = (1 << (E - 1)) - 1;
@@ -38,7 +41,7 @@ template <class T, class R> FW_INLINE vec<Held<T>> decode(R raw) {
   } else if constexpr (same<T, f16>) {
     floats y;
 #if FW_X86
-    asm("vcvtph2ps %1, %0" : "=v"(y) : "vm"(raw));
+    asm("vcvtph2ps %1, %0" : "=v"(y) : "v"(bits<Register<R>>(raw)));
 #elif FW_NEON
     asm("fcvtl %0.4s, %1.4h" : "=w"(y) : "w"(raw));
 #else
@@ -64,7 +67,9 @@ template <class T, class V> FW_INLINE vec<Raw<T>> encode(V x) {
   } else if constexpr (same<T, f16>) {
     vec<Raw<T>> raw;
 #if FW_X86
-    asm("vcvtps2ph $0, %1, %0" : "=v"(raw) : "v"(x));
+    Register<vec<Raw<T>>> packed;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x));
+    raw = bits<vec<Raw<T>>>(packed);
 #elif FW_NEON
     asm("fcvtn %0.4h, %1.4s" : "=w"(raw) : "w"(x));
 #else
