@@ -87,3 +87,10 @@ template <class Args> void call(void (*function)(Args), const void* argument) {
   extern "C" __attribute__((externally_visible)) const emulation::Kernel emulated = {                 \
       [](const void* argument) { emulation::call(name, argument); }, emulation::argument_bytes(name), \
       __bss_start, _end};
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= unsigned(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}

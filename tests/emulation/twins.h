@@ -6,7 +6,6 @@
 
 #define FW_SCALAR_PTX_CUH
 #define FW_PTX_CUH
-#define FW_MAILBOX_CUH
 #define FW_INLINE inline
 
 namespace fw {
@@ -134,27 +133,6 @@ struct Mailbox {
   void receive(u32 bytes) {
     cluster_sync();
     if (state != bytes) emulation::fail("a mailbox expects %u bytes and got %llu", bytes, state);
-  }
-};
-
-// On the card a block that expects other bytes than it is sent would hang, or go on too early.
-struct Mailbox {
-  u32 expected;
-
-  void open(u32 bytes) {
-    if (threadIdx.x == 0) expected = bytes;
-    cluster_arrive();
-  }
-  void await_opening() { cluster_wait(); }
-
-  template <int N> void send(Pack<float, N>* shared, int rank, const Pack<float, N>& x) {
-    store_to_block(shared, rank, x);
-    store_to_block(&expected, rank, u32(load_from_block(&expected, rank) - sizeof x));
-  }
-
-  void collect() {
-    cluster_sync();
-    if (expected) emulation::fail("a mailbox expects %d more bytes", int(expected));
   }
 };
 

@@ -96,7 +96,7 @@ struct Mailbox {
                  ::"r"(shared_address(this)) : "memory");
   }
 
-  // Stores 4 or 8 bytes at `shared` in the block of this rank.
+  // Stores 4, 8 or 16 bytes at `shared` in the block of this rank.
   template <class T> FW_INLINE void send(T* shared, int rank, T x) {
     u32 to, box;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(to) : "r"(shared_address(shared)), "r"(rank));
@@ -104,6 +104,9 @@ struct Mailbox {
     if constexpr (sizeof(T) == 4) {
       asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                    ::"r"(to), "r"(reinterpret_cast<u32&>(x)), "r"(box) : "memory");
+    } else if constexpr (sizeof(T) == 16) {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+                   ::"r"(to), "r"(x.words[0]), "r"(x.words[1]), "r"(x.words[2]), "r"(x.words[3]), "r"(box) : "memory");
     } else {
       asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
                    ::"r"(to), "l"(reinterpret_cast<u64&>(x)), "r"(box) : "memory");
