@@ -1,6 +1,8 @@
 """What a door holds: a trace made callable."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -14,9 +16,9 @@ from fusewright.ir.sizes import Expr, evaluate, symbols_of
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.runtime import kernel_cache
-from fusewright.runtime.assemble import assemble
 from fusewright.runtime.fallbacks import restrided
 from fusewright.runtime.program import CallStep, Memory, Program, Window
+from fusewright.runtime.program_cache import program_for
 from fusewright.runtime.replay import Extent, Replayer, is_launch_bound
 from fusewright.runtime.script import Script, is_plain, listed
 from fusewright.runtime.stage import Bound, StageRunner
@@ -27,7 +29,8 @@ class Compiled:
 
     def __init__(self, trace: Trace, options: Options, restrides: bool = False) -> None:
         """With `restrides`, an input whose strides are not the trace's is copied."""
-        self.program = program = assemble(trace, device_for, options)
+        with _collector_paused():
+            self.program = program = program_for(trace, device_for, options)
         self.written = program.written
         places = {memory.device for memory in program.memories}
         devices = {where: device_for(where) for where in places}
@@ -49,6 +52,18 @@ class Compiled:
         kernel_cache.load(source for runner, found in schedules for source in runner.sources(found))
         for bind in self._binders[: len(ready)]:
             bind(*values)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that last, and each full collection would walk the user's whole heap for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _pinned_memories(trace: Trace, program: Program) -> set[int]:
