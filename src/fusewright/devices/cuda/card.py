@@ -48,7 +48,7 @@ class Card:
     """A kernel is `extern "C" __global__ void name(const __grid_constant__ Args a)`.
 
     `Args` is the launch's pointers and then its values, eight bytes each. The launch's geometry is (blocks, threads,
-    blocks in a cluster, bytes of dynamic shared memory).
+    blocks in a cluster, bytes of dynamic shared memory), and then the numbers of any tensor maps, which end `Args`.
     """
 
     uses_arena = True

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from fusewright import compat
 from fusewright.devices.cuda.driver import Context, check, failure
+from fusewright.devices.cuda.tensor_maps import maps_in, with_maps
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import FusewrightError
 
@@ -78,10 +79,11 @@ def launcher(
     steps = []
     first = False
     for launch in launches:
-        blocks, threads, cluster, shared = launch.geometry
+        blocks, threads, cluster, shared, *maps = launch.geometry
         first = first or launch.first  # a skipped launch hands this on
         if blocks:
-            pack = _packer(len(launch.pointers), len(launch.values))
+            counts = len(launch.pointers), len(launch.values)
+            pack = with_maps(_packer, *counts, maps_in(maps)) if maps else _packer(*counts)
             dimensions = _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared)
             attributes = _attributes(cluster, dependent_launch and not first)
             values = struct.pack(f"={len(launch.values)}q", *launch.values)

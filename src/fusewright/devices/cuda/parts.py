@@ -1,10 +1,11 @@
 """One launch from one or more parts: independent kernels that each take a range of its blocks."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from fusewright.devices.cuda.body import Body
+from fusewright.devices.cuda.tensor_maps import MAP_BYTES, TensorMap
 from fusewright.devices.render import Writer, banner, kernel_name
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import SCRATCH, Launch
@@ -26,6 +27,7 @@ class Part(NamedTuple):
     shared_bytes: Size = 0  # dynamic
     blocks_per_multiprocessor: int = 1  # that registers must leave room for
     scratch: Size = 0  # bytes; a part that has some gets it as the pointer after its buffers, and a launch to itself
+    maps: tuple[TensorMap, ...] = ()  # of its buffers; the functor's third member points to them
 
 
 def part(scheduler: str, template: str, body: Body, blocks: Size, threads: int, **rest: Size) -> Part:
@@ -40,6 +42,7 @@ def launches(kernels: Sequence[Kernel], parts: Sequence[Part]) -> list[Launch]:
         for group in groups:
             first = parts[group[0]]
             count = sum(len(kernels[k].buffers) + len(parts[k].values) + 1 for k in (*group, which))
+            count += sum(len(parts[k].maps) for k in (*group, which)) * MAP_BYTES // 8
             alike = (first.threads, first.cluster, first.shared_bytes) == (new.threads, new.cluster, new.shared_bytes)
             if alike and first.scratch == new.scratch == 0 and count <= MAX_ARGUMENTS:
                 group.append(which)
@@ -57,6 +60,7 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) 
     first = parts[group[0]]
     pointers: list[tuple[int, int]] = []
     values: list[Size] = []
+    maps: list[TensorMap] = []
     if len(group) > 1:  # the arguments begin with the number of blocks in each part
         values += [parts[which].blocks for which in group]
     structs, entry = Writer(), Writer(depth=1)
@@ -66,26 +70,34 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) 
         twins = list(same)
         buffers, integers = len(kernels[twins[0]].buffers), len(parts[twins[0]].values)
         structs.line(f"struct Body{number} {{\n{members}}};\n")
+        mapped = len(parts[twins[0]].maps)
         if len(group) == 1:
-            entry.line(f"{template}(Body0{{a.p, a.n}}, block);")
+            entry.line(f"{template}(Body0{{a.p, a.n{', a.maps' * bool(mapped)}}}, block);")
         else:
             with entry.block(f"if (const int k = fw::find_part<{len(twins)}>(block, a.n + {done}); k < {len(twins)})"):
-                body = f"Body{number}{{a.p + {len(pointers)} + k * {buffers}, a.n + {len(values)} + k * {integers}}}"
-                entry.line(f"return {template}({body}, block);")
+                fields = f"a.p + {len(pointers)} + k * {buffers}, a.n + {len(values)} + k * {integers}"
+                fields += f", a.maps + {len(maps)} + k * {mapped}" * bool(mapped)
+                entry.line(f"return {template}(Body{number}{{{fields}}}, block);")
         done += len(twins)
+        for k, which in enumerate(twins):
+            maps += [own._replace(pointer=own.pointer + len(pointers) + k * buffers) for own in parts[which].maps]
         pointers += [(which, buffer) for which in twins for buffer in range(buffers)]
         values += [value for which in twins for value in parts[which].values]
     pointers += [SCRATCH] * (first.scratch != 0)
 
-    members = [kernels[which] for which in group]
-    name = kernel_name(first.scheduler, members)
+    fused = [kernels[which] for which in group]
+    name = kernel_name(first.scheduler, fused)
     bounds = f"{first.threads}, {min(parts[which].blocks_per_multiprocessor for which in group)}"
     source = (
-        banner(members)
+        banner(fused)
         + "".join(f'#include "{header}"\n' for header in dict.fromkeys(parts[which].header for which in group))
-        + f"\n{structs}struct Args {{\n  void* p[{len(pointers)}];\n  fw::i64 n[{len(values)}];\n}};\n\n"
-        + f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ Args a) {{\n{entry}}}\n'
+        + f"\n{structs}struct Args {{\n  void* p[{len(pointers)}];\n  fw::i64 n[{len(values)}];\n"
+        + f"  fw::TensorMap maps[{len(maps)}];\n" * bool(maps)
+        + "};\n\n"
+        + f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ Args a) '
+        + f"{{\n{entry}}}\n"
     )
     scheduler = "+".join(dict.fromkeys(parts[which].scheduler for which in group))
     geometry = (sum(parts[which].blocks for which in group), first.threads, first.cluster, first.shared_bytes)
-    return Launch(scheduler, name, source, tuple(pointers), tuple(values), geometry, first.scratch)
+    described = (*geometry, *chain.from_iterable(maps))
+    return Launch(scheduler, name, source, tuple(pointers), tuple(values), described, first.scratch)
