@@ -1,0 +1,79 @@
+"""The memory-bound product templates, on the GPU if there is one and else under emulation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import assert_matches_eager
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+CLOSE = {"rtol": 2e-2, "atol": 2e-2}
+
+
+def activations(device, *shape, dtype=BF16):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def weights(device, *shape, dtype=BF16, transposed=False):
+    """[..., N, K], scaled so that the product's elements are about 1."""
+    weight = (torch.randn(shape, device=device) / shape[-1] ** 0.5).to(dtype)
+    return weight.mT.contiguous().mT if transposed else weight
+
+
+def rms_norm(x, gain):
+    wide = x.float()
+    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("n", "k", "dtype"), [(72, 2304, BF16), (37, 131, F16), (20, 9000, F32)])
+def test_matrix_vector_after_a_layer_norm(gpu, n, k, dtype, transposed):
+    def fn(x, gain, weight, bias):
+        return F.gelu(F.linear(F.layer_norm(x, (k,), gain), weight, bias))
+
+    x, gain, bias = (activations(gpu, *shape, dtype=dtype) for shape in ((1, k), (k,), (n,)))
+    weight = weights(gpu, n, k, dtype=dtype, transposed=transposed)
+    assert_matches_eager(fn, x, gain, weight, bias, schedulers=["matvec"], **CLOSE)
+
+
+def test_matrix_on_the_left(gpu):
+    assert_matches_eager(torch.mv, weights(gpu, 50, 256), activations(gpu, 256), schedulers=["matvec"], **CLOSE)
+
+
+def test_gated_block_is_two_kernels(gpu):
+    def fn(x, gain, gate_up, down):
+        gate, up = F.linear(rms_norm(x, gain), gate_up).chunk(2, -1)
+        return x + F.linear(F.silu(gate) * up, down)
+
+    args = activations(gpu, 1, 128), activations(gpu, 128), weights(gpu, 2 * 96, 128), weights(gpu, 128, 96)
+    assert_matches_eager(fn, *args, schedulers=["matvec"] * 2, **CLOSE)
+
+
+def test_sibling_products_share_a_launch(gpu):
+    def fn(x, gain, wq, wk, wv, cache, position):
+        x = rms_norm(x, gain)
+        q, k, v = (F.linear(x, weight) for weight in (wq, wk, wv))
+        cache.index_copy_(1, position, v.view(2, 1, 16))
+        return q, k
+
+    matrices = [weights(gpu, n, 128) for n in (64, 32, 32)]
+    cache, position = activations(gpu, 2, 5, 16), torch.tensor([3], device=gpu)
+    args = activations(gpu, 1, 128), activations(gpu, 128), *matrices, cache, position
+    assert_matches_eager(fn, *args, schedulers=["matvec"], **CLOSE)
+
+
+def test_gathered_experts_are_not_copied(gpu):
+    def fn(x, experts, chosen):
+        return torch.bmm(experts[chosen], x[:, :, None])
+
+    args = activations(gpu, 2, 128), weights(gpu, 5, 24, 128), torch.tensor([4, 1], device=gpu)
+    assert_matches_eager(fn, *args, schedulers=["matvec"], **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_dequantised_weights(gpu, dtype):
+    def fn(x, weight, scale):
+        return F.linear(x, weight.view(dtype).to(x.dtype) * scale)
+
+    weight, scale = (torch.randn(40, 256, device=gpu) * 20).to(dtype).view(torch.int8), activations(gpu, 40, 1) / 320
+    assert_matches_eager(fn, activations(gpu, 1, 256), weight, scale, schedulers=["matvec"], **CLOSE)
