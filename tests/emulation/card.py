@@ -11,6 +11,7 @@ import torch
 from fusewright import compat
 from fusewright.devices.cuda.card import Allocator, largest_cluster
 from fusewright.devices.cuda.launcher import MAX_ARGUMENT_BYTES
+from fusewright.devices.cuda.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, maps_in
 from fusewright.devices.protocol import BoundLaunch
 from tests.emulation.toolchain import ALL_TARGETS, SANITIZED, EmulatedToolchain, machine
 
@@ -48,9 +49,12 @@ class EmulatedCard:
             for function, pointers, values, geometry, first in launches:
                 moved = [addresses[which] + offset for which, offset in pointers]
                 argument = struct.pack(f"={len(moved)}Q{len(values)}q", *moved, *values)
+                if maps := maps_in(geometry[4:]):
+                    argument += bytes(-len(argument) % MAP_ALIGNMENT)
+                    argument += b"".join(struct.pack("=Q9q48x", moved[spec.pointer], *spec[1:]) for spec in maps)
                 with _ONE_LAUNCH_AT_A_TIME:
                     seed = self._orders.getrandbits(64)
-                    error = machine().launch(ctypes.byref(function.entry), argument, *geometry, not first, seed)
+                    error = machine().launch(ctypes.byref(function.entry), argument, *geometry[:4], not first, seed)
                 if error:
                     raise RuntimeError(f"{function.name}: {error.decode()}")
 
@@ -67,10 +71,11 @@ class EmulatedCard:
 
     def _check(self, launch: BoundLaunch) -> None:
         """Refuse what the driver would refuse, and an argument that differs in size from the kernel's."""
-        blocks, threads, cluster, dynamic = launch.geometry
+        blocks, threads, cluster, dynamic, *maps = launch.geometry
         entry = launch.function.entry
         static = 0 if SANITIZED else entry.shared_end - entry.shared_begin  # red zones would count too
         given = 8 * (len(launch.pointers) + len(launch.values))
+        given += -given % MAP_ALIGNMENT + MAP_BYTES * len(maps_in(maps)) if maps else 0
         rules = {
             "a grid has 1 to 2^31 - 1 blocks": 0 < blocks < 2**31,
             "a block has 1 to 1024 threads": 0 < threads <= 1024,

@@ -27,6 +27,9 @@ struct Block;
 
 struct Copy { void* target; unsigned char data[16]; unsigned group; };
 
+struct Deferred { void (*run)(const void*); alignas(8) unsigned char state[MAX_DEFERRED_BYTES]; unsigned group; };
+struct Queue { std::vector<Deferred> work; unsigned groups = 0; };
+
 struct Thread {
   Fibre fibre;
   Block* block;
@@ -37,6 +40,7 @@ struct Thread {
   unsigned arrivals = 0, waits = 0;  // at the cluster's barrier
   unsigned groups = 0;
   std::vector<Copy> copies;
+  Queue queues[2];
 };
 
 // As on the card, a barrier does not wait for threads that have returned.
@@ -66,6 +70,7 @@ const void* argument;
 std::vector<Block> blocks;  // of the running cluster
 Barrier cluster_barrier;
 Thread* running;
+std::vector<Thread*> sleepers;
 Fibre scheduler;
 std::vector<char*> stacks, free_stacks;
 unsigned long long random_state;
@@ -287,6 +292,32 @@ void finish_copies(unsigned pending_groups) {
   running->copies.erase(running->copies.begin(), copy);
 }
 
+void sleep(const char* reason) {
+  sleepers.push_back(running);
+  suspend(reason);
+}
+
+void wake_sleepers() {
+  shuffle(sleepers);
+  for (Thread* thread : sleepers) thread->block->ready.push_back(thread);
+  sleepers.clear();
+}
+
+void defer(int queue, void (*run)(const void*), const void* state, unsigned bytes) {
+  Queue& own = running->queues[queue];
+  own.work.push_back({run, {}, own.groups});
+  memcpy(own.work.back().state, state, bytes);
+}
+
+void commit_deferred(int queue) { ++running->queues[queue].groups; }
+
+void finish_deferred(int queue, unsigned pending_groups) {
+  Queue& own = running->queues[queue];
+  auto item = own.work.begin();
+  for (; item != own.work.end() && item->group + pending_groups < own.groups; ++item) item->run(item->state);
+  own.work.erase(own.work.begin(), item);
+}
+
 // Returns what went wrong, or an empty string. One launch runs at a time.
 extern "C" const char* launch(const Kernel* launched, const void* launched_argument, unsigned grid, unsigned threads,
                               unsigned cluster, unsigned shared, bool must_wait, unsigned long long seed) {
@@ -296,6 +327,7 @@ extern "C" const char* launch(const Kernel* launched, const void* launched_argum
   waited_for_previous_kernel = false;
   *error = 0;
   free_stacks = stacks;
+  sleepers.clear();
   position = {{}, {}, {threads, 1, 1}, {grid, 1, 1}, 0};
   blocks.clear();
   blocks.resize(cluster);

@@ -191,3 +191,5 @@ template <class T> void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2])
 }
 
 }  // namespace fw
+
+#include "hopper.h"
