@@ -53,13 +53,16 @@ class Sketch:
         buffers = tuple(Buffer(t.dtype, slot in self.written, False) for slot, t in enumerate(self.tensors))
         return Kernel(self.outer, self.inner, buffers, tuple(self.ops))
 
+    def launch(self, scheduler=None):
+        sizes = Assumptions({})
+        return scheduler(self.kernel, sizes) if scheduler else CpuDevice().schedule([self.kernel], sizes)[0]
+
     def bind(self, scheduler=None, flags=()):
         """The launch, and a function that runs it."""
-        device, sizes = CpuDevice(), Assumptions({})
-        (launch,) = [scheduler(self.kernel, sizes)] if scheduler else device.schedule([self.kernel], sizes)
+        launch = self.launch(scheduler)
         pointers = tuple((buffer, 0) for _, buffer in launch.pointers)
         bound = BoundLaunch(build(launch.name, launch.source, flags), pointers, launch.values, launch.geometry, True)
-        launcher = device.launcher([bound], [build(*RUNNER)])
+        launcher = CpuDevice().launcher([bound], [build(*RUNNER)])
         return launch, lambda: launcher(*(tensor.data_ptr() for tensor in self.tensors))
 
     def run(self, scheduler=None, flags=()):

@@ -42,8 +42,8 @@ MAX_ROWS = 16
 MAX_ROWS_ACROSS = 8
 # Each thread copies the rows, which pays only if the matrix is much larger.
 MIN_COLUMNS_A_ROW = 4
-# Each query reads the keys again, so longer ones go to PyTorch's tiled kernel.
-MAX_QUERIES = 4
+# Each block of queries reads the keys again, so longer ones go to PyTorch's tiled kernel.
+MAX_QUERIES = 8
 
 
 class CpuDevice:

@@ -113,18 +113,20 @@ class Function:
         self.lanes = before
 
     @contextmanager
-    def tasks(self, axes: Sequence[int], blocks: Mapping[int, int] | None = None, longest: int = 1) -> Iterator[None]:
+    def tasks(
+        self, axes: Sequence[int], blocks: Mapping[int, int] | None = None, longest: int | None = 1
+    ) -> Iterator[None]:
         """The loop over this thread's share of `axes`.
 
         An axis in `blocks` is shared out in blocks of that size, and gets `begin<a>` and `end<a>` in place of a
-        coordinate. If it is the last, up to `longest` blocks come at once.
+        coordinate. If it is the last, up to `longest` blocks come at once, or with None any number.
         """
         blocks = blocks or {}
         counts = [ceil_div(self.kernel.extents[axis], blocks.get(axis, 1)) for axis in axes]
         # A kernel with an empty outer axis has nothing to do, whichever axes are shared out.
         self._tasks = product(counts) * product(minimum(extent, 1) for extent in self.kernel.outer)
         box = ", ".join(self.arguments.value(count) for count in counts) or "1"
-        head = f"for (fw::Runs<{len(axes) or 1}> run(task, {{{box}}}, {longest}); run.more(); run.next())"
+        head = f"for (fw::Runs<{len(axes) or 1}> run(task, {{{box}}}, {longest or 'task.end'}); run.more(); run.next())"
         with self.block(head, set(axes) - set(blocks)):
             for slot, axis in enumerate(axes):
                 if axis in blocks:
@@ -193,7 +195,8 @@ class Function:
 
     def address(self, op: Op, indices: Sequence[int]) -> tuple[str, str]:
         """The first lane's address, and the lanes' stride or their offsets from it."""
-        scalars, vectors = [f"p{op.attr.buffer}", self.affine(op.attr.place)], []
+        scalars = [f"p{op.attr.buffer}", self.affine(op.attr.place)]
+        vectors: list[str] = []
         for index, step in zip(indices, op.attr.steps, strict=True):
             term = self.names[index] if step == 1 else f"{self.names[index]} * {self.arguments.value(step)}"
             (vectors if self.is_vector(index) else scalars).append(term)

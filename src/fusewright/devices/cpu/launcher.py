@@ -40,9 +40,9 @@ if hasattr(os, "register_at_fork"):
 @cache
 def _openmp() -> tuple[int, ...]:
     """Entry points of the OpenMP runtime that PyTorch uses, or zeros. A second runtime would fight it for the cores."""
-    for path in (*Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"), None):
+    for path in (*map(str, Path(torch.__file__).parent.glob("lib/libtorch_cpu.*")), None):
         try:
-            library = ctypes.CDLL(path and str(path))
+            library = ctypes.CDLL(path)
             names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
             return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
         except (OSError, AttributeError):

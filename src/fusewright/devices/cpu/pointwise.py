@@ -11,7 +11,6 @@ GRAIN = 64
 MAX_SHORT_AXIS = 3
 # The short axis is then walked outside the lanes, over a block that stays in the first-level cache.
 SHORT_AXIS_BLOCK = 256
-UNLIMITED = 1 << 40
 
 
 def pointwise(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
@@ -26,7 +25,7 @@ def pointwise(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
     blocks = {} if lanes in serial else {lanes: GRAIN}
     f = Function("pointwise", kernel, lanes)
     with (
-        f.tasks(shared, blocks, SHORT_AXIS_BLOCK // GRAIN if short else UNLIMITED if blocks else 1),
+        f.tasks(shared, blocks, SHORT_AXIS_BLOCK // GRAIN if short else None if blocks else 1),
         f.loops([*(axis for axis in serial if axis != lanes), *short, lanes], kernel.stores, blocks),
     ):
         f.store(kernel.stores)

@@ -4,8 +4,7 @@ A thread first computes the rows, with any folds that they need, into its worksp
 `product.h` multiplies, and the epilogue runs over the tile's results.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,13 +36,17 @@ def row_block(rows: Size) -> int:
     return -(-rows // -(-rows // MAX_ROW_BLOCK)) if isinstance(rows, int) and rows else MAX_ROW_BLOCK
 
 
-@contextmanager
-def matrix_function(f: Function, name: str, position: int, column: int, k: int, lanes: int) -> Iterator[None]:
+def define_matrix(
+    f: Function, name: str, position: int, column: int, k: int, lanes: int, segments: Sequence[int] = ()
+) -> None:
     """Defines the function through which `product.h` reads a matrix."""
     head = f"auto {name} = [&](i64 i{column}, i64 segment, i64 i{k}, auto live) FW_LAMBDA"
     across = k if lanes == column else column
-    with f.along(lanes), f.block(head, [column, k], ";"):
-        yield
+    with f.along(lanes), f.block(head, [column, k, *segments], ";"):
+        rest = "segment"
+        for axis in reversed(segments):
+            f.out.line(f"const i64 i{axis} = {rest}{'' if axis == segments[0] else f' % {f.extent(axis)}'};")
+            rest += f" / {f.extent(axis)}"
         f.hoist([position])
         for op in (f.kernel.ops[p] for p in f.kernel.needed([position])):
             if op.kind == "load" and op.attr.place.strides[lanes] == 1 and op.attr.place.strides[across] != 0:
@@ -55,6 +58,8 @@ def small_product(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
     roles = _roles(kernel, sizes)
     if isinstance(roles, Refusal):
         return roles
+    if not set(serial_axes(kernel)) <= set(roles.rows):
+        return Refusal("indexed stores must keep their order, and one thread walks only the rows")
     matrices = [matrix for _, matrix in roles.factors.values()]
     for op in (kernel.ops[p] for p in kernel.needed(matrices) if not kernel.axes[p] <= set(roles.batch)):
         if op.kind in ("checked", "quotient", "rest"):
@@ -66,8 +71,8 @@ def _roles(kernel: Kernel, sizes: Assumptions) -> Roles | Refusal:
     matmuls, outer = kernel.find("matmul"), range(len(kernel.outer))
     if not matmuls or kernel.rounds[-1] != matmuls or any(kernel.ops[p].dtype != torch.float32 for p in matmuls):
         return Refusal("the last folds are not products in float32")
-    if serial_axes(kernel) or split_stores(kernel)[0]:
-        return Refusal("it stores at each point, or in order")
+    if split_stores(kernel)[0]:
+        return Refusal("it stores at each point")
     left, right = (kernel.axes[arg].intersection(outer) for arg in kernel.ops[matmuls[0]].args)
     counts = [product(kernel.outer[axis] for axis in own) for own in (left - right, right - left)]
     wide = right - left if left <= right or (not right <= left and sizes.at_most(*counts)) else left - right
@@ -148,8 +153,7 @@ class _Product:
         operand, matrix = self.roles.factors[matmul]
         with f.along(self.lanes):
             f.hoist([matrix])
-        with matrix_function(f, f"matrix{matmul}", matrix, column, self.k, self.lanes):
-            _unflatten(f, "segment", self.segments)
+        define_matrix(f, f"matrix{matmul}", matrix, column, self.k, self.lanes, self.segments)
         # The extra line keeps the rows out of each other's cache sets.
         pitch = padded(minimum(self.kernel.outer[column], TILE)) + MAX_LANES
         rows(f, f"results{matmul}", ceil_div(self.row_count, block) * block, pitch)
@@ -176,10 +180,3 @@ def rows(f: Function, name: str, count: Size, pitch: Size) -> None:
     """Sets aside an `fw::Rows` in the workspace."""
     data = f.array(f"{name}_data", torch.float32, count * pitch)
     f.preamble.append(f"fw::Rows {name}{{{data}, {f.arguments.value(count)}, {f.arguments.value(pitch)}}};")
-
-
-def _unflatten(f: Function, flat: str, axes: Sequence[int]) -> None:
-    for axis in reversed(axes):
-        f.out.line(f"const i64 i{axis} = {flat}{'' if axis == axes[0] else f' % {f.extent(axis)}'};")
-        flat += f" / {f.extent(axis)}"
-    f.bound.update(axes)

@@ -13,6 +13,11 @@ constexpr float MASKED = -infinity<float>();
 FW_INLINE floats as_bias(floats x) { return x; }
 FW_INLINE floats as_bias(mask keep) { return where(keep, floats{}, all(MASKED)); }
 
+// Hides the keys after the query's own position. The first lane is `key`.
+FW_INLINE floats causal(floats bias, i64 key, i64 query) {
+  return iota() <= i32(maximum(minimum(query - key, i64(W)), i64(-1))) ? bias : all(MASKED);
+}
+
 // Calls `visit(begin, end)` for each range of groups that holds a key which some query sees.
 template <class Visit> FW_INLINE void seen_ranges(Rows bias, i64 keys, Visit visit) {
   auto seen = [&](i64 group) {
@@ -59,7 +64,9 @@ FW_INLINE void attend(Rows out, Rows queries, Rows bias, Rows scores, i64 keys, 
   float factors[M];
   for (i64 m = 0; m < queries.count; m++) factors[m] = weigh(scores[m], bias[m], last, scale);
   clear(out);
-  seen_ranges(bias, last, [&](i64 begin, i64 end) FW_LAMBDA { scaled_rows<M>(out, scores, 0, width, 0, begin, end, value); });
+  seen_ranges(bias, last, [&](i64 begin, i64 end) FW_LAMBDA {
+    scaled_rows<M>(out, scores, 0, width, 0, begin, end, value);
+  });
   for (i64 m = 0; m < queries.count; m++)
     for (i64 i = 0; i < width; i += W) *(floats*)(out[m] + i) *= factors[m];
 }

@@ -154,7 +154,7 @@ FW_VECTORISED(log1p, FW_LIBM(log1p))
 FW_VECTORISED(sin, FW_LIBM(sin))
 FW_VECTORISED(cos, FW_LIBM(cos))
 
-template <class T> FW_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+template <class V> FW_INLINE V sigmoid(V x) { return 1 / (1 + exp(-x)); }
 
 FW_FROM_LIBM(erfc)
 FW_FROM_LIBM(log10)
