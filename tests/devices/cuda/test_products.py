@@ -1,9 +1,14 @@
 """The memory-bound product templates, on the GPU if there is one and else under emulation."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fusewright import devices
+from fusewright.devices.cuda.device import CudaDevice
+from tests.emulation import EmulatedCard
 from tests.support import assert_matches_eager
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -77,3 +82,60 @@ def test_dequantised_weights(gpu, dtype):
 
     weight, scale = (torch.randn(40, 256, device=gpu) * 20).to(dtype).view(torch.int8), activations(gpu, 40, 1) / 320
     assert_matches_eager(fn, activations(gpu, 1, 256), weight, scale, schedulers=["matvec"], **CLOSE)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("m", "n", "k", "dtype"), [(3, 72, 1160, BF16), (24, 200, 136, F16), (45, 67, 131, BF16)])
+def test_few_rows_with_an_epilogue(gpu, m, n, k, dtype, transposed):
+    def fn(x, weight, bias, residual):
+        hidden = F.linear(x, weight, bias)
+        return hidden, residual + F.gelu(hidden)
+
+    x, bias, residual = (activations(gpu, *shape, dtype=dtype) for shape in ((m, k), (n,), (m, n)))
+    weight = weights(gpu, n, k, dtype=dtype, transposed=transposed)
+    assert_matches_eager(fn, x, weight, bias, residual, schedulers=["skinny"], **CLOSE)
+
+
+def test_few_columns_in_a_batch(gpu):
+    assert_matches_eager(
+        torch.bmm, weights(gpu, 3, 80, 64), activations(gpu, 3, 64, 16), schedulers=["skinny"], **CLOSE
+    )
+
+
+def test_few_rows_leave_their_norm_to_its_own_kernel(gpu):
+    def fn(x, gain, gate, up):
+        x = rms_norm(x, gain)
+        return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+    args = activations(gpu, 16, 1024), activations(gpu, 1024), weights(gpu, 40, 1024), weights(gpu, 40, 1024)
+    assert_matches_eager(fn, *args, schedulers=["row", "skinny"], **CLOSE)
+
+
+def test_few_rows_of_siblings_scatter_in_one_launch(gpu):
+    def fn(x, wq, wv, cache, position):
+        q, v = F.linear(x, wq), F.linear(x, wv)
+        cache.index_copy_(2, position, v.view(4, 2, 1, 16))
+        return q
+
+    cache, position = activations(gpu, 4, 2, 5, 16), torch.tensor([3], device=gpu)
+    args = activations(gpu, 4, 128), weights(gpu, 64, 128), weights(gpu, 32, 128), cache, position
+    assert_matches_eager(fn, *args, schedulers=["skinny"], **CLOSE)
+
+
+def test_few_rows_with_dequantised_weights(gpu):
+    def fn(x, weight, scale):
+        return F.linear(x, weight.to(x.dtype) * scale)
+
+    weight, scale = (torch.randn(40, 256, device=gpu) * 20).to(torch.int8), activations(gpu, 40, 1) / 320
+    assert_matches_eager(fn, activations(gpu, 5, 256), weight, scale, schedulers=["skinny"], **CLOSE)
+
+
+def test_a_long_sum_is_split_over_two_launches():
+    def fn(a, b):
+        return (a @ b).relu()
+
+    on_card = torch.cuda.is_available()
+    where = "cuda" if on_card else "cpu"
+    a, b = activations(where, 20, 16456), weights(where, 24, 16456, transposed=True).T
+    with nullcontext() if on_card else devices.override(a.device, CudaDevice(EmulatedCard(multiprocessors=20))):
+        assert_matches_eager(fn, a, b, kernels=2, schedulers=["skinny"] * 2, **CLOSE)

@@ -28,6 +28,7 @@ class Part(NamedTuple):
     blocks_per_multiprocessor: int = 1  # that registers must leave room for
     scratch: Size = 0  # bytes; a part that has some gets it as the pointer after its buffers, and a launch to itself
     maps: tuple[TensorMap, ...] = ()  # of its buffers; the functor's third member points to them
+    then: "Part | None" = None  # a second launch, which reads the scratch
 
 
 def part(scheduler: str, template: str, body: Body, blocks: Size, threads: int, **rest: Size) -> Part:
@@ -49,7 +50,12 @@ def launches(kernels: Sequence[Kernel], parts: Sequence[Part]) -> list[Launch]:
                 break
         else:
             groups.append([which])
-    return [_launch(kernels, parts, group) for group in groups]
+    made = []
+    for group in groups:
+        made.append(_launch(kernels, parts, group))
+        if then := parts[group[0]].then:
+            made.append(_launch(kernels, [then] * len(parts), group))
+    return made
 
 
 def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) -> Launch:

@@ -2,22 +2,69 @@
 
 import torch
 
+from fusewright.devices.cuda import skinny
 from fusewright.devices.cuda.operands import Product, find_product
-from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node
-from fusewright.ir.sizes import hint, product
+from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.sizes import hint, product, symbols_of
 
-VECTOR_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Past this many rows, a product is no longer bound by reading its other operand.
+MAX_ROWS = 64
+# Without tensor cores, each row reads the matrix again.
+MAX_FLOAT32_ROWS = 1
+# Below this, launches cost more than operands that cannot be read in wide accesses.
+MAX_UNALIGNED_ELEMENTS = 1 << 19
+# Shorter sums, and narrower results, leave most of a block idle.
+MIN_DEPTH, MIN_COLUMNS = 32, 8
+PROLOGUE_SEARCH = 16
 
 
 def multiplies(a: Value, b: Value) -> bool:
-    m, n = sorted((hint(a.sizes[-2]), hint(b.sizes[-1])))
-    return m == 1 and n > 1 and a.dtype in VECTOR_DTYPES
+    if any(symbol.args[2] is None for symbol in symbols_of((*a.sizes, *b.sizes))):
+        return False  # a size depends on data
+    left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
+    rows, columns = sorted((_own_lines(left.layout, right.layout), _own_lines(right.layout, left.layout)))
+    if rows > (MAX_ROWS if a.dtype in skinny.DTYPES else MAX_FLOAT32_ROWS if a.dtype == torch.float32 else 0):
+        return False
+    if max(hint(a.layout.numel), hint(b.layout.numel)) <= MAX_UNALIGNED_ELEMENTS and columns > 1:
+        return True
+    return hint(a.sizes[-1]) >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)
+
+
+def _own_lines(own: Layout, other: Layout) -> int:
+    """How many lines of one operand meet the same line of the other."""
+    dims = zip(own.sizes[:-1], own.strides, other.sizes, other.strides, strict=False)
+    return hint(product(size for size, step, theirs, their_step in dims if step != 0 and 0 in (theirs - 1, their_step)))
+
+
+def _is_aligned(operand: Value) -> bool:
+    """Whether it is made of runs of whole 16-byte vectors."""
+    dims = [(hint(size), hint(step)) for size, step in zip(operand.sizes, operand.strides, strict=True) if size != 1]
+    runs = [size if step == 1 else step for size, step in dims]
+    unit = 16 // operand.dtype.itemsize
+    return any(step == 1 for _, step in dims[-2:]) and all(run % unit == 0 for run in runs)
 
 
 def takes_prologue(node: Node, side: int) -> bool:
-    return True
+    """Every block computes the smaller operand again, which pays only for a vector. The larger is computed once."""
+    own, other = node.args[side].layout, node.args[1 - side].layout
+    lines, other_lines = _own_lines(own, other), _own_lines(other, own)
+    if lines == 1:
+        return True
+    return lines > other_lines and other_lines <= MAX_ROWS and not _follows_fold(node.args[side].node)
+
+
+def _follows_fold(node: Node) -> bool:
+    pending = [node]
+    for found in pending:
+        if found.op in FOLDS or len(pending) > PROLOGUE_SEARCH:
+            return True
+        if found.op in ELEMENTWISE or found.op == "concat":
+            pending += [arg.node for arg in found.args if arg.node not in pending]
+    return False
 
 
 def family(kernel: Kernel) -> str | None:

@@ -1,0 +1,187 @@
+"""Products with few rows, or few rows and columns, whose time is that of reading their operands."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fusewright.devices.cuda.body import Body
+from fusewright.devices.cuda.card import Card
+from fusewright.devices.cuda.lanes import MAX_LANES, Lanes
+from fusewright.devices.cuda.operands import (
+    Product,
+    find_product,
+    is_constant,
+    main_loads,
+    stride,
+    write_epilogue,
+    write_fetcher,
+)
+from fusewright.devices.cuda.parts import Part, part
+from fusewright.devices.render import C_TYPES
+from fusewright.fusion.kernel import FOLDS, Kernel
+from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product
+
+DTYPES = (torch.bfloat16, torch.float16)
+PADDING = 8  # as in skinny.cuh
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int  # of all the products together
+    depth: int
+    stages: int
+    across: int  # warps
+    deep: int
+
+
+# The first with enough rows is used.
+TILINGS = (
+    Tiling(8, 32, 128, 4, 2, 2),
+    Tiling(16, 32, 128, 4, 2, 2),
+    Tiling(32, 32, 128, 4, 1, 4),
+    Tiling(64, 64, 64, 4, 2, 2),
+)
+# Where tiles are too few to fill the card, a cluster's blocks each take at least this much of K.
+MIN_SHARE = 512
+MAX_CLUSTER = 8
+# Blocks for each multiprocessor: enough, and what a split with a second launch aims at.
+FULL, GROUPED = 1, 1
+# A second launch pays if a cluster's blocks would each be left with this much of K.
+MIN_UNGROUPED_SHARE = 2048
+GROUPED_CLUSTER = 1
+FINISH_THREADS = 256
+PREFETCHED_BYTES = 16 << 20
+
+
+class Split(NamedTuple):
+    cluster: int = 1
+    groups: Size | None = None
+
+
+def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
+    found = find_product(kernel)
+    if isinstance(found, Refusal):
+        return found
+    if not found.rows:
+        return Refusal("it has one row")
+    if kernel.find(*FOLDS) != found.folds:
+        return Refusal("it has a reduction besides its products")
+    dtypes = {kernel.ops[at].dtype for at in found.lefts + found.rights}
+    if len(dtypes) > 1 or not dtypes <= set(DTYPES):
+        return Refusal("its operands are not 16-bit floats of one dtype")
+    lefts = found.lefts[:1] if len(set(found.lefts)) == 1 else found.lefts
+    rows, columns = (product(kernel.outer[axis] for axis in axes) for axes in (found.rows, found.columns))
+    depth, products = product(kernel.inner), len(found.folds)
+
+    tiling = next((tiling for tiling in TILINGS if sizes.at_most(rows, tiling.rows)), TILINGS[-1])
+    if products > 1 and tiling.columns > 16:  # halve the tile, so that a stage stays as large
+        across = min(tiling.across, tiling.columns // 32)
+        tiling = tiling._replace(columns=tiling.columns // 2, across=across, deep=tiling.deep * tiling.across // across)
+    counts = [kernel.outer[axis] for axis in found.batch]
+    counts += [ceil_div(columns, tiling.columns), ceil_div(rows, tiling.rows)]
+    tiles = product(counts)
+    split = _split(tiles, depth, sizes, card)
+    splits = split.cluster * (split.groups or 1)
+
+    body = Body(kernel, Lanes(0), sizes)
+    body.out.line(f"using Element = {C_TYPES[dtypes.pop()]};")
+    body.out.line(f"static constexpr int row_axis = {found.rows[0]}, column_axis = {found.columns[0]};")
+    body.out.line(f"static constexpr int products = {products};")
+    body.out.line(f"FW_INLINE float* scratch() const {{ return (float*)p[{len(kernel.buffers)}]; }}")
+    share = ceil_div(depth, splits * tiling.depth) * tiling.depth
+    for name, size in {"rows": rows, "columns": columns, "depth": depth, "share": share}.items():
+        body.getter(name, size)
+    body.getter("groups", split.groups or 1)
+    body.placer("place_tile", [*found.batch, found.columns[0], found.rows[0]], counts)
+    body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
+    stage = _write_side(body, "Left", lefts, found.rows, tiling.rows, tiling.depth)
+    stage += _write_side(body, "Right", found.rights, found.columns, tiling.columns, tiling.depth)
+    _write_prefetch(body, found, tiles * splits * tiling.columns)
+    write_epilogue(body, found, {})
+
+    collected = 4 * products * tiling.deep * tiling.rows * tiling.columns
+
+    def shared(stages: int) -> int:
+        return stages * stage + collected if split.cluster > 1 else max(stages * stage, collected)
+
+    stages = next((count for count in range(tiling.stages, 1, -1) if shared(count) < card.shared_memory), None)
+    if stages is None:
+        return Refusal("its operands do not fit in shared memory")
+    shape = ", ".join(map(str, (*tiling._replace(stages=stages), split.cluster, str(bool(split.groups)).lower())))
+    threads = 32 * tiling.across * tiling.deep
+    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=split.cluster)
+    if split.groups:
+        sums = tiles * tiling.rows * tiling.columns
+        first = first._replace(scratch=4 * products * split.groups * sums)
+        template = f"fw::skinny_finish<{tiling.rows}, {tiling.columns}, {FINISH_THREADS}>"
+        first = first._replace(
+            then=first._replace(template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1)
+        )
+    return first._replace(shared_bytes=shared(stages))
+
+
+def _split(tiles: Size, depth: Size, sizes: Assumptions, card: Card) -> Split:
+    """Among products with few tiles the cluster depends on K alone, so that siblings can share a launch."""
+    largest = min(card.largest_cluster, MAX_CLUSTER)
+    if sizes.at_most(FULL * card.multiprocessors, tiles):
+        return Split()
+    if sizes.at_most(2 * largest * tiles, card.multiprocessors) and sizes.at_most(largest * MIN_UNGROUPED_SHARE, depth):
+        cluster = min(GROUPED_CLUSTER, largest)
+        return Split(cluster, maximum(GROUPED * card.multiprocessors // maximum(tiles * cluster, 1), 1))
+    cluster = 1
+    while cluster < largest and sizes.at_most(2 * cluster * MIN_SHARE, depth):
+        cluster *= 2
+    return Split(cluster)
+
+
+def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int], lines: int, depth: int) -> int:
+    """The members that `fw::Panel` calls. Gives the panel's bytes."""
+    kernel, ops, out = body.kernel, body.kernel.ops, body.out
+    loads = main_loads(kernel, operands, axes[-1:])
+    transposed = bool(loads) and stride(kernel, loads[0], -1) != 1 and stride(kernel, loads[0], axes[-1]) == 1
+    axis, width = axes[-1] if transposed else len(kernel.extents) - 1, MAX_LANES
+    while not body.sizes.divides(width, kernel.extents[axis]):
+        width //= 2
+    body.use_lanes(Lanes(axis, width))
+    copied = [at for at in operands if width == MAX_LANES and _is_plain(body, at)]
+    computed = [at for at in operands if at not in copied]
+    held = write_fetcher(body, f"{name}Loads", computed)
+    constant = all(is_constant(kernel, at) for at in operands)
+    traits = f"{len(operands)}, {width}, {str(transposed).lower()}, {str(constant).lower()}"
+    out.line(f"\nusing {name} = fw::Side<{name}Loads, {traits}>;")
+    body.placer(f"place_{name.lower()}", axes)
+    out.line(f"FW_INLINE void place_line({name}, Point& at, Index line) const {{ place_{name.lower()}(at, line); }}")
+    with body.method(f"void put(Element* to, int apart, const {name}Loads& held, const Point& at, bool valid)"):
+        out.line(f"constexpr int V = {width};")
+        for number, at in enumerate(operands):
+            with out.block(""):
+                if at in copied:
+                    out.line("const Element* from = (const Element*)p[0];")
+                    with out.block("if (valid)"):
+                        out.line(f"from = {body.pointer(ops[at], body.prepare(ops[at].args, {})[0], False)};")
+                    out.line(f"fw::copy_async16(to + {number} * apart, from, valid);")
+                else:
+                    out.line("float values[V] = {};")
+                    with out.block("if (valid)"), body.compute([at], held) as values:
+                        out.line(f"values[l] = {values[at]};")
+                    out.line(f"fw::store(to + {number} * apart, values);")
+    return 2 * len(operands) * (depth * (lines + PADDING) if transposed else lines * (depth + PADDING))
+
+
+def _is_plain(body: Body, at: int) -> bool:
+    op = body.kernel.ops[at]
+    return op.kind == "load" and op.mask is None and body.is_wide(op)
+
+
+def _write_prefetch(body: Body, found: Product, lines: Size) -> None:
+    """Follows `_write_side` for the right side."""
+    kernel = body.kernel
+    along_depth = len(kernel.inner) == 1 and body.lanes == Lanes(len(kernel.outer), MAX_LANES)
+    whole = [at for at in found.rights if along_depth and _is_plain(body, at) and not kernel.ops[at].args]
+    length = PREFETCHED_BYTES // maximum(2 * len(whole) * lines, 1) // 128 * 128
+    body.getter("prefetched", minimum(length, kernel.inner[0]) if whole else 0)
+    with body.method("void prefetch(const Point& at, Index length)"):
+        for at in whole:
+            body.out.line(f"fw::prefetch_l2_bulk({body.pointer(kernel.ops[at], {}, False)}, 2 * length);")
