@@ -44,7 +44,7 @@ class Context:
         self.handle = check(self.api.cuDevicePrimaryCtxRetain, self.device)
 
     def attribute(self, name: str) -> int:
-        attribute = self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return check(self.api.cuDeviceGetAttribute, attribute, self.device)
 
     @contextmanager

@@ -63,8 +63,8 @@ class CurrentGraphs:
 
     def __call__(self) -> StreamGraphs | None:
         # The driver calls here need this device's context, which a new thread or another current device lacks.
-        stream = compat.current_raw_stream(self._index)
-        if compat.current_cuda_index() != self._index or any(self._context.api.cuStreamIsCapturing(stream)):
+        api, stream = self._context.api, compat.current_raw_stream(self._index)
+        if int(api.cuCtxGetCurrent()[1]) != int(self._context.handle) or any(api.cuStreamIsCapturing(stream)):
             return None
         if stream not in self._by_stream:
             self._by_stream.setdefault(stream, StreamGraphs(self._context, stream))
