@@ -22,7 +22,7 @@ REFERENCES = {
     "normal_cdf": lambda x: (1 + torch.erf(x * math.sqrt(0.5))) / 2,
 }
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 1e-40, 1e-7, 88.5, -100.0, 65520, 3e38, math.inf, -math.inf, math.nan]
-PORTABLE = ("-DFW_PORTABLE=64",)
+PORTABLE = ("-DFW_PORTABLE=16",)
 
 
 def samples(dtype, count=301):
@@ -67,7 +67,7 @@ def test_scalars(dtype):
     check_all(dtype, generic)
 
 
-def test_sixteen_lanes_without_an_instruction_set():
+def test_vectors_without_an_instruction_set():
     check_all(torch.float16, flags=PORTABLE)
 
 

@@ -40,6 +40,14 @@ def test_other_schedulers_multiply_too(scheduler, name):
     torch.testing.assert_close(result, x @ weight.T)
 
 
+@pytest.mark.parametrize("weight", [torch.randn(75, 37), torch.randn(37, 75).T])
+def test_sixteen_lanes(weight):
+    x = torch.randn(1, 37)
+    sketch, result = linear(x, weight)
+    assert sketch.run(flags=("-DFW_PORTABLE=64",)) == "product"
+    torch.testing.assert_close(result, x @ weight.T)
+
+
 def test_norm_prologue_grouped_dequantisation_and_gated_epilogue():
     x, scales = torch.randn(3, 1, 5, 24), torch.rand(50, 5, 1) / 100
     weights = torch.randint(-128, 128, (2, 50, 5, 24), dtype=torch.int8)

@@ -11,8 +11,10 @@ from fusewright.ir.sizes import product, provably_le
 BAND = 4096
 # A band that is read several times is narrower, so that it may stay in a cache itself.
 REREAD_BAND = 256
-# Sums move to double after this many rows, so their error does not grow with the column.
-SUM_BLOCK = 32
+# Rows read side by side and folded in registers. Memory is quicker with a few streams than with one.
+STRIP = 8
+# Sums move to double after this many strips, so their error does not grow with the column.
+SUM_STRIPS = 32
 # So short a row is not worth folding across the lanes, even if it is contiguous.
 MAX_SHORT_ROW = 7
 # With so few columns most lanes would idle.
@@ -89,14 +91,21 @@ class _Band:
             f.out.line(
                 f"fw::Columns<{fold_type(kernel.ops[fold])}, {self.width}> fold{fold}(end{lanes} - begin{lanes});"
             )
-        f.out.line(f"i64 rows{folds[0]} = 0;")
-        with f.loops(inner_axes(kernel), operands):
+        *slower, last = inner_axes(kernel)
+        f.out.line(f"i64 strips{folds[0]} = 0;")
+        with f.loops(slower, operands), f.blocks(last, STRIP):
             with f.loops([lanes], operands, [lanes]):
                 self.recall(operands)
-                f.hoist(operands)
                 for fold in folds:
-                    f.out.line(f"fold{fold}.add({self.column}, {term(f, fold)});")
-            with f.block(f"if (++rows{folds[0]} % {SUM_BLOCK} == 0)"):
+                    f.out.line(f"auto strip{fold} = fw::all({fold_type(kernel.ops[fold])}::identity);")
+                with f.loops([last], operands, [last]):
+                    f.hoist(operands)
+                    for fold in folds:
+                        combine = f"{fold_type(kernel.ops[fold])}::combine"
+                        f.out.line(f"strip{fold} = {combine}(strip{fold}, {term(f, fold)});")
+                for fold in folds:
+                    f.out.line(f"fold{fold}.add({self.column}, strip{fold});")
+            with f.block(f"if (++strips{folds[0]} % {SUM_STRIPS} == 0)"):
                 for fold in folds:
                     f.out.line(f"fold{fold}.flush();")
         for fold in folds:

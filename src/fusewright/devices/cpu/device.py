@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fusewright.devices.choice import ask
 from fusewright.devices.cpu.allocator import Allocator, allocator
 from fusewright.devices.cpu.attention import attention
 from fusewright.devices.cpu.column import column
@@ -18,8 +19,9 @@ from fusewright.devices.cpu.transpose import transpose
 from fusewright.devices.protocol import BoundLaunch, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.build import Value
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import hint, product, provably_le
 
@@ -54,6 +56,9 @@ class CpuDevice:
     def __init__(self) -> None:
         self.toolchain: Toolchain = CppToolchain()
 
+    def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
+        return ask("skinny", "cpu", torch.get_num_threads(), a, b, activation) if self.multiplies(a, b) else [LIBRARY]
+
     def multiplies(self, a: Value, b: Value) -> bool:
         transposed = (value.permute([*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]) for value in (b, a))
         return compute_type(a.dtype) == torch.float32 and (_has_few_rows(a, b) or _has_few_rows(*transposed))
@@ -61,6 +66,10 @@ class CpuDevice:
     def attends(self, q: Value, k: Value, v: Value) -> bool:
         streams = k.strides[-1] == 1 and v.strides[-1] == 1
         return compute_type(q.dtype) == torch.float32 and streams and provably_le(q.sizes[-2], MAX_QUERIES)
+
+    def prefers_channels_last(self, x: View, weight: View) -> bool:
+        """oneDNN works on that layout in place, and would convert to a blocked one and back otherwise."""
+        return compute_type(x.dtype) == torch.float32
 
     def splits(self, outputs: int, length: int, contiguous: bool) -> int:
         tasks = max(outputs if contiguous else outputs // COLUMNS_FOR_A_TASK, 1)

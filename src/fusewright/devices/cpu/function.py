@@ -138,6 +138,14 @@ class Function:
             yield
 
     @contextmanager
+    def blocks(self, axis: int, size: int) -> Iterator[None]:
+        """A loop that sets `begin<a>` and `end<a>` to each block of an axis."""
+        begin, extent = f"begin{axis}", self.extent(axis)
+        with self.block(f"for (i64 {begin} = 0; {begin} < {extent}; {begin} += {size})"):
+            self.out.line(f"const i64 end{axis} = fw::minimum({begin} + {size}, {extent});")
+            yield
+
+    @contextmanager
     def loops(self, axes: Iterable[int], roots: Sequence[int], blocked: Iterable[int] = ()) -> Iterator[None]:
         """Nested loops, with what `roots` need computed as far out as can be. A `blocked` axis covers its block."""
         with ExitStack() as stack:

@@ -94,12 +94,10 @@ class Passes:
         if not folds:
             yield
             return
-        f, begin, extent = self.f, f"begin{self.lanes}", self.f.extent(self.lanes)
-        with f.block(f"for (i64 {begin} = 0; {begin} < {extent}; {begin} += {SUM_BLOCK})"):
-            f.out.line(f"const i64 end{self.lanes} = fw::minimum({begin} + {SUM_BLOCK}, {extent});")
+        with self.f.blocks(self.lanes, SUM_BLOCK):
             yield
             for fold in folds:
-                f.out.line(f"fold{fold}.flush();")
+                self.f.out.line(f"fold{fold}.flush();")
 
 
 def _upcoming(f: Function, inner_stores: Sequence[int]) -> list[str]:

@@ -121,6 +121,10 @@ template <class T> FW_INLINE vec<T> ramp(T start, i64 stride) { return start + c
 
 // The lanes of a ramp that lie in [0, bound).
 FW_INLINE mask inside(i64 start, i64 stride, i64 bound) {
+  if (stride == 1) {
+    auto clamped = [](i64 x) { return i32(x < 0 ? 0 : x > W ? W : x); };
+    return (mask)((iota() >= clamped(-start)) & (iota() < clamped(bound - start)));
+  }
   mask result{};
   for (int i = 0; i < W; i++) result[i] = -u32(0 <= start + i * stride && start + i * stride < bound);
   return result;

@@ -39,10 +39,7 @@ namespace fw {
 FW_INLINE i64 steady(i64 start, i64 bound) { return start < 0 ? -start : start < bound ? bound - start : 1ll << 62; }
 
 FW_INLINE mask inside_piece(i64 start, i64 bound, Full) { return all(inside(start, bound)); }
-FW_INLINE mask inside_piece(i64 start, i64 bound, Part) {
-  auto clamped = [](i64 x) { return i32(x < 0 ? 0 : x > W ? W : x); };
-  return (mask)((iota() >= clamped(-start)) & (iota() < clamped(bound - start)));
-}
+FW_INLINE mask inside_piece(i64 start, i64 bound, Part) { return inside(start, 1, bound); }
 
 // The points from task.begin to task.end of a box, in runs of at most `longest` along its last axis.
 template <int N> struct Runs {

@@ -44,7 +44,8 @@ static void run_share(const Job& job, i64 thread, i64 threads) {
   if (threads > launch.most_threads) threads = launch.most_threads;
   if (thread >= threads) return;
   alignas(CACHE_LINE) char stack[STACK_WORKSPACE_BYTES];
-  Task task{job.pointers, launch.values(), launch.tasks * thread / threads, launch.tasks * (thread + 1) / threads, stack};
+  const i64 begin = launch.tasks * thread / threads, end = launch.tasks * (thread + 1) / threads;
+  Task task{job.pointers, launch.values(), begin, end, stack};
   void* heap = nullptr;
   if (launch.workspace_bytes > STACK_WORKSPACE_BYTES) {
     heap = __builtin_malloc(launch.workspace_bytes + CACHE_LINE);
