@@ -41,8 +41,8 @@ def record(fn, *args, **kwargs):
 
 
 class GeneratesEverything:
-    def multiplies(self, a, b):
-        return True
+    def candidates(self, a, b, activation):
+        return [fusewright.heuristics.GENERATED]
 
     def attends(self, q, k, v):
         return True

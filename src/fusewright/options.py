@@ -9,6 +9,7 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 
 @dataclass(frozen=True)
 class Options:
+    autotune: bool = False
     background: bool = False
     cuda_graphs: bool = True
     signature_cache_size: int = 100
@@ -22,7 +23,10 @@ class Options:
             raise ValueError(f"Unknown mode {mode!r}. The modes are: {', '.join(MODES)}.")
         if not isinstance(options, Mapping | None):
             raise TypeError(f"options must be a dict, not {type(options).__name__}.")
-        chosen: dict[str, Any] = {"cuda_graphs": not mode.endswith("no-cudagraphs")}
+        chosen: dict[str, Any] = {
+            "autotune": mode.startswith("max-autotune"),
+            "cuda_graphs": not mode.endswith("no-cudagraphs"),
+        }
         defaults = {field.name: field.default for field in fields(Options)}
         for key, value in (options or {}).items():
             name = str(key).strip().lower().replace("-", "_")

@@ -52,9 +52,12 @@ class EmulatedCard:
                 if maps := maps_in(geometry[4:]):
                     argument += bytes(-len(argument) % MAP_ALIGNMENT)
                     argument += b"".join(struct.pack("=Q9q48x", moved[spec.pointer], *spec[1:]) for spec in maps)
+                memory = ctypes.create_string_buffer(len(argument) + MAP_ALIGNMENT)
+                start = ctypes.addressof(memory) + -ctypes.addressof(memory) % MAP_ALIGNMENT
+                ctypes.memmove(start, argument, len(argument))
                 with _ONE_LAUNCH_AT_A_TIME:
                     seed = self._orders.getrandbits(64)
-                    error = machine().launch(ctypes.byref(function.entry), argument, *geometry[:4], not first, seed)
+                    error = machine().launch(ctypes.byref(function.entry), start, *geometry[:4], not first, seed)
                 if error:
                     raise RuntimeError(f"{function.name}: {error.decode()}")
 

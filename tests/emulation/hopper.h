@@ -52,6 +52,7 @@ constexpr int STORES = 0, PRODUCTS = 1;
 
 }  // namespace twin
 
+inline bool elect_one() { return twin::lane() == 0; }
 inline void barrier_init(Barrier* barrier, int arrivals) { *barrier = {0, u8(arrivals), u8(arrivals), 0}; }
 inline void barrier_arrive_at(Barrier* barrier, int rank) { twin::count(barrier, rank, 1, 0); }
 inline void barrier_arrive(Barrier* barrier) { barrier_arrive_at(barrier, cluster_rank()); }
@@ -86,6 +87,7 @@ template <int Pending> void store_tile_wait() { emulation::finish_deferred(twin:
 template <int Count> void release_registers() {}
 template <int Count> void claim_registers() {}
 template <int Count> void wgmma_settle(float (&)[Count]) {}
+inline u32 describe(const void* shared) { return shared_address(shared) / 16; }
 inline void wgmma_fence() {}
 inline void wgmma_commit() { emulation::commit_deferred(twin::PRODUCTS); }
 
@@ -105,7 +107,7 @@ template <class T, bool AcrossA, bool AcrossB, int Count> void wgmma(float (&c)[
       const int row = threadIdx.x / 32 % 4 * 16 + twin::lane() / 4 + i / 2 % 2 * 8;
       const int column = i / 4 * 8 + twin::lane() % 4 * 2 + i % 2;
       c[i] = adds ? c[i] : 0.0f;
-      for (int k = 0; k < 16; ++k) c[i] += element(a, AcrossA, row, k) * element(b, AcrossB, column, k);
+      for (int k = 0; k < 16; ++k) c[i] += element(16 * a, AcrossA, row, k) * element(16 * b, AcrossB, column, k);
     }
   });
 }

@@ -22,6 +22,10 @@ class Cost(NamedTuple):
     after_product: bool  # a product's only use, which belongs in its epilogue
     after_fold: bool
 
+    @property
+    def after_plan(self) -> bool:
+        return self.after_product and any(node.plan is not None for node in self.reads)
+
 
 def estimate(graph: Graph) -> dict[Node, Cost]:
     readers = graph.readers()

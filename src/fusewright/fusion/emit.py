@@ -120,7 +120,8 @@ class _Emitter:
         args = tuple(map(self.operand, uses))
         if node.op == "cast" and node.dtype == node.args[0].dtype:
             return args[0]
-        return self.op(Op(node.op, node.dtype, args, None, self.mask(member.mask) if node.op in _MAY_FAIL else None))
+        mask = self.mask(member.mask) if node.op in _MAY_FAIL else None
+        return self.op(Op(node.op, node.dtype, args, node.plan, mask))
 
     def attention(self, node: Node) -> tuple[Shape, Shape]:
         def access(view: View, axes: tuple[int, ...], written: bool = False) -> Access:

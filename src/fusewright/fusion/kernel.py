@@ -55,7 +55,7 @@ class Op(NamedTuple):
     store        (x, indices...)  an Access
     accumulate   (x, indices...)  an Access: adds to the element, which other points may do too
     sum, ...     (x)              folds over all inner axes
-    matmul       (a, b)           the sum of a * b over all inner axes, in the op's dtype
+    matmul       (a, b)           its node's plan: the sum of a * b over all inner axes, in the op's dtype
     attention    (q, k, v, mask?) (scale, causal); see `Kernel`
     the rest     (operands...)    an elementwise primitive
 

@@ -65,6 +65,7 @@ class Segment:
         self.axes: list[Axis] = []
         self.folded: list[Axis] = []  # the inner axes
         self.has_product = self.accumulates = False
+        self.planned = False  # its product has a plan
         # Some point loads an element and overwrites it. New inner axes would make other threads load it too.
         self.sealed = False
         self.stores = 0
@@ -141,6 +142,7 @@ class Segment:
         if not self.folded:
             self.axes += [axis for axis in axes if axis not in leaves_of(self.axes) and not axis.parts]
             self.folded, self.has_product = axes, fold.op == "matmul"
+            self.planned = fold.plan is not None
         digits = dict(zip(sizes, unflatten(flattened(axes), list(sizes.values())) or (), strict=True))
         return tuple(digits.get(dim, index) for dim, index in enumerate(place.point))
 

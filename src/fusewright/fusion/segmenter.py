@@ -103,6 +103,8 @@ class _Segmenter:
 
     def worth_inlining(self, node: Node, places: dict[Place, list[Use]]) -> bool:
         cost, elements = self.costs[node], hint(node.layout.numel)
+        if cost.after_plan:
+            return [_distinct(place) for place in places] == [elements]
         if cost.after_product:
             return sum(_distinct(place) for place in places) <= elements
         if cost.cheap and cost.instructions <= 1 and len(places) <= 8 * MAX_PLACES:
@@ -128,10 +130,11 @@ class _Segmenter:
         home, cost = place.segment, self.costs.get(node)
         if len(home.members) >= MAX_MEMBERS:
             return False
-        if place.prologue and not self.limits(node.device).takes_prologue(*place.prologue):
+        if place.prologue and (home.planned or not self.limits(node.device).takes_prologue(*place.prologue)):
             return False
         if cost and cost.after_product:
             blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
+            blocked = blocked or (home.has_product and (home.planned or cost.after_plan))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return False
         if is_fold(node) and home.inner_axes_for(node, place) is None:

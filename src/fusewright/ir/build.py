@@ -195,14 +195,16 @@ def reduce(op: str, x: Value, dims: Sequence[int]) -> Value:
     return make(op, [x], tuple(dims), x.dtype, Layout.dense(sizes, x.layout.order), x.device)
 
 
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value, plan: Any = None) -> Value:
     """`[..., M, K] @ [..., K, N]` in the compute type of the operands' one dtype."""
     left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
     sizes = broadcast_sizes(left.sizes, right.sizes)
     if sizes[-1] in (0, 1):
         return (left.to_compute_type() * right.to_compute_type()).sum(-1).squeeze([-1])
     operands, layout = [left.expand(sizes), right.expand(sizes)], Layout.dense([*sizes[:-1], 1])
-    return make("matmul", operands, (len(sizes) - 1,), compute_type(a.dtype), layout, a.device).squeeze([-1])
+    result = make("matmul", operands, (len(sizes) - 1,), compute_type(a.dtype), layout, a.device)
+    result.node.plan = plan
+    return result.squeeze([-1])
 
 
 def concat(pieces: Sequence[Value], dim: int) -> Value:

@@ -23,6 +23,8 @@ class Node:
     layout: Layout
     device: torch.device
     source: str | None = None  # the user's file and line
+    # The tiling chosen for a `matmul`. Such a product is computed whole, from stored operands, and alone in its kernel.
+    plan: Any = None
 
     @property
     def base(self) -> Node | None:

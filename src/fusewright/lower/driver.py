@@ -1,20 +1,22 @@
 """Walks a trace, and gives each call to its rule or makes it a fallback."""
 
 import inspect
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 import fusewright.lower.rules  # noqa: F401  (fills the table)
 from fusewright.errors import Unsupported
+from fusewright.heuristics import Candidate
 from fusewright.ir.build import Value, elementwise, full, make
 from fusewright.ir.graph import Fallback, Graph, Node, Operand, Promise, View, leaves, map_leaves
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import DTYPES, FLOAT8S
 from fusewright.ir.sizes import Expr, symbols_of
 from fusewright.lower import schema
+from fusewright.lower.epilogues import has_activation
 from fusewright.lower.registry import (
     FIRST_RESULT_RULES,
     RULES,
@@ -31,10 +33,13 @@ from fusewright.lower.trace import Call, Formula, TensorRef, Trace
 CPU = torch.device("cpu")
 SCALAR = Layout((), ())
 
+# Picks one of the candidates for the product at a position of the trace.
+Chooser = Callable[[int, Sequence[Candidate]], Candidate]
 
-def lower(trace: Trace, targets: Callable[[torch.device], Target | None]) -> Graph:
+
+def lower(trace: Trace, targets: Callable[[torch.device], Target | None], chooser: Chooser | None = None) -> Graph:
     """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for it."""
-    return _Lowering(trace, targets).run()
+    return _Lowering(trace, targets, chooser).run()
 
 
 def _refs(tree: Any) -> list[TensorRef]:
@@ -51,11 +56,11 @@ def _wants_context(rule: Callable[..., Any]) -> bool:
 
 
 class _Lowering:
-    def __init__(self, trace: Trace, targets: Callable[[torch.device], Target | None]) -> None:
-        self.trace, self.targets = trace, targets
+    def __init__(self, trace: Trace, targets: Callable[[torch.device], Target | None], chooser: Chooser | None) -> None:
+        self.trace, self.targets, self.chooser = trace, targets, chooser
         self.graph = Graph([], [], [], [])
         self.storages = Storages()
-        self.source = ""
+        self.position, self.source = 0, ""
         self.symbols = set(symbols_of(size for item in trace.inputs for size in _sizes(item)))
         self.floats: dict[Formula, Value] = {}
         self.moved: dict[tuple[View, torch.device], Value] = {}
@@ -66,8 +71,8 @@ class _Lowering:
         graph = self.graph
         for position, item in enumerate(self.trace.inputs):
             graph.inputs.append(self.leaf("input", position, item) if isinstance(item, TensorRef) else item)
-        for call in self.trace.calls:
-            self.source = call.source
+        for position, call in enumerate(self.trace.calls):
+            self.position, self.source = position, call.source
             self.lower_call(call)
         returned: dict[TensorRef, Operand] = {}
         for output in self.trace.outputs:
@@ -154,7 +159,7 @@ class _Lowering:
         kwargs = {key: value for key, value in call.kwargs.items() if key not in schema.out_parameters(call.op)}
         args, kwargs = map_leaves(lambda leaf: self.value(leaf, device), (call.args, kwargs))
         if _wants_context(rule):
-            kwargs["context"] = Context(call.results, target, self.overwritten)
+            kwargs["context"] = Context(call.results, target, self.overwritten, partial(self.choose, target))
         if rule in WRITING_RULES:
             in_place = results[0] == call.args[0]
             home = self.storages.in_memory(results[0]) if in_place else args[0].copy(_dense(results[0].layout))
@@ -182,6 +187,10 @@ class _Lowering:
             else:
                 self.emit(self.storages.assign(ref, x))
 
+    def choose(self, target: Target, a: Value, b: Value) -> Candidate:
+        candidates = target.candidates(a, b, has_activation(self.trace, self.position))
+        return self.chooser(self.position, candidates) if self.chooser else candidates[0]
+
     def finish(self, ref: TensorRef, x: Value, fresh: bool) -> Value:
         """`x` with eager's dtype and layout, on a node that stands for no other storage."""
         node = x.node
@@ -201,10 +210,10 @@ class _Lowering:
         target = self.targets(device)
         if target is None:
             raise Unsupported(f"no code generator for {device.type}")
-        copies = call.op.overloadpacket in (aten._to_copy, aten.clone)
+        takes_float8 = call.op.overloadpacket in (aten._to_copy, aten.clone, aten._scaled_mm)
         for leaf in leaves((call.args, call.kwargs, call.results)):
             if type(leaf) is TensorRef:
-                if leaf.conj or leaf.neg or not (leaf.dtype in DTYPES or (copies and leaf.dtype in FLOAT8S)):
+                if leaf.conj or leaf.neg or not (leaf.dtype in DTYPES or (takes_float8 and leaf.dtype in FLOAT8S)):
                     raise Unsupported(f"{leaf.dtype} is not generated" if not leaf.neg else "a lazily negated operand")
                 if leaf.device != device and (leaf.device != CPU or leaf.layout.sizes):
                     raise Unsupported("its tensors are on several devices")

@@ -1,10 +1,11 @@
 """The table of lowering rules, and what a rule may know besides the op's arguments."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from fusewright.heuristics import Candidate
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node
 from fusewright.lower.trace import TensorRef
@@ -21,8 +22,8 @@ FIRST_RESULT_RULES: set[Callable[..., Any]] = set()
 class Target(Protocol):
     """What lowering asks of the device that an op runs on."""
 
-    def multiplies(self, a: Value, b: Value) -> bool:
-        """Whether to generate `[..., M, K] @ [..., K, N]` rather than call the vendor's library."""
+    def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
+        """The ways to compute `[..., M, K] @ [..., K, N]`, the best first, given whether an activation follows."""
 
     def attends(self, q: Value, k: Value, v: Value) -> bool:
         """Whether to generate this attention, given the operands of the `attention` primitive."""
@@ -34,6 +35,7 @@ class Context(NamedTuple):
     results: tuple[TensorRef, ...]  # as eager made them
     target: Target
     overwritten: Container[Node | None]  # versions that are gone by now, which a rule that looks back must not read
+    choose: Callable[[Value, Value], Candidate]  # how to compute the call's product of these two
 
 
 def lowers(*ops: Any) -> Callable[[Rule], Rule]:

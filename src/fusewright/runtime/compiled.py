@@ -11,11 +11,14 @@ import torch
 from fusewright import compat
 from fusewright.devices import device_for
 from fusewright.errors import Unsupported
+from fusewright.heuristics import Candidate
 from fusewright.ir.graph import Operand, leaves
 from fusewright.ir.sizes import Expr, evaluate, symbols_of
+from fusewright.lower.driver import Chooser
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.runtime import kernel_cache
+from fusewright.runtime.autotune import Tuner
 from fusewright.runtime.fallbacks import restrided
 from fusewright.runtime.program import CallStep, Memory, Program, Window
 from fusewright.runtime.program_cache import program_for
@@ -27,10 +30,12 @@ from fusewright.runtime.stage import Bound, StageRunner
 class Compiled:
     """`run` trusts that its inputs have the trace's dtypes, devices and layouts, and that a written one overlaps none."""
 
-    def __init__(self, trace: Trace, options: Options, restrides: bool = False) -> None:
+    def __init__(self, trace: Trace, options: Options, restrides: bool = False, chooser: Chooser | None = None) -> None:
         """With `restrides`, an input whose strides are not the trace's is copied."""
+        if options.autotune:
+            chooser = Tuner(trace, _with_candidate)
         with _collector_paused():
-            self.program = program = program_for(trace, device_for, options)
+            self.program = program = program_for(trace, device_for, options, chooser)
         self.written = program.written
         places = {memory.device for memory in program.memories}
         devices = {where: device_for(where) for where in places}
@@ -52,6 +57,14 @@ class Compiled:
         kernel_cache.load(source for runner, found in schedules for source in runner.sources(found))
         for bind in self._binders[: len(ready)]:
             bind(*values)
+
+    def sources(self) -> list[kernel_cache.Source]:
+        """What a program with static sizes runs on aligned inputs."""
+        return [source for runner in self._runners for source in runner.sources(runner.schedules((), frozenset()))]
+
+
+def _with_candidate(trace: Trace, candidate: Candidate) -> Compiled:
+    return Compiled(trace, Options(cuda_graphs=False), chooser=lambda position, candidates: candidate)
 
 
 @contextmanager

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from fusewright import compat
+from fusewright import compat, heuristics
 from fusewright.ir.graph import map_leaves
 from fusewright.ir.sizes import symbols_of
+from fusewright.lower.driver import Chooser
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.runtime import disk_cache
@@ -24,14 +25,14 @@ from fusewright.runtime.program import Program
 MIN_CALLS = 100
 
 
-def program_for(trace: Trace, devices: Devices, options: Options) -> Program:
-    if len(trace.calls) < MIN_CALLS:
-        return assemble(trace, devices, options)
+def program_for(trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None) -> Program:
+    if len(trace.calls) < MIN_CALLS or heuristics.is_customised():
+        return assemble(trace, devices, options, chooser)
     key = _key(trace, devices, options)
     if saved := disk_cache.read(key):
         bare, constants = pickle.loads(saved)
         return replace(bare, constants={memory: trace.constants[storage] for memory, storage in constants.items()})
-    program = assemble(trace, devices, options)
+    program = assemble(trace, devices, options, chooser)
     storages = {id(tensor): storage for storage, tensor in trace.constants.items()}
     constants = {memory: storages[id(tensor)] for memory, tensor in program.constants.items()}
     with suppress(pickle.PicklingError, TypeError):  # an argument of a fallback has no lasting form

@@ -1,6 +1,9 @@
 """Matrix products, where the device would rather generate them than call its vendor's library."""
 
+import torch
+
 from fusewright.errors import Unsupported
+from fusewright.heuristics import GENERATED, LIBRARY
 from fusewright.ir.build import Value, matmul
 from fusewright.lower.registry import Context, aten, lowers
 from fusewright.lower.rules.promotion import Operand, constant, like
@@ -10,9 +13,10 @@ from fusewright.lower.rules.promotion import Operand, constant, like
 def mm(a: Value, b: Value, *, context: Context) -> Value:
     if a.dtype != b.dtype or not a.dtype.is_floating_point:
         raise Unsupported("its operands are not floats of one dtype")
-    if a.sizes[-1] != 1 and not context.target.multiplies(a, b):
+    choice = GENERATED if a.sizes[-1] == 1 else context.choose(a, b)
+    if choice == LIBRARY:
         raise Unsupported("the vendor's library is faster")
-    return matmul(a, b)
+    return matmul(a, b, None if choice == GENERATED else choice)
 
 
 @lowers(aten.mv)
@@ -43,3 +47,26 @@ def addmv(bias: Value, a: Value, b: Value, *, context: Context, beta: Operand = 
 @lowers(aten.dot, aten.vdot)
 def dot(a: Value, b: Value, *, context: Context) -> Value:
     return mm(a.unsqueeze(0), b.unsqueeze(1), context=context).squeeze([0, 1])
+
+
+@lowers(aten._scaled_mm.default)
+def scaled_mm(
+    a: Value,
+    b: Value,
+    scale_a: Value,
+    scale_b: Value,
+    bias: Value | None = None,
+    scale_result: Value | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    *,
+    context: Context,
+) -> Value:
+    """float16 holds every float8 exactly, so the operands are widened as they are read."""
+    if scale_result is not None or out_dtype is None or out_dtype.itemsize == 1:
+        raise Unsupported("its result is quantised")
+    for scale, lines in ((scale_a, (a.sizes[0], 1)), (scale_b, (1, b.sizes[1]))):
+        if scale.dtype != torch.float32 or (scale.numel != 1 and scale.sizes != lines):
+            raise Unsupported("its scales are for blocks")
+    product = mm(a.to(torch.float16), b.to(torch.float16), context=context) * scale_a * scale_b
+    return product if bias is None else product + like(product, bias)

@@ -1,0 +1,331 @@
+// A product on Hopper. Blocks stay resident and take tiles of the result in turn. One warpgroup feeds a ring of stages
+// in shared memory, and teams of warpgroups multiply. Of two teams, one multiplies while the other runs its epilogue.
+#ifndef FW_TILED_CUH
+#define FW_TILED_CUH
+
+#include "body.cuh"
+#include "tma.cuh"
+#include "wgmma.cuh"
+
+namespace fw {
+
+// A stage holds this much of K, which is one line of shared memory.
+constexpr int tile_depth = 64, line_bytes = 128;
+
+// How an operand gets to shared memory: by the copy engine, in lines along or across K, or else element by element.
+enum class Feed { along, across, gathered };
+
+// `Early` says that it may be read before the previous kernel ends.
+template <Feed How, bool Early, Eviction When> struct Operand {
+  static constexpr bool across = How == Feed::across, gathered = How == Feed::gathered, early = Early;
+  static constexpr Eviction eviction = When;
+};
+
+// Rows of A, or columns of B, each with K elements.
+template <class T> struct Matrix {
+  const T* data;
+  i64 extent, stride, depth_stride, batch_stride;
+};
+
+struct Corner { int row, column, batch; };
+
+// A place in the ring, and the parity of the lap.
+template <int Stages> struct Cursor {
+  int stage = 0;
+  u32 parity = 0;
+
+  FW_INLINE void step() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+
+  FW_INLINE void skip(int steps) {
+    parity ^= (stage + steps) / Stages & 1;
+    stage = (stage + steps) % Stages;
+  }
+};
+
+// The blocks of a cluster take tiles one below the other, and each fetches its share of B for all.
+template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, class Body> struct Tiled {
+  using T = typename Body::Element;
+  using A = typename Body::A;
+  using B = typename Body::B;
+  using Index = typename Body::Index;
+  using Point = typename Body::Point;
+  static constexpr int V = Body::lanes, consumers = Team * Teams, slabs = Rows / Team / 64;
+  static constexpr bool gathers = A::gathered || B::gathered;
+  // A warp's epilogue takes patches of 16 rows and this many columns, half of a patch at a time.
+  static constexpr int width = Columns < 64 ? Columns : 64, patches = slabs * Columns / width;
+  static constexpr int vectors = 8 * width / (32 * V);
+  // Tiles that run at the same time should cover a square of the result, which needs the least of A and B.
+  static constexpr int band = 2048 / (Rows * Cluster);
+
+  struct Desk {
+    float sums[8 * width];
+    T results[2][8 * width];
+  };
+  struct Shared {
+    u8 stages[Stages][(Rows + Columns) * line_bytes];
+    Desk desks[4 * consumers];
+    Barrier full[Stages], empty[Stages], turn[Teams];
+  };
+
+  const Body& body;
+  Shared& shared;
+  const int first, stride, rank;
+
+  FW_INLINE Corner corner(int tile) const {
+    const u32 down = body.tiles_down(), along = body.tiles_along();
+    const u32 batch = tile / (down * along), within = tile % (down * along);
+    const u32 top = within / (band * along) * band, rest = within - top * along;
+    const u32 height = minimum<u32>(band, down - top);
+    return {int((top + rest % height) * Cluster + rank) * Rows, int(rest / height) * Columns, int(batch)};
+  }
+
+  // ---- The producers. Each operand has two warps, of which one thread is enough to drive the copy engine.
+
+  // Calls `copy(offset in the stage, x, y)` for each box of this block's share.
+  template <class Side, int Lines, int Blocks, class Copy> FW_INLINE void boxes(int start, int step, Copy copy) const {
+    const int share = Blocks == 1 ? 0 : rank * ((Side::across ? tile_depth : Lines) / Blocks);
+    if constexpr (Side::across) {
+      FW_EACH(i, Lines / 64) copy((64 * i + share) * line_bytes, start + 64 * i, step * tile_depth + share);
+    } else {
+      copy(share * line_bytes, step * tile_depth, start + share);
+    }
+  }
+
+  template <int Lines> FW_INLINE void gather(u8* to, const Matrix<T>& from, int start, int batch, int step) const {
+    const int piece = threadIdx.x % 8, k = step * tile_depth + 8 * piece;
+    const T* column = from.data + batch * from.batch_stride + k * from.depth_stride;
+#pragma unroll 2
+    for (int line = threadIdx.x % 64 / 8; line < Lines; line += 8) {
+      Pack<T, 8> loaded;
+      FW_EACH(i, 8) {
+        const bool exists = start + line < from.extent && k + i < body.depth();
+        loaded.v[i] = load_one(column + (start + line) * from.stride + i * from.depth_stride, exists);
+      }
+      reinterpret_cast<Pack<T, 8>*>(to + line * line_bytes)[piece ^ line % 8] = loaded;
+    }
+  }
+
+  // The operand lies `Offset` bytes into a stage, which is 0 for A.
+  template <class Side, int Offset, int Lines, int Blocks>
+  FW_INLINE void produce(const TensorMap* map, const Matrix<T>& from, bool leads) const {
+    if (!Side::gathered && !(leads && elect_one())) return;
+    if constexpr (!Side::early) wait_for_previous_kernel();
+    const int steps = body.steps();
+    Cursor<Stages> cursor;
+    for (int tile = first; tile < body.tiles(); tile += stride) {
+      const Corner at = corner(tile);
+      const int start = Offset ? at.column : at.row, z = from.batch_stride ? at.batch : 0;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, cursor.step()) {
+        u8* to = shared.stages[cursor.stage] + Offset;
+        Barrier* full = shared.full + cursor.stage;
+        barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+        if constexpr (Side::gathered) {
+          gather<Lines>(to, from, start, z, step);
+          fence_async_shared();
+          barrier_arrive(full);
+        } else {
+          barrier_arrive_expecting(full, Lines * line_bytes);
+          boxes<Side, Lines, Blocks>(start, step, [&](int offset, int x, int y) {
+            load_tile<Side::eviction, Blocks>(to + offset, map, x, y, z, full);
+          });
+        }
+      }
+    }
+    // The block must outlive the last arrivals of the others at its barriers.
+    if constexpr (Blocks > 1) {
+      for (int i = 0; i < Stages; ++i, cursor.step()) barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+    }
+  }
+
+  // A small block starts while the previous kernel runs. Meanwhile, what the ring cannot hold of B comes to L2.
+  FW_INLINE void look_ahead() const {
+    const Corner at = corner(first);
+    if (at.row >= Rows * Cluster || !elect_one()) return;
+#pragma unroll 1
+    for (int step = Stages; step < body.steps(); ++step) {
+      boxes<B, Columns, Cluster>(at.column, step, [&](int, int x, int y) {
+        prefetch_tile(body.map_b(), x, y, body.b().batch_stride ? at.batch : 0);
+      });
+    }
+  }
+
+  // ---- The consumers.
+
+  using Sums = float[slabs][Columns / 2];
+  using Loaded = typename Body::template Held<V>[2][vectors];
+
+  FW_INLINE void release(int stage) const {
+    const int lane = threadIdx.x % 32;
+    if constexpr (Cluster > 1) {
+      if (lane < Cluster) barrier_arrive_at(shared.empty + stage, lane);
+    } else {
+      if (lane == 0) barrier_arrive(shared.empty + stage);
+    }
+  }
+
+  // Leaves the last step running, and returns its stage.
+  FW_INLINE int multiply(Sums& sums, Cursor<Stages>& cursor, int member) const {
+    // In units of 16 bytes, as descriptors count.
+    constexpr int line = line_bytes / 16, a_step = A::across ? 16 * line : 2, b_step = B::across ? 16 * line : 2;
+    const u32 ring = describe(shared.stages);
+    const int steps = body.steps();
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, cursor.step()) {
+      const u32 start = ring + cursor.stage * (Rows + Columns) * line;
+      const u32 a = start + member * slabs * 64 * line, b = start + Rows * line;
+      barrier_wait(shared.full + cursor.stage, cursor.parity);
+      wgmma_fence();
+      FW_EACH(k, tile_depth / 16) FW_EACH(slab, slabs) {
+        wgmma<T, A::across, B::across>(sums[slab], a + slab * 64 * line + k * a_step, b + k * b_step, step || k);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step) release(previous);
+      previous = cursor.stage;
+    }
+    return previous;
+  }
+
+  // Where a desk keeps an element, so that neither the pairs that go in nor the vectors that come out share a bank.
+  static FW_INLINE int on_desk(int element) { return element ^ (element / width % 4 * 8) ^ (element / 32 % 2 * 4); }
+
+  static FW_INLINE Corner corner_of(const Corner& own, int patch, int half) {
+    return {own.row + patch / (Columns / width) * 64 + 8 * half, own.column + patch % (Columns / width) * width, own.batch};
+  }
+
+  // Finds this lane's point for one vector of half a patch, and says whether it exists.
+  FW_INLINE bool locate(Point& point, const Corner& at, int vector) const {
+    const int element = (vector * 32 + threadIdx.x % 32) * V;
+    const int row = at.row + element / width, column = at.column + element % width;
+    body.place_batch(point, at.batch);
+    body.place_row(point, row);
+    body.place_column(point, column);
+    return row < body.rows() && column < body.columns();
+  }
+
+  FW_INLINE void fetch(Loaded& loaded, const Corner& own, int patch, int half) const {
+    FW_EACH(u, vectors) {
+      if (Point point; locate(point, corner_of(own, patch, half), u)) body.load(loaded[half][u], point);
+    }
+  }
+
+  // The sums cross the warp's desk, so that each lane gets neighbours in a row. The loop over patches stays a loop,
+  // because the epilogue may be long: only the copy out of the registers is repeated.
+  FW_INLINE void finish(const Sums& sums, Loaded& loaded, const Corner& own, Desk& desk) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (int patch = 0; patch < patches; ++patch) {
+      FW_EACH(half, 2) {
+        const Corner at = corner_of(own, patch, half);
+        FW_EACH(p, patches) {
+          if (p != patch) continue;
+          FW_EACH(j, width / 8) {
+            const float* pair = sums[p / (Columns / width)] + p % (Columns / width) * width / 2 + 4 * j + 2 * half;
+            store(desk.sums + on_desk(lane / 4 * width + 8 * j + lane % 4 * 2), {pair[0], pair[1]});
+          }
+        }
+        if (Body::stores_tiles && elect_one()) store_tile_wait<1>();
+        __syncwarp();
+        constexpr int run = V < 4 ? V : 4;
+        float values[vectors][V];
+        FW_EACH(u, vectors) FW_EACH(i, V / run) {
+          const auto part = fw::load<run>(desk.sums + on_desk((u * 32 + lane) * V + i * run));
+          FW_EACH(l, run) values[u][i * run + l] = part.v[l];
+        }
+        FW_EACH(u, vectors) {
+          T* result = desk.results[half] + (u * 32 + lane) * V;
+          if (Point point; locate(point, at, u)) body.store(loaded[half][u], values[u], point, result);
+        }
+        if constexpr (Body::stores_tiles) fence_async_shared();
+        __syncwarp();
+        if constexpr (Body::stores_tiles) {
+          const TensorMap* map = body.map_result();
+          if (elect_one()) store_tile<Body::result_eviction>(desk.results[half], map, at.column, at.row, at.batch);
+        }
+        if (patch + 1 < patches) fetch(loaded, own, patch + 1, half);
+      }
+    }
+  }
+
+  // Brings what the epilogue will read into L2, one lane for each row.
+  FW_INLINE void prefetch(const Corner& own) const {
+    const int lane = threadIdx.x % 32, row = own.row + lane / 16 * 64 + lane % 16;
+    if (!Body::prefetches || lane >= 16 * slabs || row >= body.rows()) return;
+    Point point;
+    body.place_batch(point, own.batch);
+    body.place_row(point, row);
+    FW_EACH(i, Columns / width) {
+      body.place_column(point, own.column + i * width);
+      if (own.column + i * width < body.columns()) body.prefetch(point);
+    }
+  }
+
+  FW_INLINE void consume(int warp) const {
+    const int team = warp / 4 / Team, member = warp / 4 % Team;
+    Cursor<Stages> cursor;
+    u32 lap = team == 0;
+    if (team) cursor.skip(body.steps());
+    wait_for_previous_kernel();
+    for (int tile = first + team * stride; tile < body.tiles(); tile += Teams * stride, lap ^= 1) {
+      Corner own = corner(tile);
+      own.row += member * slabs * 64 + warp % 4 * 16;
+      prefetch(own);
+      Sums sums;
+      Loaded loaded;
+      FW_EACH(half, 2) fetch(loaded, own, 0, half);
+      if constexpr (Teams > 1) barrier_wait(shared.turn + team, lap);
+      const int last = multiply(sums, cursor, member);
+      if constexpr (Teams > 1) {
+        if (threadIdx.x % 32 == 0) barrier_arrive(shared.turn + (team ^ 1));
+        cursor.skip(body.steps());
+      }
+      wgmma_wait<0>();
+      FW_EACH(slab, slabs) wgmma_settle(sums[slab]);
+      release(last);
+      finish(sums, loaded, own, shared.desks[warp]);
+    }
+    if (Body::stores_tiles && elect_one()) store_tile_wait<0>();
+  }
+};
+
+template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, class Body>
+FW_INLINE void tiled(const Body& body, u32 block) {
+  using Self = Tiled<Rows, Columns, Team, Teams, Cluster, Stages, Body>;
+  launch_dependents();
+  // A shuffle tells the compiler that a warp does not diverge on a value, and keeps it from computing that again.
+  u8* memory = dynamic_shared();
+  auto& shared = *reinterpret_cast<typename Self::Shared*>(memory + shuffle((0 - shared_address(memory)) % 1024, 0));
+  if (threadIdx.x < Stages) {
+    barrier_init(shared.full + threadIdx.x, (Body::A::gathered ? 64 : 1) + (Body::B::gathered ? 64 : 1));
+    barrier_init(shared.empty + threadIdx.x, 4 * Team * Cluster);
+    if (threadIdx.x < Teams) barrier_init(shared.turn + threadIdx.x, 4 * Team);
+    fence_barrier_init();
+  } else if (threadIdx.x == 32) {
+    if constexpr (!Body::A::gathered) prefetch_map(body.map_a());
+    if constexpr (!Body::B::gathered) prefetch_map(body.map_b());
+    if constexpr (Body::stores_tiles) prefetch_map(body.map_result());
+  }
+  if constexpr (Cluster > 1) cluster_sync();
+  else __syncthreads();
+
+  const Self self{body, shared, int(block / Cluster), int(body.clusters()), int(block % Cluster)};
+  const int warp = shuffle(int(threadIdx.x / 32), 0);
+  if (warp < 4) {
+    if constexpr (Self::consumers > 1) release_registers<Self::gathers ? 72 : 40>();
+    using B = typename Body::B;
+    if (warp < 2) self.template produce<typename Body::A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
+    else if (warp == 3 && Self::consumers == 1 && B::early && !B::gathered) self.look_ahead();
+    else self.template produce<B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
+  } else {
+    if constexpr (Self::consumers > 1) claim_registers<Self::gathers ? 216 : 232>();
+    self.consume(warp - 4);
+  }
+}
+
+}  // namespace fw
+
+#endif

@@ -1,0 +1,107 @@
+// Hopper's copy engine for tiles, and the barriers in shared memory on which its copies complete.
+#ifndef FW_TMA_CUH
+#define FW_TMA_CUH
+
+#include "ptx.cuh"
+
+namespace fw {
+
+// True in one lane of a whole warp, the same each time. Unlike a test of the lane, this lets the compiler see that a copy
+// is issued once.
+FW_INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// ---- Barriers. A phase ends when the set number of threads have arrived and all expected bytes have landed.
+
+struct Barrier { u64 state; };
+
+FW_INLINE void barrier_init(Barrier* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+// Between the initialisation and the block's or the cluster's synchronisation.
+FW_INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+FW_INLINE void barrier_arrive(Barrier* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Arrives at the same barrier of a block of the cluster. This publishes no stores to that block.
+FW_INLINE void barrier_arrive_at(Barrier* barrier, int rank) {
+  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+               " mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+               ::"r"(shared_address(barrier)), "r"(rank) : "memory");
+}
+
+FW_INLINE void barrier_arrive_expecting(Barrier* barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// Waits for the end of the latest phase of this parity. On a new barrier, parity 1 counts as ended.
+FW_INLINE void barrier_wait(Barrier* barrier, u32 parity) {
+  u32 ended;
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  } while (!ended);
+}
+
+// ---- Tiles of a tensor of three dimensions, the fastest first. Beyond its ends loads give zeros and stores do nothing.
+
+// The launcher encodes it. It must stay among the kernel's arguments.
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// How soon L2 gives up the lines that a copy touches.
+enum class Eviction { normal, first, last };
+
+template <Eviction When> FW_INLINE u64 cache_policy() {
+  u64 policy;
+  if constexpr (When == Eviction::first) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else if constexpr (When == Eviction::last) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+FW_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+FW_INLINE void prefetch_tile(const TensorMap* map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x), "r"(y), "r"(z));
+}
+
+// The tile lands at the same place in each of the cluster's first `Blocks` blocks, and counts on each one's barrier.
+template <Eviction When, int Blocks = 1>
+FW_INLINE void load_tile(void* shared, const TensorMap* map, int x, int y, int z, Barrier* barrier) {
+  const u32 to = shared_address(shared), counter = shared_address(barrier);
+  if constexpr (Blocks == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(counter), "l"(cache_policy<When>()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                 ::"r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(counter), "h"(u16((1 << Blocks) - 1)),
+                   "l"(cache_policy<When>()) : "memory");
+  }
+}
+
+// Each thread that wrote shared memory which a tile store or a wgmma will read calls this, and then synchronises.
+FW_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <Eviction When> FW_INLINE void store_tile(const void* shared, const TensorMap* map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4}], [%0], %5;"
+               " cp.async.bulk.commit_group;"
+               ::"r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "l"(cache_policy<When>()) : "memory");
+}
+
+// Waits until all but this thread's `Pending` latest tile stores have read their shared memory.
+template <int Pending> FW_INLINE void store_tile_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace fw
+
+#endif

@@ -1,0 +1,119 @@
+"""The tiled product: on a Hopper card, or else under emulation."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusewright import heuristics
+from fusewright.devices.cuda.nvrtc import Compiler
+from fusewright.heuristics import Tiling
+from tests.support import assert_matches_eager, compiled_trace
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"
+)
+
+CLOSE = {"rtol": 2e-2, "atol": 2e-2}
+SMALL, ALTERNATING = Tiling(64, 32, stages=2), Tiling(128, 128, teams=2, cluster=2, stages=3)
+
+
+@contextmanager
+def tiles_of(tiling):
+    heuristic = heuristics.register("tiled", device="sm_90", op="mm")(lambda problem: [tiling])
+    heuristics.register("tiled", device="sm_90", op="bmm")(heuristic)
+    try:
+        yield
+    finally:
+        heuristics.unregister(heuristic)
+
+
+def normal(device, *sizes, dtype=torch.bfloat16):
+    return (torch.randn(sizes, device=device) / 3).to(dtype)
+
+
+def check(fn, *args, tiling=SMALL, schedulers=("tiled",)):
+    with tiles_of(tiling):
+        assert_matches_eager(fn, *args, schedulers=list(schedulers), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "tiling", [SMALL, ALTERNATING, Tiling(128, 256, team=2, cluster=2), Tiling(64, 192, teams=2, stages=2)], ids=str
+)
+def test_ragged_tiles_with_an_epilogue(gpu, tiling):
+    # Every block takes several tiles.
+    m, n = (2900, 2056) if gpu == "cuda" else (270, 328)
+    args = normal(gpu, m, 136), normal(gpu, n, 136), normal(gpu, n), normal(gpu, m, n)
+    check(lambda x, w, bias, residual: F.gelu(F.linear(x, w, bias)) + residual, *args, tiling=tiling)
+
+
+@pytest.mark.parametrize("turned", ["a", "b", "ab"])
+def test_operands_that_run_across_k(gpu, turned):
+    a = normal(gpu, 72, 136).t() if "a" in turned else normal(gpu, 136, 72)
+    b = normal(gpu, 72, 136) if "b" in turned else normal(gpu, 136, 72).t()
+    check(torch.mm, a, b, tiling=ALTERNATING)
+
+
+def test_batches_of_float16(gpu):
+    a, b = normal(gpu, 3, 70, 72, dtype=torch.float16), normal(gpu, 3, 72, 80, dtype=torch.float16)
+    check(lambda a, b: torch.bmm(a, b).relu(), a, b)
+    check(lambda a, b: torch.bmm(a[:1].expand(3, -1, -1), b), a, b)
+
+
+def test_several_stores_and_a_row_scale(gpu):
+    def fn(x, w, scale):
+        y = F.linear(x, w)
+        return y, y.float() * scale, y > 100
+
+    check(fn, normal(gpu, 70, 64), normal(gpu, 72, 64), normal(gpu, 70, 1))
+
+
+@pytest.mark.parametrize("columns", [67, 68])
+def test_results_that_are_not_whole_vectors(gpu, columns):
+    check(F.linear, normal(gpu, 70, 64), normal(gpu, columns, 64), normal(gpu, columns))
+
+
+def test_results_in_another_order(gpu):
+    x, w = normal(gpu, 2, 40, 64), normal(gpu, 96, 64)
+    check(lambda x, w: F.linear(x, w).view(2, 40, 4, 24).transpose(1, 2).contiguous(), x, w)
+    check(lambda x, w: F.linear(x, w).view(80, 96).t().contiguous(), x, w)
+
+
+def test_a_scatter(gpu):
+    x, w = normal(gpu, 70, 64), normal(gpu, 72, 64)
+    rows = torch.randperm(90, device=gpu)[:70]
+    check(lambda x, w, cache, rows: cache.index_copy_(0, rows, F.linear(x, w)), x, w, normal(gpu, 90, 72), rows)
+
+
+@pytest.mark.parametrize("misaligned", ["x", "w", "xw"])
+def test_misaligned_operands(gpu, misaligned):
+    x, w = (normal(gpu, 136 * 72 + 1)[name in misaligned :][: 136 * 72].view(136, 72) for name in "xw")
+    check(F.linear, x, w, tiling=ALTERNATING)
+
+
+def test_siblings_share_a_launch(gpu):
+    weights = [normal(gpu, columns, 64) for columns in (72, 96, 72)]
+    check(lambda x, *weights: [F.linear(x, w) for w in weights], normal(gpu, 70, 64), *weights)
+
+
+def test_a_kernel_has_one_product_and_no_prologue(gpu):
+    x, gate, up = normal(gpu, 70, 64), normal(gpu, 144, 64), normal(gpu, 144, 64)
+    check(lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), x, gate, up, schedulers=["tiled", "tiled"])
+    check(lambda x, w: torch.mul(*F.linear(x, w).chunk(2, -1)), x, gate, schedulers=["tiled", "pointwise"])
+    check(lambda x, w: F.linear(x * 2, w), x, gate, schedulers=["pointwise", "tiled"])
+
+
+def test_any_size_at_run_time(gpu, fresh_dynamo):
+    fn = torch.compile(lambda x, w: F.linear(x, w).relu(), backend="fusewright", dynamic=True)
+    with tiles_of(SMALL), torch.no_grad():
+        for m, n, k in [(70, 80, 72), (3, 8, 8), (130, 33, 75)]:
+            x, w = normal(gpu, m, k), normal(gpu, n, k)
+            torch.testing.assert_close(fn(x, w), F.linear(x, w).relu(), **CLOSE)
+
+
+def test_it_compiles_for_the_card(gpu):
+    with tiles_of(ALTERNATING):
+        compiled, _ = compiled_trace(lambda x, w: F.gelu(x @ w), normal(gpu, 70, 64), normal(gpu, 64, 72))
+    (source,) = compiled.sources()
+    assert Compiler((9, 0)).compile(source.text, source.name)
