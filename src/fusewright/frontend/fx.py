@@ -25,6 +25,10 @@ from fusewright.lower.trace import Call, TensorRef, Trace
 MAX_VARYING_FLOATS = 4
 
 
+# The fakes of some PyTorch versions keep an expanded operand's strides, which eager cannot write through.
+_COPYING_SCATTERS = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+
+
 class Recording(NamedTuple):
     trace: Trace
     attributes: list[torch.Tensor]  # the module's own tensors, which follow the arguments as inputs
@@ -157,6 +161,8 @@ class _FxRecorder(Recorder):
 
     def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
+        if op.overloadpacket in _COPYING_SCATTERS and any(isinstance(s, int) and s == 0 for s in result.stride()):
+            return result.new_empty(result.shape)
         if self.corrects_strides and isinstance(result, torch.Tensor) and not written_arguments(op, args, kwargs):
             if (order := eager_order(op, args, result)) is not None:
                 return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)

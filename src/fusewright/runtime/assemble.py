@@ -13,9 +13,10 @@ from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.sizes import Expr, Size, symbols_of
 from fusewright.ir.verifier import verify
 from fusewright.lower import schema
-from fusewright.lower.driver import lower
+from fusewright.lower.driver import Chooser, lower
 from fusewright.lower.trace import Trace
 from fusewright.options import Options
+from fusewright.passes.channels_last import channels_last
 from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.share import share
 from fusewright.passes.split_reductions import split_reductions
@@ -25,13 +26,18 @@ from fusewright.runtime.program import CallStep, KernelStep, Memory, Program, St
 Devices = Callable[[torch.device], Device | None]
 
 
-def assemble(trace: Trace, devices: Devices, options: Options) -> Program:
+def assemble(trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None) -> Program:
     def generator(device: torch.device) -> Device:
         found = devices(device)
         assert found is not None, f"lowering made a primitive on {device}"
         return found
 
-    graph = lower(trace, devices)
+    def prefers_channels_last(call: Node) -> bool:
+        device = devices(call.device)
+        return device is not None and device.prefers_channels_last(*call.args[:2])
+
+    graph = lower(trace, devices, chooser)
+    channels_last(graph, prefers_channels_last)
     drop_dead_code(graph)
     share(graph)
     split_reductions(graph, lambda node, *sizes: generator(node.device).splits(*sizes))

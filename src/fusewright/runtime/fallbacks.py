@@ -73,6 +73,10 @@ def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 
 def _copied(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if any(new == 0 != old and size > 1 for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        raise LayoutError(
+            f"A tensor with strides {tensor.stride()} was promised as one that repeats elements, {strides}."
+        )
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     once = tuple(slice(1 if stride == 0 else None) for stride in strides)
     copy[once] = tensor[once]

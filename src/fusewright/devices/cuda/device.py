@@ -2,27 +2,37 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
+
+from fusewright.devices.choice import ask
+from fusewright.devices.cuda import products
+from fusewright.devices.cuda.attention import attends, attention
 from fusewright.devices.cuda.card import Card
 from fusewright.devices.cuda.folding import reduction, row
+from fusewright.devices.cuda.matvec import matvec
 from fusewright.devices.cuda.parts import Part, launches
 from fusewright.devices.cuda.pointwise import pointwise
+from fusewright.devices.cuda.skinny import skinny
+from fusewright.devices.cuda.tiled import tiled
+from fusewright.devices.cuda.tilings import can_tile
 from fusewright.devices.cuda.transpose import transpose
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.build import Value
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product
 
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (transpose, pointwise, reduction, row)
+SCHEDULERS: tuple[Scheduler, ...] = (attention, tiled, skinny, matvec, transpose, pointwise, reduction, row)
 # A kernel this small costs about as much as its launch, so it shares one.
 MAX_PACKED_POINTS = 1 << 18
 # A cluster takes a row this long in one pass.
 MAX_UNSPLIT_ROW = 1 << 18
 # A split aims at this many blocks for each multiprocessor, and leaves each at least this many elements.
-SPLIT_BLOCKS, MIN_BLOCK_ELEMENTS = 8, 1 << 14
+SPLIT_BLOCKS, MIN_BLOCK_ELEMENTS = 4, 1 << 14
 COLUMNS_FOR_A_BLOCK = 256
 
 
@@ -34,14 +44,25 @@ class CudaDevice:
         self.toolchain, self.uses_arena, self.graphs = card.toolchain, card.uses_arena, card.graphs
         self.launcher, self.allocator = card.launcher, card.allocator
 
+    def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
+        card = self.card
+        if not (small := self.multiplies(a, b)) and not can_tile(a, b, card.capability):
+            return [LIBRARY]
+        architecture = f"sm_{card.capability[0]}{card.capability[1]}"
+        return ask("skinny" if small else "tiled", architecture, card.multiprocessors, a, b, activation)
+
     def multiplies(self, a: Value, b: Value) -> bool:
-        return False
+        return products.multiplies(a, b)
 
     def attends(self, q: Value, k: Value, v: Value) -> bool:
-        return False
+        return attends(q, k, v)
+
+    def prefers_channels_last(self, x: View, weight: View) -> bool:
+        """The tensor cores need that layout, so cuDNN would convert to it and back in every call."""
+        return x.dtype in (torch.float16, torch.bfloat16, torch.float32)
 
     def takes_prologue(self, product: Node, side: int) -> bool:
-        return True
+        return products.takes_prologue(product, side)
 
     def splits(self, outputs: int, length: int, contiguous: bool) -> int:
         if contiguous and length <= MAX_UNSPLIT_ROW and self.card.largest_cluster > 1:
@@ -53,8 +74,10 @@ class CudaDevice:
         return parts if parts >= 4 else 1
 
     def pack(self, kernel: Kernel) -> str | None:
+        if kernel.find("matmul"):
+            return products.family(kernel)
         small = hint(product(kernel.extents)) <= MAX_PACKED_POINTS
-        return "small" if small and not kernel.find("matmul", "attention") else None
+        return "small" if small and not kernel.find("attention") else None
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         parts = {kernel: self._part(kernel, sizes) for kernel in dict.fromkeys(kernels)}

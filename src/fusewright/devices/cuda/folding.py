@@ -18,8 +18,10 @@ from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, identity
 from fusewright.ir.sizes import Size, ceil_div, product
 
 THREADS = 256
-# A value that costs this much is kept between rounds rather than computed again.
-KEPT_COST = 4
+# A value that costs this much is kept between rounds, unless that takes more registers than a full block may have.
+KEPT_COST, MAX_KEPT_REGISTERS = 4, 32
+# With this few registers for the row, a thread fits in 64, and a multiprocessor takes 1024 threads.
+LIGHT_REGISTERS, LIGHT_THREADS = 32, 1024
 # A row is held only while its vectors take at most this many of a thread's registers.
 MAX_HELD_REGISTERS = 96
 STREAMED_VECTORS = 4
@@ -39,14 +41,16 @@ class Team(NamedTuple):
 FULL_TEAMS = (
     *(Team(threads, 1) for threads in (1, 2, 4, 8)),
     *(Team(threads, 2) for threads in (8, 16, 32)),
-    *(Team(threads, vectors) for threads in (32, 64, 128, 256, 512) for vectors in (3, 4)),
-    *(Team(512, vectors, blocks) for blocks in (2, 4, 8, 16) for vectors in (3, 4)),
+    *(Team(threads, vectors) for threads in (32, 64, 128, 256) for vectors in (3, 4)),
+    # A long row's blocks wait for each other. Several small blocks on a multiprocessor, each holding much, hide that.
+    *(Team(256, vectors, blocks) for blocks in (1, 2, 4, 8, 16) for vectors in (5, 6, 7, 8)),
+    Team(512, 8),  # for a card without clusters
 )
 # With too few rows to fill the card, latency counts: as many threads as there are vectors.
 SPREAD_TEAMS = (
     *(Team(threads, 1) for threads in (1, 2, 4, 8, 16, 32, 64, 128, 256)),
     *(Team(256, 2), Team(512, 2)),
-    *(Team(512, 1, 4), Team(512, 1, 8), Team(512, 2, 8), Team(512, 2, 16), Team(512, 4, 16)),
+    *(Team(512, 1, 4), Team(512, 1, 8), Team(512, 2, 8), Team(512, 4, 8), Team(512, 4, 16)),
 )
 # Up to this many vectors, a row takes one round trip to memory with either kind of team.
 MAX_UNSPREAD_VECTORS = 256
@@ -55,7 +59,8 @@ MAX_UNSPREAD_VECTORS = 256
 def choose_team(rows: Size, vectors: Size, sizes: Assumptions, card: Card) -> Team:
     few = not sizes.at_most(vectors, MAX_UNSPREAD_VECTORS) and sizes.at_most(rows, card.multiprocessors // 8)
     teams = [team for team in (SPREAD_TEAMS if few else FULL_TEAMS) if team.blocks <= card.largest_cluster]
-    return next((team for team in teams if sizes.at_most(vectors, team.capacity)), teams[-1])
+    largest = max(teams, key=lambda team: team.capacity)
+    return next((team for team in teams if sizes.at_most(vectors, team.capacity)), largest)
 
 
 def row(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -71,9 +76,11 @@ def row(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if team.vectors > 2:  # a weight comes from the cache, and is not worth the registers to load it early
         loads = [at for at in loads if spans(kernel, kernel.ops[at])]
     kept = _kept_between_rounds(body)
-    held_bytes = sum(kernel.ops[at].dtype.itemsize for at in loads) + 4 * len(kept)
+    if len(kept) * lanes.width * team.vectors > MAX_KEPT_REGISTERS:
+        kept = []
+    registers = sum(kernel.ops[at].dtype.itemsize for at in loads + kept) * lanes.width * team.vectors // 4
     holds = sizes.at_most(length, team.capacity * lanes.width + lanes.ragged * (lanes.width - 1))
-    holds &= held_bytes * lanes.width * team.vectors <= 4 * MAX_HELD_REGISTERS
+    holds &= registers <= MAX_HELD_REGISTERS
     if not holds or (len(kernel.rounds) == 1 and not any(map(kernel.is_inner, kernel.stores))):
         # Nothing is held, so more blocks help only while the card is not full.
         while team.blocks > 1 and sizes.at_most(2 * card.multiprocessors, rows * (team.blocks // 2)):
@@ -89,7 +96,9 @@ def row(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         f"fw::folding<fw::RowTeam<{threads}, {team.threads}, {team.blocks}>, {team.vectors}, {str(holds).lower()}>"
     )
     blocks = ceil_div(rows, threads // team.threads) * team.blocks
-    return part("row", template, body, blocks, threads, cluster=team.blocks)._replace(header="folding.cuh")
+    resident = LIGHT_THREADS // threads if team.vectors > 4 and registers <= LIGHT_REGISTERS else 1
+    made = part("row", template, body, blocks, threads, cluster=team.blocks, blocks_per_multiprocessor=resident)
+    return made._replace(header="folding.cuh")
 
 
 def reduction(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:

@@ -1,0 +1,29 @@
+"""The scheduler tests again: under AddressSanitizer, and with every source compiled by NVRTC for each architecture."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusewright import devices
+from fusewright.devices.cuda.device import CudaDevice
+from tests.emulation import EmulatedCard, run_sanitized
+from tests.support import assert_matches_eager
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests run on the card instead")
+
+
+def test_schedulers_stay_inside_their_buffers():
+    done = run_sanitized("-m", "pytest", "--capture=sys", "-q", str(Path(__file__).with_name("test_schedulers.py")))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)])
+def test_every_scheduler_on_every_architecture(capability):
+    def fn(x, long):
+        y = (x.t() + x).bfloat16().cumsum(0).float()
+        return y.softmax(0).cumsum(0).sigmoid(), long.softmax(-1)
+
+    with devices.override(torch.device("cpu"), CudaDevice(EmulatedCard(capability, nvrtc=[capability]))):
+        schedulers = ["transpose", "reduction", "row", "pointwise"]
+        assert_matches_eager(fn, torch.randn(128, 128), torch.randn(3, 50_001), fallbacks=2, schedulers=schedulers)

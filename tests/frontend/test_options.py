@@ -1,0 +1,65 @@
+"""`mode=` and `options=` at the torch.compile door."""
+
+import time
+
+import pytest
+import torch
+
+import fusewright
+from fusewright.frontend import dynamo
+from fusewright.options import Options
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def launches():
+    return fusewright.stats().kernel_launches
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune", "Max_Autotune_No_CudaGraphs"])
+def test_inductors_modes_are_accepted(mode):
+    before = launches()
+    assert torch.compile(lambda x: x + 1, backend="fusewright", mode=mode)(torch.ones(3)).tolist() == [2, 2, 2]
+    assert launches() == before + 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"mode": "fastest"}, "Unknown mode 'fastest'.*reduce-overhead"),
+        ({"options": {"graphs": True}}, "Unknown option 'graphs'.*cuda_graphs.*skip_layout_checks"),
+        ({"options": {"cuda_graphs": "no"}}, "takes True or False"),
+        ({"options": {"signature_cache_size": 0}}, "positive int"),
+        ({"options": {"skip_layout_checks": ["pack"]}}, "does not name an op"),
+    ],
+)
+def test_bad_settings_name_the_valid_ones(arguments, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(lambda x: x + 1, backend="fusewright", **arguments)(torch.ones(3))
+
+
+@pytest.mark.parametrize("op", ["aten::sort", "aten.sort.stable", torch.ops.aten.sort, torch.ops.aten.sort.default])
+def test_an_op_has_many_spellings(op):
+    assert Options.parse(None, {"Skip-Layout-Checks": op}).skip_layout_checks == {"aten::sort"}
+
+
+def test_background_calls_are_eager_until_the_program_is_ready():
+    fn = torch.compile(lambda x: x * 3 + 1, backend="fusewright", options={"background": True})
+    before, deadline = launches(), time.monotonic() + 60
+    assert fn(torch.ones(3)).tolist() == [4, 4, 4] and launches() == before
+    while launches() == before:
+        assert fn(torch.ones(3)).tolist() == [4, 4, 4] and time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_background_failure_surfaces_on_a_later_call(monkeypatch):
+    def broken(*args):
+        raise fusewright.ToolchainError("planted")
+
+    monkeypatch.setattr(dynamo, "Compiled", broken)
+    fn = torch.compile(lambda x: x * 3, backend="fusewright", options={"background": True})
+    fn(torch.ones(3))
+    with pytest.raises(fusewright.ToolchainError, match="planted"):
+        for _ in range(500):
+            time.sleep(0.01)
+            fn(torch.ones(3))

@@ -1,0 +1,53 @@
+"""The rules of docs/architecture.md that can be read off the source."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import fusewright
+
+ROOT = Path(fusewright.__file__).parent
+STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend"]
+FILES = sorted(path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py")
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def rank(part):
+    return STAGES.index(part) if part in STAGES else -1
+
+
+def test_a_stage_imports_only_earlier_stages():
+    for path in FILES:
+        own = path.relative_to(ROOT).parts[0]
+        for name in imports(path):
+            if name.startswith("fusewright."):
+                assert rank(name.split(".")[1]) <= rank(own), (path, name)
+                assert own != "runtime" or not re.match(r"fusewright\.devices\.(cpu|cuda)", name), (path, name)
+
+
+def test_private_pytorch_names_stay_in_compat():
+    for path in FILES:
+        assert not re.search(r"_inductor|import triton", path.read_text()), path
+        assert path.name == "compat.py" or not re.search(r"\btorch\.(\w+\.)*(?<!aten\.)_[a-zA-Z]", path.read_text()), (
+            path
+        )
+
+
+def test_importing_starts_nothing_and_leaves_slow_modules_alone():
+    code = """if True:
+        import sys, threading, torch
+        before = set(sys.modules)
+        import fusewright
+        assert not {"torch._dynamo", "sympy", "cuda.bindings"} & (sys.modules.keys() - before)
+        assert threading.active_count() == 1 and not torch.cuda.is_initialized()
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
