@@ -45,11 +45,26 @@ inline float from_f16(u16 bits) {
   return (bits & 0x7c00) == 0x7c00 ? __uint_as_float(moved | 0x7f800000) : __uint_as_float(moved) * 0x1p112f;
 }
 
+inline u32 from_e4m3x2(u16 bits) {
+  const auto one = [](u32 x) -> u32 {
+    return (x & 0x7f) == 0x7f ? 0x7fff : twin::to_f16(from_f16((x & 0x80) << 8 | (x & 0x7f) << 7) * 256.0f);
+  };
+  return one(bits) | one(bits >> 8) << 16;
+}
+
 // The instructions put -0 below +0.
 inline float maximum(float a, float b) { return a != a || a > b || (a == b && __builtin_signbit(b)) ? a : b; }
 inline float minimum(float a, float b) { return a != a || a < b || (a == b && __builtin_signbit(a)) ? a : b; }
 inline float fast_reciprocal(float x) { return 1.0f / x; }
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
+
+template <class F, class... Words> u32 by_halves(F f, Words... words) {
+  return to_bf16x2(f(__uint_as_float(words << 16)...), f(__uint_as_float(words & 0xffff0000)...));
+}
+
+// Rounds twice, which makes no difference to a plain sum or product.
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return by_halves(fmaf, a, b, c); }
+inline u32 max_bf16x2(u32 a, u32 b) { return by_halves(maximum, a, b); }
 
 }  // namespace fw
 

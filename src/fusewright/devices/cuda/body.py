@@ -4,6 +4,7 @@ In a functor's methods `at.c[axis]` is the first point's coordinate, `l` the lan
 launch-time integers.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -15,6 +16,9 @@ from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import Size, apply, maximum
+
+PACKED_OPS = {"abs", "neg", "maximum", "add", "sub", "mul"}  # those of packed.cuh
+_LANE_OF_VECTOR = re.compile(r"fw::lane\(([\w.]+), l\)")
 
 
 class Body:
@@ -116,9 +120,17 @@ class Body:
             elif op.kind == "load" and self.is_wide(op):
                 self.out.line(f"const auto v{position} = {self.wide_load(op, names)};")
                 names[position] = f"fw::lane(v{position}, l)"
+            elif op.kind in PACKED_OPS and all(vectors := [self._packed(arg, names) for arg in op.args]):
+                self.out.line(f"const auto v{position} = fw::packed::{op.kind}({', '.join(vectors)});")
+                names[position] = f"fw::lane(v{position}, l)"
             else:
                 later.append(position)
         return names, later
+
+    def _packed(self, position: int, names: Mapping[int, str]) -> str:
+        """The name of a value's vector, if that is at hand as stored bfloat16."""
+        found = _LANE_OF_VECTOR.fullmatch(names.get(position, ""))
+        return found[1] if found and self.kernel.ops[position].dtype == torch.bfloat16 else ""
 
     def wide_load(self, op: Op, names: Mapping[int, str]) -> str:
         return f"fw::load<V>({self.pointer(op, names, False)}{self._mask(op, names)})"
@@ -169,10 +181,11 @@ class Body:
         lane_names = names | {arg: f"s{arg}[l]" for arg in kept}
         for position in stores:
             op = ops[position]
+            vector = self._packed(op.args[0], names) or f"s{op.args[0]}"
             if diverted and position in diverted:
-                self.out.line(f"fw::store({diverted[position]}, s{op.args[0]});")
+                self.out.line(f"fw::store({diverted[position]}, {vector});")
             elif self.is_wide(op):
-                self.out.line(f"fw::store({self.pointer(op, names, False)}, s{op.args[0]});")
+                self.out.line(f"fw::store({self.pointer(op, names, False)}, {vector});")
             else:
                 function = "fw::store_one" if op.kind == "store" else "fw::atomic_add"
                 self.out.line(f"FW_EACH(l, V) {function}({self.pointer(op, lane_names, True)}, s{op.args[0]}[l]);")

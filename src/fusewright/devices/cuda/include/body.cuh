@@ -3,6 +3,7 @@
 #define FW_BODY_CUH
 
 #include "math.cuh"
+#include "packed.cuh"
 #include "ptx.cuh"
 
 #define FW_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
@@ -40,6 +41,9 @@ template <bool Wraps> FW_INLINE i64 checked(i64 index, i64 bound, bool mask = tr
 }
 
 template <class T, int N> FW_INLINE Held<T> lane(const Pack<T, N>& stored, int l) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (same<T, e4m3> && N % 4 == 0) return widen_half<f16>(from_e4m3x2(stored.words[l / 4] >> l / 2 % 2 * 16), l % 2);
+#endif
   if constexpr (is_half<T> && N % 2 == 0) return widen_half<T>(stored.words[l / 2], l % 2);
   else return widen(stored.v[l]);
 }
@@ -58,6 +62,10 @@ template <class T> FW_INLINE T load_one(const T* from, bool mask = true) {
 
 template <class T, int N> FW_INLINE void store(T* to, const Held<T> (&held)[N]) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack<T>(held);
+}
+
+template <class T, int N> FW_INLINE void store(T* to, const Pack<T, N>& stored) {
+  *reinterpret_cast<Pack<T, N>*>(to) = stored;
 }
 
 template <class T> FW_INLINE void store_one(T* to, Held<T> held) { *to = narrow<T>(held); }

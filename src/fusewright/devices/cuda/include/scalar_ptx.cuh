@@ -28,10 +28,28 @@ FW_INLINE u32 to_f16x2(float low, float high) {
   return word;
 }
 
+// On both halves of a word, with one rounding.
+FW_INLINE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+FW_INLINE u32 max_bf16x2(u32 a, u32 b) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 FW_INLINE float from_f16(u16 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
+}
+
+// Two e4m3 as two float16. Needs sm_89.
+FW_INLINE u32 from_e4m3x2(u16 bits) {
+  u32 word;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(bits));
+  return word;
 }
 
 FW_INLINE float maximum(float a, float b) {
