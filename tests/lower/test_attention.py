@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusewright
+from fusewright.runtime.program import CallStep
 from tests.lower.checks import assert_lowered_like_eager, fallbacks
-from tests.support import lowered
+from tests.support import assert_same, compiled_trace, lowered
 
 aten = torch.ops.aten
 
@@ -79,3 +81,65 @@ def test_causal():
 def test_a_used_logsumexp_keeps_the_library_call():
     (call,) = fallbacks(aten._scaled_dot_product_flash_attention_for_cpu, *operands(heads=2))
     assert call.reason == "more than its first result is used"
+
+
+def test_a_finite_bias_hides_keys_only_from_a_query_that_has_others():
+    def biased(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, torch.where(mask, 0.0, -65504.0))
+
+    mask = torch.rand(2, 1, 3, 11) < 0.6
+    mask[0, 0, 1] = False
+    assert_lowered_like_eager(biased, *operands(3, heads=2), mask, atol=2e-2, rtol=0)
+
+
+def unpacked(i, j):
+    positions = torch.arange(len(i))
+    sequences = (torch.diff(positions, prepend=positions[:1] - 1) != 1).cumsum(0)
+    return (j <= i) & (sequences[i] == sequences[j])
+
+
+# Each with whether it comes to a causal mask, or None if it must stay.
+MASKS = {
+    "all": (lambda i, j: (i >= 0).expand(-1, len(j)), False),
+    "ones": (lambda i, j: torch.ones(len(j), dtype=torch.int64).bool()[j] & (i < 1000), False),
+    "zeros": (lambda i, j: torch.zeros(len(i), len(j)), False),
+    "causal": (lambda i, j: j + 2 < i + 3, True),
+    "tril": (lambda i, j: torch.ones(len(i), len(j), dtype=torch.bool).tril(), True),
+    "additive": (lambda i, j: torch.where(j <= i, 0.0, torch.finfo().min), True),
+    "wide window": (lambda i, j: (j <= i) & (j > i - 40), True),
+    "unpacked": (unpacked, True),
+    "window": (lambda i, j: (j <= i) & (j > i - 39), None),
+    "shifted": (lambda i, j: j <= i + 1, None),
+    "transposed": (lambda i, j: (j <= i).T.contiguous(), None),
+    "wrapped index": (lambda i, j: torch.arange(len(j))[j - 1] <= i - 1, None),
+    "mild bias": (lambda i, j: torch.where(j <= i, 0.0, -2.0), None),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_long_query_goes_to_the_library_without_a_needless_mask(name):
+    build, causal = MASKS[name]
+
+    def masked(q, k, v):
+        positions = torch.arange(q.shape[2])
+        return F.scaled_dot_product_attention(q, repeat(k * 2), repeat(v * 2), build(positions[:, None], positions))
+
+    args = operands(40, keys=40)
+    compiled, run = compiled_trace(masked, *args)
+    assert_same(run(), masked(*args))
+    (call,) = [step for stage in compiled.program.stages for step in stage.steps if isinstance(step, CallStep)]
+    assert call.fallback.kwargs.get("is_causal") == causal
+    assert [x.layout.sizes[1] for x in call.operands[1:3]] == [6 if causal is None else 2] * 2
+    assert len(call.operands) == (4 if causal is None else 3)
+
+
+def test_a_causal_mask_of_symbolic_size_is_dropped(fresh_dynamo):
+    def masked(q, k, v):
+        positions = torch.arange(q.shape[2])
+        return F.scaled_dot_product_attention(q, k, v, positions <= positions[:, None])
+
+    compiled = torch.compile(masked, backend="fusewright")
+    for length in (20, 30, 33):
+        args, before = operands(length, heads=2, keys=length), fusewright.stats().kernel_launches
+        torch.testing.assert_close(compiled(*args), masked(*args))
+        assert fusewright.stats().kernel_launches == before

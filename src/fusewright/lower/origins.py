@@ -17,21 +17,32 @@ def _digits(distance: Size, layout: Layout) -> list[Size]:
     return digits
 
 
-def aligned(x: Value, operand: View, start: Shape | None = None) -> Value | None:
-    """The elements of an operand of `x.node` that lie where `x`'s do, or None if they are no view of it.
+def path(x: View, bounds: Shape, start: Shape | None = None) -> tuple[list[Size], list[list[Size]]] | None:
+    """In the indices of `x.node`, counted from `start`: where `x` begins, and one step along each of its dimensions.
 
-    `start` is where the operand begins within the node, if it is only a piece of it.
+    None unless all of `x` stays within `bounds` that way, as a view that merges dimensions does not.
     """
     whole = x.node.layout
     if x.dtype != x.node.dtype or not whole.is_dense:
         return None
     first = [digit - (start[dim] if start else 0) for dim, digit in enumerate(_digits(x.layout.offset, whole))]
-    moves = [_digits(0 if size == 1 else stride, whole) for size, stride in zip(x.sizes, x.strides, strict=True)]
-    for dim, bound in enumerate(operand.sizes):
+    moves = [_digits(0 if size == 1 else stride, whole) for size, stride in zip(*x.layout[:2], strict=True)]
+    for dim, bound in enumerate(bounds):
         steps = [move[dim] for move in moves]
         last = first[dim] + sum((size - 1) * step for size, step in zip(x.sizes, steps, strict=True))
         if not (all(provably_le(0, step) for step in (first[dim], *steps)) and provably_le(last + 1, bound)):
             return None
+    return first, moves
+
+
+def aligned(x: View, operand: View, start: Shape | None = None) -> Value | None:
+    """The elements of an operand of `x.node` that lie where `x`'s do, or None if they are no view of it.
+
+    `start` is where the operand begins within the node, if it is only a piece of it.
+    """
+    if (found := path(x, operand.sizes, start)) is None:
+        return None
+    first, moves = found
 
     def distance(digits: list[Size]) -> Size:
         return sum(digit * stride for digit, stride in zip(digits, operand.layout.strides, strict=True))

@@ -2,12 +2,18 @@
 
 import math
 
+import torch
+
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, make
+from fusewright.ir.build import Value, full, make, where
+from fusewright.ir.graph import Fallback, Operand, Promise
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Size, divide
-from fusewright.lower.origins import aligned, copied_from, fill_value, original
+from fusewright.ir.sizes import Size, divide, minimum, provably_le
+from fusewright.lower.masks import mask_kind, selection
+from fusewright.lower.origins import copied_from, original
 from fusewright.lower.registry import Context, aten, lowers_first_result
+
+MAX_FLASH_HEAD_SIZE = 256
 
 
 @lowers_first_result(aten._scaled_dot_product_flash_attention.default)
@@ -59,39 +65,74 @@ def attention(
 ) -> Value:
     if isinstance(dropout_p, Value) or dropout_p != 0:
         raise Unsupported("it has dropout")
-    if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.sizes[:3] == v.sizes[:3]):
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.sizes[:2] == v.sizes[:2]):
         raise Unsupported("its operands are not alike")
-    batch, heads, queries, depth = q.sizes
-    if scale is None and isinstance(depth, int):
-        scale = 1 / math.sqrt(depth)
+    if scale is None and isinstance(q.sizes[3], int):
+        scale = 1 / math.sqrt(q.sizes[3])
     if not isinstance(scale, int | float):
         raise Unsupported("its scale is known only at run time")
-    mask = None if attn_mask is None else _plain_mask(attn_mask.expand((*q.sizes[:3], k.sizes[2])), context)
-    k, v = _without_repeats(k, v, context)
-    if (group := divide(heads, k.sizes[1])) is None or k.sizes[0] != batch:
+    mask = None if attn_mask is None else attn_mask.expand((*q.sizes[:3], k.sizes[2]))
+    if mask is not None and (kind := mask_kind(mask)):
+        mask, is_causal = None, is_causal or kind == "causal"
+    keys, values = _without_repeats(k, v, context)
+    if (group := divide(q.sizes[1], keys.sizes[1])) is None or k.sizes[0] != q.sizes[0]:
         raise Unsupported("its heads do not form groups")
-
-    def grouped(x: Value) -> Value:
-        return x.unflatten(1, (k.sizes[1], group))
-
-    if not context.target.attends(grouped(q), k, v):
+    split = (keys.sizes[1], group)
+    if context.target.attends(q.unflatten(1, split), keys, values):
+        length = minimum(k.sizes[2], v.sizes[2])  # Dynamo may give the two a symbol each
+        operands = [q.unflatten(1, split), keys.narrow(2, 0, length), values.narrow(2, 0, length)]
+        if mask is not None:
+            operands.append(_plain_mask(mask, context).narrow(3, 0, length).unflatten(1, split))
+        return _generated(operands, float(scale), is_causal, context)
+    if mask is not None or attn_mask is None:
         raise Unsupported("the vendor's library is faster")
-    operands = [grouped(q), k, v, *([] if mask is None else [grouped(mask)])]
-    order = context.results[0].layout.order
-    layout = Layout.dense((batch, heads, queries, v.sizes[3]), (*(dim for dim in order if dim != 3), 3))
-    flat = make("empty", (), None, q.dtype, layout, q.device)
-    node = make("attention", operands, (float(scale), is_causal), q.dtype, grouped(flat).layout, q.device).node
-    return Value(node, layout, q.dtype)
+    if _library_takes_groups(keys, values):
+        k, v = keys, values
+    return _library_call(q, k, v, float(scale), is_causal, context)
+
+
+def _generated(operands: list[Value], scale: float, causal: bool, context: Context) -> Value:
+    q, wanted = operands[0], context.results[0].layout
+    layout = Layout.dense(wanted.sizes, (*(dim for dim in wanted.order if dim != 3), 3))
+    grouped = Value(q.node, layout, q.dtype).unflatten(1, q.sizes[1:3]).layout
+    return Value(make("attention", operands, (scale, causal), q.dtype, grouped, q.device).node, layout, q.dtype)
+
+
+def _library_takes_groups(k: Value, v: Value) -> bool:
+    """Whether flash attention can read these in place. The other fused kernels need a key head for each query head."""
+    steps = [step for x in (k, v) for step in (x.layout.offset, *x.strides[:3])]
+    is_aligned = all(step % 8 == 0 and provably_le(0, step) for step in steps) and "input" not in (k.node.op, v.node.op)
+    is_supported = k.sizes == v.sizes and provably_le(k.sizes[3], MAX_FLASH_HEAD_SIZE)
+    return is_aligned and is_supported and (k.dtype.itemsize == 2 or k.device.type == "cpu")
+
+
+def _library_call(q: Value, k: Value, v: Value, scale: float, causal: bool, context: Context) -> Value:
+    """Without the mask PyTorch may choose a faster back end than the one that was recorded."""
+    layout = context.results[0].layout
+    spec = Fallback(
+        aten.scaled_dot_product_attention.default,
+        (Operand(0), Operand(1), Operand(2)),
+        {"is_causal": causal, "scale": scale, "enable_gqa": k.sizes[1] != q.sizes[1]},
+        (Promise(layout, q.dtype, q.device, exact=False),),
+        "the vendor's library is faster",
+        effectful=False,
+    )
+    call = make("call", [q, k, v], spec, torch.bool, Layout((), ()), q.device)
+    return make("result", [call], 0, q.dtype, layout, q.device)
 
 
 def _plain_mask(mask: Value, context: Context) -> Value:
-    """A mask as it was before PyTorch made it additive and padded its rows."""
+    """A mask from before PyTorch made it additive and padded its rows, in a form that lets a kernel skip keys."""
     mask = original(mask, context.overwritten)
-    if mask.node.op == "where" and [fill_value(x) for x in mask.node.args[1:]] == [0, -math.inf]:
-        kept = aligned(mask, mask.node.args[0])
-        if kept is not None and kept.node not in context.overwritten:
-            return original(kept, context.overwritten)
-    return mask
+    if (found := selection(mask)) is None or found[0].node in context.overwritten:
+        return mask
+    kept, hidden = original(found[0], context.overwritten), found[1]
+    if hidden == -math.inf:
+        return kept
+    # A finite bias, which PyTorch gives to cuDNN, hides a key only from a query that has another.
+    kept = kept.restride([1 if step == 0 else size for size, step in zip(*kept.layout[:2], strict=True)], kept.strides)
+    bias = where(kept.to(torch.int32).amax(3) > 0, -math.inf, full((), hidden, mask.dtype, mask.device))
+    return where(kept, 0, bias).expand(mask.sizes)
 
 
 def _repeats(x: Value) -> Size:
