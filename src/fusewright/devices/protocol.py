@@ -8,6 +8,7 @@ import torch
 
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Limits
+from fusewright.ir.graph import View
 from fusewright.lower.registry import Target
 
 
@@ -54,6 +55,11 @@ class Device(Target, Limits, Protocol):
     uses_arena: bool
     # Gives the current stream's graphs, or None while the user is recording it. None if the device has no replay.
     graphs: Callable[[], Graphs | None] | None
+
+    def prefers_channels_last(self, x: View, weight: View) -> bool:
+        """Whether the vendor's library runs this convolution faster with channels as the fastest dimension."""
+
+    def __hash__(self) -> int: ...
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         """Launches, to run in order, that do the work of these independent kernels."""
