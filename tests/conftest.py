@@ -30,7 +30,6 @@ def device(request):
 @pytest.fixture(scope="session")
 def emulated_device():
     from fusewright.devices.cuda.device import CudaDevice
-
     from tests.emulation import EmulatedCard
 
     return CudaDevice(EmulatedCard())

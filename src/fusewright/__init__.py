@@ -4,5 +4,17 @@ from fusewright import heuristics
 from fusewright.counters import stats
 from fusewright.errors import FusewrightError, FusewrightWarning, LayoutError, ToolchainError
 from fusewright.frontend.jit import jit
+from fusewright.runtime.piecewise import capture_piecewise, get_capture_piecewise, set_capture_piecewise
 
-__all__ = ["FusewrightError", "FusewrightWarning", "LayoutError", "ToolchainError", "heuristics", "jit", "stats"]
+__all__ = [
+    "FusewrightError",
+    "FusewrightWarning",
+    "LayoutError",
+    "ToolchainError",
+    "capture_piecewise",
+    "get_capture_piecewise",
+    "heuristics",
+    "jit",
+    "set_capture_piecewise",
+    "stats",
+]

@@ -11,9 +11,11 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 class Options:
     autotune: bool = False
     background: bool = False
+    capture_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
     cuda_graphs: bool = True
     signature_cache_size: int = 100
     skip_layout_checks: frozenset[str] = frozenset()
+    split_at: frozenset[str] = frozenset()
 
     @staticmethod
     def parse(mode: str | None = None, options: Mapping[str, Any] | None = None) -> "Options":
@@ -33,13 +35,27 @@ class Options:
             if name not in defaults:
                 raise ValueError(f"Unknown option {key!r}. The options are: {', '.join(defaults)}.")
             chosen[name] = _checked(name, value, type(defaults[name]))
+        if "capture_sizes" in chosen and not chosen.get("split_at"):
+            raise ValueError("Option 'capture_sizes' needs 'split_at', the ops between which graphs are captured.")
         return Options(**chosen)
+
+    def splits_at(self, op: Any) -> bool:
+        if not self.split_at:
+            return False
+        # By the time it is recorded, attention is one back end's private op.
+        attention = op_name(op).startswith("aten::_scaled_dot_product")
+        return op_name(op) in self.split_at or (attention and "aten::scaled_dot_product_attention" in self.split_at)
 
 
 def _checked(name: str, value: Any, kind: type) -> Any:
     if kind is frozenset:
         return frozenset(map(op_name, value if isinstance(value, list | tuple | set | frozenset) else [value]))
-    if type(value) is not kind or (kind is int and value < 1):
+    if kind is tuple:
+        sizes = list(value) if isinstance(value, list | tuple | set | range) else []
+        if not sizes or any(type(size) is not int or size < 1 for size in sizes):
+            raise ValueError(f"Option {name!r} takes a list of positive ints, not {value!r}.")
+        return tuple(sorted(set(sizes)))
+    if type(value) is not kind or (isinstance(value, int) and kind is int and value < 1):
         raise ValueError(
             f"Option {name!r} takes {'True or False' if kind is bool else 'a positive int'}, not {value!r}."
         )

@@ -40,6 +40,10 @@ def backend(
         given if fx.example(node) is None else fx.example(node)
         for node, given in zip(placeholders, inputs, strict=True)
     ]
+    # Dynamo's examples are as the graph leaves them, which after `t_` and the like is not as it gets them.
+    if not all(map(fx.is_laid_out_like, examples, inputs)):
+        _warn_uncompiled(Unsupported(fx.CHANGES_LAYOUT))
+        return module.forward
     return _compile(module, examples, settings, False)
 
 
@@ -131,7 +135,7 @@ class _Background:
         if self._ready and self._ready[0].symbol_values(*inputs) in self._prepared:
             return self._ready[1](*args)
         if self._work is None:
-            self._work = (os.getpid(), future := Future())
+            self._work = (os.getpid(), future := Future[None]())
             threading.Thread(target=self._prepare, args=(inputs, future), name="fusewright-background").start()
         return self._eager(*args)
 

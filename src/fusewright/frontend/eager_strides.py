@@ -11,37 +11,65 @@ aten: Any = torch.ops.aten
 # Tagged as pointwise, but eager does not hand their operands to one TensorIterator in the schema's order.
 _IRREGULAR = {aten.masked_fill, aten.rsub, aten.ldexp, aten.clone, aten.lerp, aten.isclose}
 _PADS = {aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d}
+# On the CPU their result has channels last if their input has, and is contiguous otherwise.
+_TWO_FORMATS = {
+    *_PADS,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_no_training,
+    aten._batch_norm_with_update,
+    aten.channel_shuffle,
+    aten.max_unpool2d,
+}
 
 
 def eager_order(op: Any, args: Any, result: torch.Tensor) -> list[int] | None:
     """The result's dimensions from the slowest to the fastest, or None if there is no reason to doubt the fake."""
-    packet = op.overloadpacket
-    if result.ndim < 2 or not (packet in _PADS or packet is aten.floor_divide or torch.Tag.pointwise in op.tags):
-        return None
-    operands = [x for x in leaves(args) if isinstance(x, torch.Tensor)]
     try:
-        sizes = _hints(result.shape)
-        strides = [_broadcast_strides(x, sizes) for x in operands if x.ndim]
+        if result.ndim < 2 or (order := _order(op, args, result)) is None:
+            return None
+        sizes, strides = _hints(result.shape), _hints(result.stride())
     except TypeError:  # a size that depends on data has no hint
         return None
-    if packet in _PADS:
-        channels_last = result.is_cpu and result.ndim == 2 + int(packet.__name__[-2]) and _is_channels_last(strides[0])
-        order = [0, *range(2, result.ndim), 1] if channels_last else list(range(result.ndim))
-    elif len(strides) < 2 or packet in _IRREGULAR:
-        return None
-    else:
-        order = _iterator_order(sizes, strides)
-    steps = [step for dim in order if sizes[dim] > 1 for step in _hints([result.stride(dim)])]
+    steps = [strides[dim] for dim in order if sizes[dim] > 1]
     return None if steps == sorted(steps, reverse=True) else order
+
+
+def _order(op: Any, args: Any, result: torch.Tensor) -> list[int] | None:
+    packet, rank = op.overloadpacket, result.ndim
+    if packet in _PADS or (packet in _TWO_FORMATS and result.is_cpu):
+        channels_last = result.is_cpu and rank in (4, 5) and _is_channels_last(_broadcast_strides(args[0], rank))
+        return [0, *range(2, rank), 1] if channels_last else list(range(rank))
+    if op is aten.index.Tensor:
+        strides = _indexing_strides(args[0], args[1], result)
+    elif packet is aten.floor_divide or (torch.Tag.pointwise in op.tags and packet not in _IRREGULAR):
+        strides = [_broadcast_strides(x, rank) for x in leaves(args) if isinstance(x, torch.Tensor)]
+    else:
+        return None
+    return _iterator_order(_hints(result.shape), strides) if len(strides) > 1 else None
+
+
+def _indexing_strides(x: torch.Tensor, indices: Sequence[torch.Tensor | None], result: torch.Tensor) -> list[list[int]]:
+    """The operands of `x[indices]` as TensorIterator gets them: `x` stands still along the indices' dimensions."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return []
+    rank = max(index.ndim for index in given.values())
+    at = min(given) if max(given) - min(given) < len(given) else 0
+    others = [stride for dim, stride in enumerate(_hints(x.stride())) if dim not in given]
+    steps = [_broadcast_strides(index, rank) for index in given.values()]
+    if not result.is_cpu and any(own != steps[0] for own in steps):  # CUDA makes such indices contiguous
+        steps = [list(range(rank, 0, -1))]
+    return [[*others[:at], *[0] * rank, *others[at:]], *([0] * at + own + [0] * (len(others) - at) for own in steps)]
 
 
 def _hints(sizes: Sequence[Any]) -> list[int]:
     return [size if isinstance(size, int) else int(size.node.hint) for size in sizes]
 
 
-def _broadcast_strides(x: torch.Tensor, sizes: list[int]) -> list[int]:
+def _broadcast_strides(x: torch.Tensor, rank: int) -> list[int]:
     own = [0 if size == 1 else stride for size, stride in zip(_hints(x.shape), _hints(x.stride()), strict=True)]
-    return [0] * (len(sizes) - x.ndim) + own
+    return [0] * (rank - x.ndim) + own
 
 
 def _is_channels_last(strides: list[int]) -> bool:

@@ -17,12 +17,12 @@ from fusewright.frontend.recorder import LIBRARY_FOLDERS, Recorder, aten
 from fusewright.frontend.symbolic import Converter, equal
 from fusewright.ir.graph import map_leaves
 from fusewright.ir.sizes import Expr, symbol
-from fusewright.lower.schema import written_arguments
 from fusewright.lower.trace import Call, TensorRef, Trace
 
 # `dynamic=True` makes every float a run-time value, each layer's epsilon too. A graph with more of them than this is
 # first compiled for their present values.
 MAX_VARYING_FLOATS = 4
+CHANGES_LAYOUT = "it changes the sizes or strides of an argument in place"
 
 
 # The fakes of some PyTorch versions keep an expanded operand's strides, which eager cannot write through.
@@ -40,11 +40,18 @@ def example(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
+def is_laid_out_like(fake: Any, real: Any) -> bool:
+    if not isinstance(real, torch.Tensor) or real.layout != torch.strided or real.is_nested:
+        return True
+    hints = [size if isinstance(size, int) else size.node.hint for size in (*fake.shape, *fake.stride())]
+    actual = (*real.shape, *real.stride())
+    return len(hints) == len(actual) and all(hint in (None, size) for hint, size in zip(hints, actual, strict=True))
+
+
 def record(module: torch.fx.GraphModule, examples: Sequence[Any], functional: bool) -> Recording:
     """A `functional` graph comes from AOTAutograd, whose other half relies on the strides that fake tensors gave."""
-    symbolic = [x for x in examples if isinstance(x, torch.SymInt)] + [
-        size for x in examples if isinstance(x, torch.Tensor) for size in x.shape if isinstance(size, torch.SymInt)
-    ]
+    numbers: list[Any] = [size for x in examples for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
+    symbolic = [number for number in numbers if isinstance(number, torch.SymInt)]
     outer = compat.tracing_fake_mode()
     shape_env = symbolic[0].node.shape_env if symbolic else outer.shape_env if outer else None
     recorder = _FxRecorder(shape_env, corrects_strides=not functional)
@@ -120,8 +127,7 @@ class _FxRecorder(Recorder):
             ):
                 raise Unsupported(f"it uses {node.target}")
         inputs = [x for x in values.values() if isinstance(x, torch.Tensor)]
-        seen = {repr(self.describe(x)): x for x in inputs}  # symbolic ints have no hash
-        originals = list(seen)
+        originals = [*map(self.describe, inputs)]
 
         with self:
             for node in module.graph.nodes:
@@ -129,8 +135,10 @@ class _FxRecorder(Recorder):
                     values[node] = self.run_node(node, values)
         if self.problem:
             raise Unsupported(self.problem)
-        if [repr(self.describe(x)) for x in inputs] != originals:
-            raise Unsupported("it changes the sizes or strides of an argument in place")
+        # Symbolic ints have no hash. They are printed only now, because a guard may have replaced one by another.
+        seen = {repr(self.describe(x)): x for x in inputs}
+        if list(seen) != [*map(repr, originals)]:
+            raise Unsupported(CHANGES_LAYOUT)
 
         aliases = []
         for position, output in enumerate(torch.fx.map_arg(module.graph.output_node().args[0], values.get)):  # type: ignore[arg-type]
@@ -163,10 +171,12 @@ class _FxRecorder(Recorder):
         result = op(*args, **kwargs)
         if op.overloadpacket in _COPYING_SCATTERS and any(isinstance(s, int) and s == 0 for s in result.stride()):
             return result.new_empty(result.shape)
-        if self.corrects_strides and isinstance(result, torch.Tensor) and not written_arguments(op, args, kwargs):
-            if (order := eager_order(op, args, result)) is not None:
-                return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
-        return result
+        first = result[0] if type(result) is tuple and result else result
+        doubted = self.corrects_strides and isinstance(first, torch.Tensor) and not self.knows(first)
+        if not doubted or (order := eager_order(op, args, first)) is None:
+            return result
+        corrected = torch.empty_permuted(first.shape, order, dtype=first.dtype, device=first.device)
+        return corrected if first is result else (corrected, *result[1:])
 
     def binds_sizes(self, results: tuple[Any, ...]) -> bool:
         layouts = [ref.layout for ref in results if isinstance(ref, TensorRef)]
@@ -181,7 +191,7 @@ class _FxRecorder(Recorder):
         trace, convert = self.trace, Converter(self.shape_env)
         calls, named = [], set[Expr]()
         for op, args, kwargs, results, source in trace.calls:
-            call = Call(op, *map_leaves(convert, (args, kwargs, results)), source)
+            call = Call._make((op, *map_leaves(convert, (args, kwargs, results)), source))
             calls.append(call)
             if results and isinstance(results[0], torch.SymInt | torch.SymBool):
                 # PyTorch may have replaced the number by what checks equate it to, and so proved those checks true.

@@ -93,13 +93,13 @@ class Recorder(compat.DispatchMode):
         if op is aten.lift_fresh.default:
             return self._lift(args[0])
         try:
-            described = map_leaves(self._describe_leaf, (tuple(args), kwargs))
+            operands, keywords = map_leaves(self._describe_leaf, (tuple(args), kwargs))
         except Unsupported as error:
             self.problem = f"{error} ({self._locate()})"
         result = self.execute(op, args, kwargs)
         if not self.problem:
             try:
-                self.record(op, *described, result)
+                self.record(op, operands, keywords, result)
             except Unsupported as error:
                 self.problem = f"{error} ({self._locate()})"
         return result

@@ -57,7 +57,7 @@ class Converter:
                 raise
             return leaf.node.pytype(leaf)  # this adds a guard, so another value compiles again
 
-    def _step(self, stride: torch.SymInt) -> Size:
+    def _step(self, stride: Any) -> Size:
         """PyTorch writes max(1, n) in strides, which differs from n only where there are no elements."""
         expr = stride.node.expr
         clamps = [f for f in expr.atoms(sympy.Function, sympy.core.function.Application) if type(f).__name__ == "Max"]

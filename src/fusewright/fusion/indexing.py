@@ -109,7 +109,7 @@ def covers(point: Point, sizes: Sequence[Size], axes: Sequence[Axis]) -> bool:
 
 
 def unflatten(index: Index, sizes: Sequence[Size]) -> list[Index] | None:
-    """The digits of `index` over `sizes`, if they are affine once axes are split. The first digit may be out of range."""
+    """The digits of `index` over `sizes`, if splitting axes makes them affine. The first may be out of range."""
     digits = []
     for size in reversed(sizes[1:]):
         high: list[tuple[Index, Size]] = []

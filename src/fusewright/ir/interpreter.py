@@ -1,4 +1,4 @@
-"""Runs a graph one node at a time with PyTorch's ops. It is the definition that generated kernels are tested against."""
+"""Runs a graph one node at a time with PyTorch's ops. Generated kernels are tested against this definition."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -54,6 +54,18 @@ class Layout(NamedTuple):
             step = step * self.sizes[dim]
         return True
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether several indices might have one place, as in the windows of `unfold`."""
+        if self.is_dense or 0 in self.sizes:
+            return False
+        reach: Size = 0
+        for dim in reversed(self.order):
+            if self.sizes[dim] != 1 and not provably_le(reach + 1, self.strides[dim]):
+                return True
+            reach += (self.sizes[dim] - 1) * self.strides[dim]
+        return False
+
     def same_elements(self, other: Layout) -> bool:
         """Whether both put every index in the same place. The stride of a dimension of size 1 means nothing."""
         if (self.sizes, self.offset) != (other.sizes, other.offset):

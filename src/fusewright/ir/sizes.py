@@ -131,7 +131,7 @@ def hint(size: Size) -> int:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def ceil_div(a: Size, b: Size) -> Size:

@@ -37,9 +37,14 @@ SCALAR = Layout((), ())
 Chooser = Callable[[int, Sequence[Candidate]], Candidate]
 
 
-def lower(trace: Trace, targets: Callable[[torch.device], Target | None], chooser: Chooser | None = None) -> Graph:
+def lower(
+    trace: Trace,
+    targets: Callable[[torch.device], Target | None],
+    chooser: Chooser | None = None,
+    stays_a_call: Callable[[Any], bool] = lambda op: False,
+) -> Graph:
     """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for it."""
-    return _Lowering(trace, targets, chooser).run()
+    return _Lowering(trace, targets, chooser, stays_a_call).run()
 
 
 def _refs(tree: Any) -> list[TensorRef]:
@@ -56,7 +61,14 @@ def _wants_context(rule: Callable[..., Any]) -> bool:
 
 
 class _Lowering:
-    def __init__(self, trace: Trace, targets: Callable[[torch.device], Target | None], chooser: Chooser | None) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        targets: Callable[[torch.device], Target | None],
+        chooser: Chooser | None,
+        stays_a_call: Callable[[Any], bool],
+    ) -> None:
+        self.stays_a_call = stays_a_call
         self.trace, self.targets, self.chooser = trace, targets, chooser
         self.graph = Graph([], [], [], [])
         self.storages = Storages()
@@ -120,6 +132,8 @@ class _Lowering:
             return
         call = self.with_resized_outs(call)
         try:
+            if self.stays_a_call(call.op):
+                raise Unsupported("it is named in split_at")
             self.apply_rule(call)
         except Unsupported as refusal:
             self.fall_back(call, str(refusal))
@@ -222,7 +236,9 @@ class _Lowering:
         if call.kwargs.get("pin_memory"):
             raise Unsupported("pinned memory")
         for ref in _refs(call.results):
-            if any(stride == 0 and size not in (0, 1) for size, stride in zip(*ref.layout[:2], strict=True)):
+            repeats = any(stride == 0 and size not in (0, 1) for size, stride in zip(*ref.layout[:2], strict=True))
+            # PyTorch leaves a write to overlapping windows undefined, but `slice_scatter` may return such a tensor.
+            if repeats or (ref not in self.storages and ref.layout.may_overlap):
                 raise Unsupported("several elements of the result share memory")
             if not symbols_of(_sizes(ref)) <= self.symbols:
                 raise Unsupported("the result's size depends on data")

@@ -18,6 +18,7 @@ from fusewright.lower.trace import Trace
 from fusewright.options import Options
 from fusewright.passes.channels_last import channels_last
 from fusewright.passes.dead_code import drop_dead_code
+from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
 from fusewright.passes.share import share
 from fusewright.passes.split_reductions import split_reductions
 from fusewright.runtime.memory_plan import in_place_pairs, plan_arena
@@ -36,14 +37,15 @@ def assemble(trace: Trace, devices: Devices, options: Options, chooser: Chooser 
         device = devices(call.device)
         return device is not None and device.prefers_channels_last(*call.args[:2])
 
-    graph = lower(trace, devices, chooser)
+    graph = lower(trace, devices, chooser, options.splits_at)
     channels_last(graph, prefers_channels_last)
     drop_dead_code(graph)
     share(graph)
+    copies = reinplace(graph)
     split_reductions(graph, lambda node, *sizes: generator(node.device).splits(*sizes))
     verify(graph)
     steps = pack(graph, segment(graph, generator), generator)
-    return _Assembler(graph, devices, options).program(steps)
+    return _Assembler(graph, devices, options).program(steps, copies)
 
 
 class _Assembler:
@@ -63,7 +65,7 @@ class _Assembler:
     def window(self, view: View) -> Window:
         return Window(self.memory(view.node), view.layout, view.dtype)
 
-    def program(self, packed: list[list[Fused] | Node]) -> Program:
+    def program(self, packed: list[list[Fused] | Node], copies: list[KeptCopy]) -> Program:
         graph = self.graph
         inputs = tuple(self.window(x.whole) if isinstance(x, Node) else x for x in graph.inputs)
         constants = {self.memory(node): graph.constants[node.attr] for node in graph.nodes if node.op == "constant"}
@@ -75,7 +77,9 @@ class _Assembler:
         stages = self.stages(steps, existing, {window.memory for window in returned}, symbols)
         bases = {node.base for node in graph.nodes}
         written = tuple(at for at, node in enumerate(graph.inputs) if isinstance(node, Node) and node in bases)
-        return Program(tuple(self.memories), inputs, constants, written, stages, returned, tuple(graph.outputs))
+        return Program(
+            tuple(self.memories), inputs, constants, written, stages, returned, tuple(graph.outputs), tuple(copies)
+        )
 
     def steps(self, packed: list[list[Fused] | Node]) -> list[Step]:
         first = self.first_versions
@@ -94,7 +98,7 @@ class _Assembler:
                 steps.append(CallStep(step.device, step.attr, operands, made, written, step.source or ""))
                 continue
             uses = Counter(first[node] for node in _nodes(step))
-            dying = {node for node, count in uses.items() if count == 1 and last_use[node] == at and _is_ours(node)}
+            dying = {node for node, count in uses.items() if count == 1 and last_use[node] == at and is_owned(node)}
             for kernel, nodes in step:
                 for stored, loaded in in_place_pairs(kernel):
                     new, old = nodes[stored], first[nodes[loaded]]
@@ -113,7 +117,12 @@ class _Assembler:
         if isinstance(step, CallStep):
             spec = step.fallback
             elsewhere = any(self.memories[memory].device != step.device for memory in step.memories)
-            if spec.binds or elsewhere or not schema.is_replayable(spec.op, spec.args, spec.kwargs):
+            if (
+                spec.binds
+                or elsewhere
+                or self.options.splits_at(spec.op)
+                or not schema.is_replayable(spec.op, spec.args, spec.kwargs)
+            ):
                 return None
         return step.device
 
@@ -163,10 +172,3 @@ class _Assembler:
 
 def _nodes(step: list[Fused] | Node) -> list[Node]:
     return [arg.node for arg in step.args] if isinstance(step, Node) else [n for fused in step for n in fused.nodes]
-
-
-def _is_ours(node: Node) -> bool:
-    """Whether nobody else can hold this buffer. A custom op might return a tensor that it keeps."""
-    if node.op == "result":
-        return bool(node.args[0].node.attr.op.namespace == "aten")
-    return node.op not in ("input", "constant")

@@ -1,12 +1,14 @@
 """What a door holds: a trace made callable."""
 
 import gc
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
 from fusewright.devices import device_for
+from fusewright.errors import FusewrightWarning
 from fusewright.heuristics import Candidate
 from fusewright.ir.graph import leaves
 from fusewright.ir.sizes import evaluate
@@ -16,6 +18,7 @@ from fusewright.options import Options
 from fusewright.runtime import kernel_cache
 from fusewright.runtime.autotune import Tuner
 from fusewright.runtime.entry_script import symbol_sources, write_entry
+from fusewright.runtime.piecewise import Piecewise
 from fusewright.runtime.program import CallStep, Memory, Program, Window
 from fusewright.runtime.program_cache import program_for
 from fusewright.runtime.replay import Extent, Replayer, is_launch_bound
@@ -24,7 +27,7 @@ from fusewright.runtime.stage_script import Bound
 
 
 class Compiled:
-    """`run` trusts that its inputs have the trace's dtypes, devices and layouts, and that a written one overlaps none."""
+    """`run` trusts that its inputs have the trace's dtypes, devices and layouts, and that no written one overlaps."""
 
     def __init__(self, trace: Trace, options: Options, restrides: bool = False, chooser: Chooser | None = None) -> None:
         """With `restrides`, an input whose strides are not the trace's is copied."""
@@ -38,9 +41,15 @@ class Compiled:
         self._runners = [StageRunner(stage, program.memories, devices, options) for stage in program.stages]
         pinned = _pinned_memories(trace, program) if any(stage.replayable for stage in program.stages) else set()
         # The signature level: for each stage, from the values of its symbols to the bound stage.
-        self._binders = [lru_cache(options.signature_cache_size)(partial(_bind, r, pinned)) for r in self._runners]
+        cached = lru_cache(options.signature_cache_size)
+        binders: Sequence[Callable[..., Bound]]
+        self._binders = binders = [
+            cached(partial(_bind, r, None if options.split_at else pinned)) for r in self._runners
+        ]
+        if options.split_at and any(stage.replayable for stage in program.stages):
+            program, binders = _in_pieces(program, self._runners, binders, pinned, options)
         self.symbols = tuple(symbol_sources(program))
-        self.run, self.symbol_values = write_entry(program, self._binders, restrides)
+        self.run, self.symbol_values = write_entry(program, binders, restrides)
 
     def prepare(self, *inputs: Any) -> None:
         """Compile, load and bind all that can be without running anything."""
@@ -80,9 +89,9 @@ def _pinned_memories(trace: Trace, program: Program) -> set[int]:
     spans = {x.storage: x.layout.span * x.dtype.itemsize for x in trace.inputs if isinstance(x, TensorRef)}
     storages = set(trace.static)
     for ref in leaves([(call.args, call.kwargs) for call in trace.calls]):
-        if type(ref) is TensorRef and ref.storage in spans and ref.storage not in storages:
-            if not ref.layout.lies_within(spans[ref.storage] // ref.dtype.itemsize):
-                storages.add(ref.storage)  # a copy of the input would lack what is read beside it
+        movable = type(ref) is TensorRef and ref.storage in spans and ref.storage not in storages
+        if movable and not ref.layout.lies_within(spans[ref.storage] // ref.dtype.itemsize):
+            storages.add(ref.storage)  # a copy of the input would lack what is read beside it
     inputs = zip(program.inputs, trace.inputs, strict=True)
     pinned = {
         at.memory for at, x in inputs if isinstance(at, Window) and isinstance(x, TensorRef) and x.storage in storages
@@ -90,10 +99,28 @@ def _pinned_memories(trace: Trace, program: Program) -> set[int]:
     return pinned | set(program.constants)
 
 
-def _bind(runner: StageRunner, pinned: set[int], *values: int) -> Bound:
+def _in_pieces(
+    program: Program,
+    runners: list[StageRunner],
+    binders: Sequence[Callable[..., Bound]],
+    pinned: set[int],
+    options: Options,
+) -> tuple[Program, Sequence[Callable[..., Bound]]]:
+    reason = "a size depends on data"
+    if not any(stage.binds for stage in program.stages):
+        pieces = Piecewise(program, runners, binders, pinned, options.capture_sizes)
+        if pieces.is_possible:
+            return pieces.program, [pieces.bind]
+        reason = "no stretch of it provably treats each token alone, with the tokens as its slowest dimension"
+    warnings.warn(f"A graph runs without piecewise CUDA graphs, because {reason}.", FusewrightWarning, stacklevel=1)
+    return program, binders
+
+
+def _bind(runner: StageRunner, pinned: set[int] | None, *values: int) -> Bound:
+    """With no `pinned` memories, the stage is not replayed."""
     stage = runner.stage
     run, launches = runner.bind(values)
-    return _with_replay(runner, pinned, values, run, launches) if stage.replayable else run
+    return _with_replay(runner, pinned, values, run, launches) if stage.replayable and pinned is not None else run
 
 
 def _with_replay(runner: StageRunner, pinned: set[int], values: Sequence[int], run: Bound, launches: int) -> Bound:

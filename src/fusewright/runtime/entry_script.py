@@ -1,5 +1,6 @@
 """Writes the script that a door calls: it reads sizes off the inputs, runs the stages and makes the outputs."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from fusewright.errors import Unsupported
 from fusewright.ir.graph import Operand
 from fusewright.ir.sizes import Expr, symbols_of
 from fusewright.runtime.fallbacks import restrided
-from fusewright.runtime.program import Program, Window
+from fusewright.runtime.program import Memory, Program, Window
 from fusewright.runtime.script import Script, is_plain, listed
 from fusewright.runtime.stage_script import Bound
 
@@ -63,29 +64,30 @@ def write_entry(
         names[memory], keywords = f"t{memory}", f"dtype={script.constant(dtype)}, device={script.constant(device)}"
         lines.append(f"t{memory} = {script.constant(torch.empty_strided)}({sizes}, {strides}, {keywords})")
 
-    sharing = [window.memory for window in program.returned]
-    operands = {leaf.position: leaf for leaf in program.outputs if type(leaf) is Operand}
-    for position, window in enumerate(program.returned):
-        memory, name, operand = program.memories[window.memory], names[window.memory], operands[position]
-        sizes, strides, offset = window.layout
-        if (
-            window.memory in inputs
-            and window == Window(window.memory, memory.layout, memory.dtype)
-            and window.dtype.is_complex
-        ):
-            same = f"({name}.is_conj(), {name}.is_neg()) == {operand.conj, operand.neg}"
-        else:
-            same = str(is_plain(memory, window, operand) and window.layout == memory.layout)
-        if not is_plain(memory, window, operand):
-            made = f"retyped({name}, {sizes}, {strides}, {offset}, {script.constant(window.dtype)}, {operand.conj}, {operand.neg})"
-        elif window.memory in inputs or sharing.count(window.memory) > 1:  # a real view shares the version counter
-            made = f"{name}.detach().as_strided({sizes}, {strides}, {name}.storage_offset() + {offset})"
-        else:
-            made = f"reinterpret({name}, {sizes}, {strides}, {offset})"
-        lines.append(f"r{position} = {name} if {same} else {made}")
+    sharing = Counter([*(window.memory for window in program.returned), *inputs])
+    for operand in dict.fromkeys(leaf for leaf in program.outputs if type(leaf) is Operand):
+        window = program.returned[operand.position]
+        made = _output(
+            script, names[window.memory], program.memories[window.memory], window, operand, sharing[window.memory] > 1
+        )
+        lines.append(f"r{operand.position} = {made}")
     lines.append(f"return {script.argument(program.outputs, lambda operand: f'r{operand.position}', str)}")
 
     parameters = listed(f"i{position}" for position in range(len(program.inputs)))
     script.lines = [f"def run({parameters}):", *("  " + line for line in lines)]
     script.lines += [f"def symbols({parameters}):", f"  return ({listed(symbols.values())})"]
     return script.function("run"), script.names.pop("symbols")
+
+
+def _output(script: Script, name: str, memory: Memory, window: Window, operand: Operand, shared: bool) -> str:
+    sizes, strides, offset = window.layout
+    whole = (window.layout, window.dtype) == (memory.layout, memory.dtype)
+    if not is_plain(memory, window, operand):
+        bits = f"{operand.conj}, {operand.neg}"
+        made = f"retyped({name}, {sizes}, {strides}, {offset}, {script.constant(window.dtype)}, {bits})"
+        return f"{name} if ({name}.is_conj(), {name}.is_neg()) == ({bits}) else {made}" if whole else made
+    if whole:
+        return name
+    if shared:  # a real view shares the version counter
+        return f"{name}.detach().as_strided({sizes}, {strides}, {name}.storage_offset() + {offset})"
+    return f"reinterpret({name}, {sizes}, {strides}, {offset})"

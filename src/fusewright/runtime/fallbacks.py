@@ -99,7 +99,7 @@ def bind_results(
             pairs = [(promise.number, result)] if promise and promise.number is not None else []
         for size, actual in pairs:
             if size in step.fallback.binds:
-                values.setdefault(size, int(actual))  # type: ignore[arg-type]
+                values.setdefault(size, int(actual))
     tensors = []
     for position in step.results:
         layout: Layout = step.fallback.results[position].layout  # type: ignore[union-attr,assignment]

@@ -9,6 +9,7 @@ from fusewright.fusion.kernel import Kernel
 from fusewright.ir.graph import Fallback
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, Size
+from fusewright.passes.reinplace import KeptCopy
 
 
 class Memory(NamedTuple):
@@ -95,3 +96,4 @@ class Program:
     stages: tuple[Stage, ...]
     returned: tuple[Window, ...]
     outputs: tuple[Any, ...]  # an Operand into `returned`, a size or a Python constant
+    copies: tuple[KeptCopy, ...]  # writes that could not be made in place, and why

@@ -16,7 +16,7 @@ from fusewright.devices.cpu.product import small_product
 from fusewright.devices.cpu.row import row
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.devices.cpu.transpose import transpose
-from fusewright.devices.protocol import BoundLaunch, Toolchain
+from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.heuristics import LIBRARY, Candidate
@@ -51,7 +51,7 @@ MAX_QUERIES = 8
 class CpuDevice:
     support: tuple[tuple[str, str], ...] = (RUNNER,)
     uses_arena = True
-    graphs = None
+    graphs: Callable[[], Graphs | None] | None = None
 
     def __init__(self) -> None:
         self.toolchain: Toolchain = CppToolchain()
