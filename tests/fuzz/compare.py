@@ -1,0 +1,94 @@
+"""Runs a generated program one way or another, and compares it with eager."""
+
+import os
+import warnings
+
+import hypothesis
+import torch
+
+import fusewright.frontend.dynamo
+from fusewright.errors import FusewrightWarning
+from tests.fuzz.generator import programs
+from tests.support import assert_same, compiled_trace, interpret
+
+# FUSEWRIGHT_FUZZ=100 runs a hundred times as many programs, and FUSEWRIGHT_FUZZ_SEED chooses other ones.
+SCALE = float(os.environ.get("FUSEWRIGHT_FUZZ", "1"))
+SEED = int(os.environ.get("FUSEWRIGHT_FUZZ_SEED", "0"))
+
+
+def interpreted(function):
+    return lambda *args: interpret(function, *args)
+
+
+def recorded(function):
+    return lambda *args: compiled_trace(function, *args)[1]()
+
+
+def through_dynamo(function, dynamic=True):
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=fusewright.frontend.dynamo.backend, dynamic=dynamic)
+
+    def run(*args):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", FusewrightWarning)
+            return compiled(*args)
+
+    return run
+
+
+def _sharing(tensors):
+    addresses = [x.untyped_storage().data_ptr() if x.numel() else None for x in tensors]
+    return [addresses.index(address) for address in addresses]
+
+
+def _memory(tensor):
+    """With the elements around it, which nothing may change."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
+def compare(program, way, device="cpu", checker=None):
+    """Gives the number of calls that eager defines."""
+    run, compared = way(program.function()), 0
+    for call in range(program.calls):
+        if (expected := program.expected(call, device)) is not None:
+            args = program.arguments(call, device)
+            if checker:
+                checker.storages = [x.untyped_storage() for x in args]
+            results = run(*args)
+            assert_same((results, args), expected, exact=True)
+            assert_same([*map(_memory, args)], [*map(_memory, expected[1])], exact=True)
+            assert _sharing([*args, *results]) == _sharing([*expected[1], *expected[0]]), "other tensors share memory"
+            compared += 1
+    return compared
+
+
+def shrink(program, check, error):
+    """Hypothesis sees only a seed, so statements are dropped here, for as long as the same kind of error remains."""
+    for candidate in program.simpler():
+        try:
+            check(candidate)
+        except type(error) as smaller:
+            return shrink(candidate, check, smaller)
+        except Exception:
+            continue
+    return program, error
+
+
+def fuzz(check, count, **choices):
+    @hypothesis.seed(SEED)
+    @hypothesis.settings(
+        max_examples=max(int(count * SCALE), 1),
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(programs(**choices))
+    def run(program):
+        try:
+            check(program)
+        except Exception as error:
+            smallest, cause = shrink(program, check, error)
+            raise AssertionError(f"This program differs from eager:{smallest}") from cause
+
+    run()

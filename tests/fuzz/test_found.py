@@ -1,0 +1,18 @@
+"""Faults that random programs found, cut down by hand."""
+
+import torch
+
+from tests.fuzz.checking_device import CheckingDevice
+from tests.support import assert_matches_eager
+
+
+def test_a_result_whose_elements_overlap_is_left_to_eager():
+    def patch_windows(x, patch):
+        return x.unfold(0, 2, 1).slice_scatter(patch, 1, 1, None, 2) + 1
+
+    assert_matches_eager(patch_windows, torch.randn(4), torch.randn(3, 1), fallbacks=1)
+
+
+def test_a_split_reduction_leaves_no_axis_of_one_element():
+    with CheckingDevice(parts=3).installed():
+        assert_matches_eager(lambda x: x.sum(), torch.randn(3, 9)[:, :8], kernels=2)
