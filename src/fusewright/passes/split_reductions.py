@@ -23,7 +23,7 @@ def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]
             if parts > 1:
                 partial = _first_stage(node.op, x, [dim for dim in order if dim in node.attr], parts, order[-1])
                 graph.append(partial.node, node.source)
-                node.args = (partial,)
+                node.args, node.attr = (partial,), tuple(dim for dim in node.attr if partial.sizes[dim] != 1)
         graph.nodes.append(node)
 
 
