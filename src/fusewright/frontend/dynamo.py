@@ -81,8 +81,8 @@ def _warn_uncompiled(reason: Unsupported) -> None:
 
 def _guarded(compiled: Compiled, recording: fx.Recording, eager: Runner) -> Runner:
     """Adds the checks that Dynamo's guards lack."""
-    trace, attributes, at_offset_zero, aliases = recording
-    if not (attributes or at_offset_zero or aliases or compiled.written):
+    trace, attributes, at_offset_zero, finishers = recording
+    if not (attributes or at_offset_zero or finishers or compiled.written):
         return compiled.run
     positions = [at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef)]
     refs = [x for x in trace.inputs if isinstance(x, TensorRef)]
@@ -106,7 +106,7 @@ def _guarded(compiled: Compiled, recording: fx.Recording, eager: Runner) -> Runn
         ):
             return eager(*args)
         outputs = compiled.run(*inputs)
-        return [x.detach() if at in aliases else x for at, x in enumerate(outputs)] if aliases else outputs
+        return [finishers[at](x) if at in finishers else x for at, x in enumerate(outputs)] if finishers else outputs
 
     return run
 

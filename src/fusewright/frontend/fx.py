@@ -1,7 +1,7 @@
 """Records an FX graph on fake tensors."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
 from operator import attrgetter
@@ -15,8 +15,8 @@ from fusewright.errors import Unsupported
 from fusewright.frontend.eager_strides import eager_order
 from fusewright.frontend.recorder import LIBRARY_FOLDERS, Recorder, aten
 from fusewright.frontend.symbolic import Converter, equal
-from fusewright.ir.graph import map_leaves
-from fusewright.ir.sizes import Expr, symbol
+from fusewright.ir.graph import leaves, map_leaves
+from fusewright.ir.sizes import Expr, symbol, symbols_of
 from fusewright.lower.trace import Call, TensorRef, Trace
 
 # `dynamic=True` makes every float a run-time value, each layer's epsilon too. A graph with more of them than this is
@@ -33,7 +33,9 @@ class Recording(NamedTuple):
     trace: Trace
     attributes: list[torch.Tensor]  # the module's own tensors, which follow the arguments as inputs
     at_offset_zero: list[int]  # inputs that are addressed by an absolute offset
-    aliases: list[int]  # outputs that look just like an input or an earlier output, but are other objects
+    # By position: `detach` for an output that looks just like an input or an earlier output but is another object,
+    # and `bool` for a truth value, which a program gives as 0 or 1.
+    finishers: dict[int, Callable[[Any], Any]]
 
 
 def example(node: torch.fx.Node) -> Any:
@@ -75,13 +77,19 @@ def _global_state() -> tuple[bool, ...]:
     return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
 
 
+def _has_value(node: torch.fx.Node) -> bool:
+    """Dynamo follows the number in a zero-dimensional argument as it does a size, with guards."""
+    return isinstance(value := example(node), torch.SymInt | torch.SymFloat) and value.node.has_hint()
+
+
 def _is_python_float(node: torch.fx.Node) -> bool:
     """Dynamo passes a float that may vary as a tensor, and reads it with `item`."""
-    return isinstance(value := example(node), torch.SymFloat) and value.node.has_hint()
+    return isinstance(example(node), torch.SymFloat) and _has_value(node)
 
 
 def _has_data_dependent_sizes(module: torch.fx.GraphModule) -> bool:
-    return any(node.meta.get("unbacked_bindings") for node in module.graph.nodes)
+    nodes = module.graph.nodes
+    return any(node.meta.get("unbacked_bindings") or isinstance(example(node), torch.SymInt) for node in nodes)
 
 
 @lru_cache(maxsize=1024)
@@ -140,14 +148,16 @@ class _FxRecorder(Recorder):
         if list(seen) != [*map(repr, originals)]:
             raise Unsupported(CHANGES_LAYOUT)
 
-        aliases = []
+        finishers: dict[int, Callable[[Any], Any]] = {}
         for position, output in enumerate(torch.fx.map_arg(module.graph.output_node().args[0], values.get)):  # type: ignore[arg-type]
             self.trace.outputs.append(ref := self._describe_leaf(output))
             if isinstance(output, torch.Tensor) and seen.setdefault(repr(ref), output) is not output:
-                aliases.append(position)
+                finishers[position] = torch.Tensor.detach
+            elif isinstance(output, torch.SymBool):
+                finishers[position] = bool
         described = enumerate(self.trace.inputs)
         absolute = [at for at, x in described if isinstance(x, TensorRef) and x.storage in self.absolute]
-        return Recording(self.converted(), attributes, absolute, aliases)
+        return Recording(self.converted(), attributes, absolute, finishers)
 
     def run_node(self, node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> Any:
         self.line = _user_line(node.stack_trace or "")
@@ -159,9 +169,9 @@ class _FxRecorder(Recorder):
             result = compat.plain_definition(node.target)(*args, **kwargs)
         else:
             result = node.target(*args, **kwargs)  # type: ignore[operator]
-        if node.target == "item" and _is_python_float(node):
+        if node.target == "item" and _has_value(node):
             # Dynamo's own symbol has a value, so an op that needs one can guard on it.
-            result = float(example(node)) if self.fixes_floats else example(node)
+            result = float(example(node)) if self.fixes_floats and _is_python_float(node) else example(node)
             self.trace.calls[-1] = self.trace.calls[-1]._replace(results=(result,))
         elif node.meta.get("unbacked_bindings"):
             symbolic_shapes.rebind_unbacked(self.shape_env, node, result)
@@ -189,7 +199,9 @@ class _FxRecorder(Recorder):
 
     def converted(self) -> Trace:
         trace, convert = self.trace, Converter(self.shape_env)
-        calls, named = [], set[Expr]()
+        inputs, outputs = map_leaves(convert, (trace.inputs, trace.outputs))
+        given = [(*x.layout.sizes, *x.layout.strides) if isinstance(x, TensorRef) else (x,) for x in inputs]
+        calls, named = [], set(symbols_of(leaves(given)))
         for op, args, kwargs, results, source in trace.calls:
             call = Call._make((op, *map_leaves(convert, (args, kwargs, results)), source))
             calls.append(call)
@@ -201,17 +213,13 @@ class _FxRecorder(Recorder):
                     if raw.is_Equality
                     else call.results[0]
                 )
-                if (
-                    not (isinstance(number, Expr) and number.kind == "symbol" and number.args[2] is None)
-                    or number in named
-                ):
+                if not (isinstance(number, Expr) and number.kind == "symbol") or number in named:
                     read = symbol(f"read{len(calls)}", None)
                     message = f"A number read from a tensor is not {number}, as the program requires ({source})."
                     calls.append(Call(aten._assert_scalar.default, (equal(read, number), message), {}, (None,), source))
                     number = read
                 named.add(number)
                 calls[calls.index(call, -2)] = call._replace(results=(number,))
-        inputs, outputs = map_leaves(convert, (trace.inputs, trace.outputs))
         return Trace(inputs, calls, outputs, trace.constants, trace.static, trace.misaligned)
 
 
