@@ -57,6 +57,7 @@ def expression(kernel: Kernel, op: Op, operands: Sequence[str]) -> str:
     assert op.kind in ELEMENTWISE
     narrow = compute_type(op.dtype) != op.dtype
     if op.kind == "cast":
+        narrow &= not kernel.ops[op.args[0]].dtype.itemsize == 1 < op.dtype.itemsize  # 16 bits hold any 8 exactly
         same = compute_type(kernel.ops[op.args[0]].dtype) == compute_type(op.dtype)
         text = operands[0] if same else f"fw::cast<{held_type(op.dtype)}>({operands[0]})"
     else:

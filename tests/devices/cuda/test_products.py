@@ -139,3 +139,17 @@ def test_a_long_sum_is_split_over_two_launches():
     a, b = activations(where, 20, 16456), weights(where, 24, 16456, transposed=True).T
     with nullcontext() if on_card else devices.override(a.device, CudaDevice(EmulatedCard(multiprocessors=20))):
         assert_matches_eager(fn, a, b, kernels=2, schedulers=["skinny"] * 2, **CLOSE)
+
+
+@pytest.mark.parametrize(("m", "schedulers"), [(1, ["matvec"]), (16, ["pointwise", "skinny"])])
+def test_scaled_float8_product(gpu, m, schedulers):
+    if gpu == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("eager has no float8 products here")
+
+    def fn(x, weight, x_scale, scale, bias):
+        x, weight = x.view(torch.float8_e4m3fn), weight.view(torch.float8_e4m3fn)
+        return torch._scaled_mm(x, weight.T, x_scale, scale, bias, out_dtype=BF16)
+
+    x, weight = (torch.randn(rows, 256, device=gpu).to(torch.float8_e4m3fn).view(torch.int8) for rows in (m, 48))
+    scales = torch.rand(m, 1, device=gpu), torch.rand(1, 48, device=gpu) / 8
+    assert_matches_eager(fn, x, weight, *scales, activations(gpu, 48), schedulers=schedulers, **CLOSE)

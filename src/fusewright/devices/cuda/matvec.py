@@ -9,7 +9,6 @@ from fusewright.devices.cuda.lanes import ACCESS_BYTES, Lanes
 from fusewright.devices.cuda.operands import (
     Product,
     find_product,
-    is_constant,
     main_loads,
     stride,
     write_epilogue,
@@ -20,19 +19,20 @@ from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import REDUCTIONS, identity
-from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product
+from fusewright.ir.sizes import Size, ceil_div, product
 
 # Threads, and vectors along K for each. The first that covers K is used.
 TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (192, 2), (256, 2), (384, 2), (512, 2), (512, 4))
 # The matrix loads that a thread has in flight.
 LOADS = 8
-# How much of the matrix the first blocks bring into L2 for later ones, while they wait for the previous kernel.
-PREFETCHED_BYTES = 16 << 20
+# Registers leave room for this many, so that the next kernel's blocks arrive early.
 RESIDENT_THREADS = 1024
 
 # Where the matrix is contiguous along N: a block's threads, and how many of them read one stretch of memory.
 COLUMN_THREADS, SIDE_BY_SIDE = 256, 8
-MAX_SHARED_VECTOR = 8192
+# A cluster shares out K while the card is not full, or while a block's part of the vector is longer than this.
+MAX_CLUSTER, LONG_SHARE = 8, 8192
+WIDEST_VECTOR = ACCESS_BYTES  # in elements
 
 
 def matvec(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -44,7 +44,7 @@ def matvec(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         return Refusal("its matrix is not in memory")
     if stride(kernel, loads[0], -1) != 1 and stride(kernel, loads[0], found.columns[-1]) == 1:
         return _along_columns(kernel, found, loads, sizes, card)
-    return _along_depth(kernel, found, loads, sizes, card)
+    return _along_depth(kernel, found, loads, sizes)
 
 
 def _lanes(kernel: Kernel, axis: int, loads: list[int], sizes: Assumptions) -> Lanes:
@@ -60,14 +60,13 @@ def _team(vectors: Size, sizes: Assumptions) -> tuple[int, int, bool]:
     return threads, chunks, sizes.at_most(vectors, threads * chunks)
 
 
-def _along_depth(kernel: Kernel, found: Product, loads: list[int], sizes: Assumptions, card: Card) -> Part:
+def _along_depth(kernel: Kernel, found: Product, loads: list[int], sizes: Assumptions) -> Part:
     body = Body(kernel, _lanes(kernel, len(kernel.extents) - 1, loads, sizes), sizes)
     threads, chunks, holds = _team(product(kernel.inner) // body.lanes.width, sizes)
     columns = 1 << max(LOADS // (chunks * len(loads)), 1).bit_length() - 1
     tiles = _write_tiles(body, found, columns)
     known = _write_vector(body, found)
     _write_matrix(body, found, loads, known, "x[{}][l]", "sums[{}][0]")
-    _write_prefetch(body, loads, tiles, columns, card.multiprocessors * (RESIDENT_THREADS // threads))
     write_epilogue(body, found, known, ", const Row& row")
     template = f"fw::matvec<{threads}, {chunks}, {str(holds).lower()}, {columns}>"
     return part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=_resident(threads, chunks, body))
@@ -85,13 +84,14 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[int], sizes: Assu
     in_flight = max(LOADS // len(loads), 1)
     reach = COLUMN_THREADS // SIDE_BY_SIDE * in_flight
     cluster = 1
-    while cluster < min(card.largest_cluster, 8) and not sizes.at_most(depth, cluster * reach):
-        if not sizes.at_most(tiles * cluster, 2 * card.multiprocessors):
+    while cluster < min(card.largest_cluster, MAX_CLUSTER) and not sizes.at_most(depth, cluster * reach):
+        if sizes.at_most(depth, cluster * LONG_SHARE) and sizes.at_most(2 * card.multiprocessors, tiles * cluster):
             break
         cluster *= 2
-    if not sizes.at_most(depth * len(set(found.lefts)), cluster * MAX_SHARED_VECTOR):
+    share = ceil_div(depth, cluster * WIDEST_VECTOR) * WIDEST_VECTOR
+    shared = 4 * share * len(set(found.lefts))
+    if not sizes.at_most(shared, card.shared_memory * 3 // 4):
         return Refusal("its vector does not fit in shared memory")
-    share = ceil_div(depth, cluster * 32) * 32
     chunks = sizes.bucket(ceil_div(depth, COLUMN_THREADS * body.lanes.width), (1, 2, 4))
     holds = sizes.at_most(depth, chunks * COLUMN_THREADS * body.lanes.width)
 
@@ -101,7 +101,6 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[int], sizes: Assu
     _write_matrix(body, found, loads, known, "x[{}][0]", "sums[{}][l]")
     write_epilogue(body, found, known, ", const Row& row")
     shape = f"{COLUMN_THREADS}, {chunks}, {str(holds).lower()}, {SIDE_BY_SIDE}, {in_flight}, {cluster}"
-    shared = 4 * share * len(set(found.lefts))
     template = f"fw::matvec_by_columns<{shape}>"
     return part("matvec", template, body, tiles * cluster, COLUMN_THREADS, cluster=cluster, shared_bytes=shared)
 
@@ -167,17 +166,3 @@ def _write_matrix(body: Body, found: Product, loads: list[int], known: dict[int,
             for number, (left, right) in enumerate(zip(found.lefts, found.rights, strict=True)):
                 own = total.format(number)
                 body.out.line(f"{own} = fw::fma({x.format(lefts.index(left))}, {values[right]}, {own});")
-
-
-def _write_prefetch(body: Body, loads: list[int], tiles: Size, columns: int, resident: int) -> None:
-    kernel, ops = body.kernel, body.kernel.ops
-    whole = [at for at in loads if is_constant(kernel, at) and body.is_wide(ops[at]) and not ops[at].operands]
-    whole = [at for at in whole if len(kernel.inner) == 1 and ops[at].dtype.itemsize * body.lanes.width == ACCESS_BYTES]
-    tile_bytes = columns * sum(ops[at].dtype.itemsize for at in whole) * kernel.inner[0]
-    body.getter("resident", resident)
-    body.getter("prefetched", minimum(tiles, resident + PREFETCHED_BYTES // maximum(tile_bytes, 1)) if whole else 0)
-    with body.method("void prefetch(const Point& at)"):
-        for at in whole:
-            body.out.line(
-                f"fw::prefetch_l2_bulk({body.pointer(ops[at], {}, False)}, depth() * {ops[at].dtype.itemsize});"
-            )

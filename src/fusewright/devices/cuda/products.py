@@ -5,20 +5,22 @@ import torch
 from fusewright.devices.cuda import skinny
 from fusewright.devices.cuda.operands import Product, find_product
 from fusewright.fusion.kernel import FOLDS, Kernel
-from fusewright.ir.build import Value
+from fusewright.ir.build import Value, broadcast_sizes
 from fusewright.ir.graph import Node
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import hint, product, symbols_of
 
-# Past this many rows, a product is no longer bound by reading its other operand.
+# Past this many rows, a product is no longer bound by reading its other operand. Only 16-bit floats have a template
+# for several rows.
 MAX_ROWS = 64
-# Without tensor cores, each row reads the matrix again.
-MAX_FLOAT32_ROWS = 1
-# Below this, launches cost more than operands that cannot be read in wide accesses.
-MAX_UNALIGNED_ELEMENTS = 1 << 19
+# With operands and a result this small, a launch saved is worth more than wide accesses and full blocks.
+SMALL_ELEMENTS = 1 << 18
 # Shorter sums, and narrower results, leave most of a block idle.
-MIN_DEPTH, MIN_COLUMNS = 32, 8
+MIN_DEPTH, MIN_COLUMNS = 256, 8
+# A vector's sum is not split over the card, so a long one needs enough columns to fill it.
+SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
+# How many nodes to look through for a reduction.
 PROLOGUE_SEARCH = 16
 
 
@@ -27,11 +29,16 @@ def multiplies(a: Value, b: Value) -> bool:
         return False  # a size depends on data
     left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
     rows, columns = sorted((_own_lines(left.layout, right.layout), _own_lines(right.layout, left.layout)))
-    if rows > (MAX_ROWS if a.dtype in skinny.DTYPES else MAX_FLOAT32_ROWS if a.dtype == torch.float32 else 0):
+    depth, outputs = hint(a.sizes[-1]), hint(product(broadcast_sizes(left.sizes, right.sizes)[:-1]))
+    if rows == 1:
+        longest = min(max(SHORT_VECTOR, DEPTH_FOR_A_COLUMN * outputs), LONG_VECTOR)
+        if a.dtype not in (*skinny.DTYPES, torch.float32) or columns == 1 or depth > longest:
+            return False
+    elif a.dtype not in skinny.DTYPES or rows > MAX_ROWS:
         return False
-    if max(hint(a.layout.numel), hint(b.layout.numel)) <= MAX_UNALIGNED_ELEMENTS and columns > 1:
+    if max(hint(a.numel), hint(b.numel), outputs) <= SMALL_ELEMENTS:
         return True
-    return hint(a.sizes[-1]) >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)
+    return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)
 
 
 def _own_lines(own: Layout, other: Layout) -> int:

@@ -9,7 +9,6 @@ from fusewright.devices.cuda.body import Body
 from fusewright.devices.cuda.card import Card
 from fusewright.devices.cuda.lanes import MAX_LANES, Lanes
 from fusewright.devices.cuda.operands import (
-    Product,
     find_product,
     is_constant,
     main_loads,
@@ -21,10 +20,9 @@ from fusewright.devices.cuda.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
-from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product
+from fusewright.ir.sizes import Size, ceil_div, maximum, product
 
 DTYPES = (torch.bfloat16, torch.float16)
-PADDING = 8  # as in skinny.cuh
 
 
 class Tiling(NamedTuple):
@@ -38,21 +36,19 @@ class Tiling(NamedTuple):
 
 # The first with enough rows is used.
 TILINGS = (
-    Tiling(8, 32, 128, 4, 2, 2),
-    Tiling(16, 32, 128, 4, 2, 2),
-    Tiling(32, 32, 128, 4, 1, 4),
-    Tiling(64, 64, 64, 4, 2, 2),
+    Tiling(8, 64, 128, 3, 4, 2),
+    Tiling(16, 64, 128, 3, 4, 2),
+    Tiling(32, 32, 128, 3, 2, 4),
+    Tiling(64, 64, 128, 3, 4, 2),
 )
-# Where tiles are too few to fill the card, a cluster's blocks each take at least this much of K.
-MIN_SHARE = 512
-MAX_CLUSTER = 8
+# Where tiles are too few to fill the card: the blocks of a cluster, and the least K that is worth them.
+CLUSTERS = ((8, 8192), (4, 2048), (2, 1024))
 # Blocks for each multiprocessor: enough, and what a split with a second launch aims at.
 FULL, GROUPED = 1, 1
 # A second launch pays if a cluster's blocks would each be left with this much of K.
 MIN_UNGROUPED_SHARE = 2048
 GROUPED_CLUSTER = 1
 FINISH_THREADS = 256
-PREFETCHED_BYTES = 16 << 20
 
 
 class Split(NamedTuple):
@@ -98,7 +94,6 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
     stage = _write_side(body, "Left", lefts, found.rows, tiling.rows, tiling.depth)
     stage += _write_side(body, "Right", found.rights, found.columns, tiling.columns, tiling.depth)
-    _write_prefetch(body, found, tiles * splits * tiling.columns)
     write_epilogue(body, found, {})
 
     collected = 4 * products * tiling.deep * tiling.rows * tiling.columns
@@ -124,16 +119,13 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
 
 def _split(tiles: Size, depth: Size, sizes: Assumptions, card: Card) -> Split:
     """Among products with few tiles the cluster depends on K alone, so that siblings can share a launch."""
-    largest = min(card.largest_cluster, MAX_CLUSTER)
+    largest = min(card.largest_cluster, CLUSTERS[0][0])
     if sizes.at_most(FULL * card.multiprocessors, tiles):
         return Split()
     if sizes.at_most(2 * largest * tiles, card.multiprocessors) and sizes.at_most(largest * MIN_UNGROUPED_SHARE, depth):
         cluster = min(GROUPED_CLUSTER, largest)
         return Split(cluster, maximum(GROUPED * card.multiprocessors // maximum(tiles * cluster, 1), 1))
-    cluster = 1
-    while cluster < largest and sizes.at_most(2 * cluster * MIN_SHARE, depth):
-        cluster *= 2
-    return Split(cluster)
+    return Split(next((size for size, least in CLUSTERS if size <= largest and sizes.at_most(least, depth)), 1))
 
 
 def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int], lines: int, depth: int) -> int:
@@ -167,21 +159,9 @@ def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int],
                     with out.block("if (valid)"), body.compute([at], held) as values:
                         out.line(f"values[l] = {values[at]};")
                     out.line(f"fw::store(to + {number} * apart, values);")
-    return 2 * len(operands) * (depth * (lines + PADDING) if transposed else lines * (depth + PADDING))
+    return 2 * len(operands) * lines * depth
 
 
 def _is_plain(body: Body, at: int) -> bool:
     op = body.kernel.ops[at]
     return op.kind == "load" and op.mask is None and body.is_wide(op)
-
-
-def _write_prefetch(body: Body, found: Product, lines: Size) -> None:
-    """Follows `_write_side` for the right side."""
-    kernel = body.kernel
-    along_depth = len(kernel.inner) == 1 and body.lanes == Lanes(len(kernel.outer), MAX_LANES)
-    whole = [at for at in found.rights if along_depth and _is_plain(body, at) and not kernel.ops[at].args]
-    length = PREFETCHED_BYTES // maximum(2 * len(whole) * lines, 1) // 128 * 128
-    body.getter("prefetched", minimum(length, kernel.inner[0]) if whole else 0)
-    with body.method("void prefetch(const Point& at, Index length)"):
-        for at in whole:
-            body.out.line(f"fw::prefetch_l2_bulk({body.pointer(kernel.ops[at], {}, False)}, 2 * length);")

@@ -108,13 +108,6 @@ template <int Threads, int Chunks, bool Holds, int Columns, class Body> FW_INLIN
   if constexpr (Holds) vector.fetch(Early{});
   fetch_matrix(Early{}, 0);
   if (finishes) body.fetch(Early{}, extra, output);
-  if (threadIdx.x < Columns && block < body.resident()) {
-    for (Index later = block + body.resident(); later < body.prefetched(); later += body.resident()) {
-      Point at = {};
-      body.place_tile(at, later);
-      body.prefetch(column(at, threadIdx.x));
-    }
-  }
   wait_for_previous_kernel();
   if constexpr (Holds) vector.fetch(Late{});
   fetch_matrix(Late{}, 0);

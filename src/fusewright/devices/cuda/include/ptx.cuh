@@ -77,9 +77,9 @@ template <class T> FW_INLINE T load_from_block(const T* shared, int rank) { retu
 
 // ---- Memory.
 
-// Aligned to 16 bytes.
+// Aligned to 128 bytes.
 template <class T = u8> FW_INLINE T* dynamic_shared() {
-  extern __shared__ __align__(16) u8 dynamic_shared_bytes[];
+  extern __shared__ __align__(128) u8 dynamic_shared_bytes[];
   return reinterpret_cast<T*>(dynamic_shared_bytes);
 }
 

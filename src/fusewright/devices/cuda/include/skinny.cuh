@@ -14,10 +14,17 @@ template <class HeldLoads, int Count, int Lanes, bool Transposed, bool Constant>
   static constexpr bool transposed = Transposed, constant = Constant;
 };
 
-// One side's part of a stage. The padding spreads the rows of an 8x8 matrix over all banks.
+// One side's part of a stage, as runs of neighbouring elements.
 template <class T, class S, int Lines, int Depth> struct Panel {
   static constexpr int length = S::transposed ? Lines : Depth, runs = S::transposed ? Depth : Lines;
-  alignas(16) T elements[S::count][runs][length + 8];
+  T elements[S::count][runs * length];
+
+  // Swapping 16-byte pieces spreads the rows of an 8x8 matrix over all banks. Padding would too, but asynchronous
+  // copies to lines that are not aligned read their sectors twice.
+  static FW_INLINE u32 offset(u32 run, u32 along) {
+    const u32 plain = run * length + along;
+    return plain ^ (length < 64 ? plain / 64 % (length / 8) : run % 8) * 8;
+  }
 
   // Lines from `lines` on, and K from `end` on, become zeros.
   template <int Threads, class Body, class Index>
@@ -30,39 +37,30 @@ template <class T, class S, int Lines, int Depth> struct Panel {
         FW_EACH(i, together) {
           const u32 vector = (first + i) * Threads + threadIdx.x;
           if (vectors % Threads && vector >= vectors) continue;
-          const int run = vector / across, along = vector % across * S::lanes;
+          const u32 run = vector / across, along = vector % across * S::lanes;
           const Index own_line = line + (S::transposed ? along : run), own_k = k + (S::transposed ? run : along);
           auto at = tile;
           body.place_line(S{}, at, own_line < lines ? own_line : 0);
           body.place_inner(at, own_k);
-          use(i, &elements[0][run][along], at, own_line < lines && own_k < end);
+          use(i, elements[0] + offset(run, along), at, own_line < lines && own_k < end);
         }
       };
       typename S::Loads held[together];
       each_vector([&](int i, T*, const auto& at, bool valid) {
         if (valid) body.fetch(Early{}, held[i], at), body.fetch(Late{}, held[i], at);
       });
-      each_vector([&](int i, T* to, const auto& at, bool valid) { body.put(to, runs * (length + 8), held[i], at, valid); });
+      each_vector([&](int i, T* to, const auto& at, bool valid) { body.put(to, runs * length, held[i], at, valid); });
     }
   }
 
   // Each lane names one of the 8x8 matrices, by its first line and k.
   template <int Count> FW_INLINE void load(u32 (&parts)[Count], int operand, int line, int k) const {
-    const int r = threadIdx.x % 8;
-    load_matrices<Count, S::transposed>(parts, S::transposed ? &elements[operand][k + r][line] : &elements[operand][line + r][k]);
+    const u32 r = threadIdx.x % 8;
+    load_matrices<Count, S::transposed>(parts, elements[operand] + (S::transposed ? offset(k + r, line) : offset(line + r, k)));
   }
 };
 
-// A tile's sums are numbered as mma.sync leaves them, but so that 32 neighbours are two stretches of 16 columns.
-template <int Rows, int Columns> struct TileSums {
-  static constexpr int count = Rows * Columns;
-  static FW_INLINE int first_of_lane(int m8, int n16, int lane) {
-    return (m8 * (Columns / 16) + n16) * 128 + lane % 4 * 32 + lane / 4 * 4;
-  }
-  static FW_INLINE int row(u32 sum) { return sum / (8 * Columns) * 8 + sum / 32 % 4 * 2 + sum % 2; }
-  static FW_INLINE int column(u32 sum) { return sum / 128 % (Columns / 16) * 16 + sum / 4 % 8 + sum / 2 % 2 * 8; }
-};
-
+// A tile's sums are numbered in fours, as the lanes of mma.sync hold them: by lane, 16 columns, and then 8 rows.
 template <int Rows, int Columns, class Body> struct Tile {
   using Index = typename Body::Index;
   typename Body::Point at;
@@ -73,9 +71,10 @@ template <int Rows, int Columns, class Body> struct Tile {
     row = at.c[Body::row_axis] * Rows, column = at.c[Body::column_axis] * Columns;
   }
 
-  // Calls `use` with the point of a sum, if it has one.
-  template <class Use> FW_INLINE void at_sum(const Body& body, int sum, Use use) const {
-    const Index m = row + TileSums<Rows, Columns>::row(sum), n = column + TileSums<Rows, Columns>::column(sum);
+  // Calls `use` with the point of sum `i` in a four, if it has one.
+  template <class Use> FW_INLINE void at_sum(const Body& body, u32 four, u32 i, Use use) const {
+    const Index m = row + four / (2 * Columns) * 8 + four % 4 * 2 + i % 2;
+    const Index n = column + four / 32 % (Columns / 16) * 16 + four / 4 % 8 + i / 2 * 8;
     if (m >= body.rows() || n >= body.columns()) return;
     auto point = at;
     body.place_line(typename Body::Left{}, point, m);
@@ -89,11 +88,10 @@ template <int Rows, int Columns, int Depth, int Stages, int Across, int Deep, in
 FW_INLINE void skinny(const Body& body, u32 block) {
   using Index = typename Body::Index;
   using T = typename Body::Element;
-  using Sums = TileSums<Rows, Columns>;
+  using Four = Pack<float, 4>;
   constexpr int threads = 32 * Across * Deep, products = Body::products, lefts = Body::Left::count;
   constexpr int row_steps = Rows / 8, column_steps = Columns / 16 / Across;
-  constexpr int owned = Sums::count / Blocks, senders = Blocks * Deep;
-  constexpr int together = owned > 2 * threads ? 4 : owned > threads ? 2 : 1;
+  constexpr int owned = Rows * Columns / 4 / Blocks, senders = Blocks * Deep;
   struct Stage {
     Panel<T, typename Body::Left, Rows, Depth> left;
     Panel<T, typename Body::Right, Columns, Depth> right;
@@ -110,57 +108,51 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   const Index start = min(i64(block % splits) * body.share(), i64(body.depth()));
   const Index end = start + min(body.share(), body.depth() - start);
   Stage* stages = dynamic_shared<Stage>();
-  const auto fill_left = [&](int stage, Index k) {
-    if (k < end) stages[stage].left.template fill<threads>(body, tile.at, tile.row, body.rows(), k, end);
+  const Index steps = (end - start + Depth - 1) / Depth;
+  constexpr bool rotate = false;
+  const Index turn = rotate && steps ? block / splits % steps : 0;
+  const auto fill = [&](auto& panel, Index line, Index lines, Index step) {
+    if (step < steps) panel.template fill<threads>(body, tile.at, line, lines, start + (rotate && step + turn >= steps ? step + turn - steps : step + turn) * Depth, end);
   };
-  const auto fill_right = [&](int stage, Index k) {
-    if (k < end) stages[stage].right.template fill<threads>(body, tile.at, tile.column, body.columns(), k, end);
-  };
-  typename Body::Extra extras[together];
-  const auto each_output = [&](int first, auto use) {
-    FW_EACH(i, together) {
-      const int sum = first + i * threads + threadIdx.x;
-      if (sum < owned) tile.at_sum(body, rank * owned + sum, [&](const auto& at) { use(extras[i], sum, at); });
+  const auto fill_left = [&](int stage, Index step) { fill(stages[stage].left, tile.row, body.rows(), step); };
+  const auto fill_right = [&](int stage, Index step) { fill(stages[stage].right, tile.column, body.columns(), step); };
+  typename Body::Extra extras[4];
+  const auto fetch_extras = [&](u32 four) {
+    if (Grouped || four >= owned) return;
+    FW_EACH(i, 4) {
+      tile.at_sum(body, rank * owned + four, i, [&](const auto& at) {
+        body.fetch(Early{}, extras[i], at);
+        body.fetch(Late{}, extras[i], at);
+      });
     }
-  };
-  const auto fetch_extras = [&](int first) {
-    each_output(first, [&](auto& extra, int, const auto& at) { body.fetch(Early{}, extra, at), body.fetch(Late{}, extra, at); });
   };
 
-  if constexpr (Body::Right::constant) {
+  constexpr int early = Body::Right::constant ? Stages - 1 : 0;
 #pragma unroll 1
-    for (int stage = 0; stage < Stages - 1; ++stage) fill_right(stage, start + stage * Depth);
-    const Index k = start + (Stages - 1) * Depth, length = min(end - k, body.prefetched());
-    if (length > 0 && threadIdx.x < Columns && tile.column + threadIdx.x < body.columns()) {
-      auto at = tile.at;
-      body.place_line(typename Body::Right{}, at, tile.column + threadIdx.x);
-      body.place_inner(at, k);
-      body.prefetch(at, length);
-    }
-  }
+  for (int stage = 0; stage < early; ++stage) fill_right(stage, stage);
   if constexpr (Blocks > 1) cluster_wait();  // every block's mailbox is open
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int stage = 0; stage < Stages - 1; ++stage) {
-    fill_left(stage, start + stage * Depth);
-    if constexpr (!Body::Right::constant) fill_right(stage, start + stage * Depth);
+    fill_left(stage, stage);
+    if (stage >= early) fill_right(stage, stage);
     copy_async_commit();
   }
-  if constexpr (!Grouped) fetch_extras(0);
+  fetch_extras(threadIdx.x);
 
   // The columns are the 16 rows of mma.sync, and the rows its 8 columns.
-  const int lane = threadIdx.x % 32, matrix = lane / 8, across = threadIdx.x / 32 % Across, deep = threadIdx.x / 32 / Across;
+  const u32 lane = threadIdx.x % 32, matrix = lane / 8, across = threadIdx.x / 32 % Across, deep = threadIdx.x / 32 / Across;
   float sums[products][column_steps][row_steps][4] = {};
   int stage = 0;
-  for (Index k = start; k < end; k += Depth) {
+  for (Index step = 0; step < steps; ++step) {
     copy_async_wait<Stages - 2>();
     __syncthreads();
     const int spare = stage ? stage - 1 : Stages - 1;
-    fill_left(spare, k + (Stages - 1) * Depth);
-    fill_right(spare, k + (Stages - 1) * Depth);
+    fill_left(spare, step + Stages - 1);
+    fill_right(spare, step + Stages - 1);
     copy_async_commit();
-    FW_EACH(step, Depth / 16 / Deep) {
-      const int own_k = (step * Deep + deep) * 16;
+    FW_EACH(i, Depth / 16 / Deep) {
+      const int own_k = (i * Deep + deep) * 16;
       u32 x[lefts][row_steps][2];
       FW_EACH(p, lefts) FW_EACH(m, row_steps) stages[stage].left.load(x[p][m], p, 8 * m, own_k + matrix % 2 * 8);
       FW_EACH(p, products) FW_EACH(n, column_steps) {
@@ -173,29 +165,34 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   }
 
   // Each block of the cluster collects a part of the tile. A block on its own does that where the stages were.
-  auto* collected = reinterpret_cast<float(*)[senders][owned]>(stages + (Blocks > 1 ? Stages : 0));
+  auto* collected = reinterpret_cast<Four(*)[senders][owned]>(stages + (Blocks > 1 ? Stages : 0));
   if constexpr (Blocks == 1) __syncthreads();
   FW_EACH(p, products) FW_EACH(n, column_steps) FW_EACH(m, row_steps) {
-    const u32 sum = Sums::first_of_lane(m, across * column_steps + n, lane);
-    auto* to = reinterpret_cast<Pack<float, 4>*>(&collected[p][rank * Deep + deep][sum % owned]);
-    if constexpr (Blocks > 1) mailbox.send(to, sum / owned, pack<float>(sums[p][n][m]));
+    const u32 four = (m * (Columns / 16) + across * column_steps + n) * 32 + lane;
+    Four* to = &collected[p][rank * Deep + deep][four % owned];
+    if constexpr (Blocks > 1) mailbox.send(to, four / owned, pack<float>(sums[p][n][m]));
     else *to = pack<float>(sums[p][n][m]);
   }
   if constexpr (Blocks > 1) mailbox.receive(products * sizeof *collected);
   else __syncthreads();
 
 #pragma unroll 1
-  for (int first = 0; first < owned; first += together * threads) {
-    if (!Grouped && first) fetch_extras(first);
-    each_output(first, [&](const auto& extra, int sum, const auto& at) {
-      float totals[products] = {};
-      FW_EACH(p, products) FW_EACH(sender, senders) totals[p] += collected[p][sender][sum];
-      if constexpr (Grouped) {
-        FW_EACH(p, products) body.scratch()[(i64(block / Blocks) * products + p) * Sums::count + rank * owned + sum] = totals[p];
-      } else {
-        body.finish(totals, extra, at);
+  for (u32 four = threadIdx.x; four < owned; four += threads) {
+    if (four >= threads) fetch_extras(four);
+    float totals[4][products] = {};
+    FW_EACH(p, products) {
+      FW_EACH(sender, senders) {
+        const Four sent = collected[p][sender][four];
+        FW_EACH(i, 4) totals[i][p] += sent.v[i];
       }
-    });
+      if constexpr (Grouped) {
+        const float own[] = {totals[0][p], totals[1][p], totals[2][p], totals[3][p]};
+        store(body.scratch() + (i64(block / Blocks) * products + p) * Rows * Columns + (rank * owned + four) * 4, own);
+      }
+    }
+    if constexpr (!Grouped) {
+      FW_EACH(i, 4) tile.at_sum(body, rank * owned + four, i, [&](const auto& at) { body.finish(totals[i], extras[i], at); });
+    }
   }
 }
 
@@ -208,7 +205,7 @@ template <int Rows, int Columns, int Threads, class Body> FW_INLINE void skinny_
   const float* partial = body.scratch() + i64(number) * body.groups() * products * count + first + threadIdx.x % 8 * 4;
   typename Body::Extra extra;
   const auto at_own_sum = [&](auto use) {
-    if (threadIdx.x < 32) tile.at_sum(body, first + threadIdx.x, use);
+    if (threadIdx.x < 32) tile.at_sum(body, (first + threadIdx.x) / 4, threadIdx.x % 4, use);
   };
 
   at_own_sum([&](const auto& at) { body.fetch(Early{}, extra, at); });
