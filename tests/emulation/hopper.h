@@ -65,7 +65,6 @@ inline void barrier_wait(Barrier* barrier, u32 parity) {
 inline void fence_barrier_init() {}
 inline void fence_async_shared() {}
 inline void prefetch_map(const TensorMap*) {}
-inline void prefetch_tile(const TensorMap*, int, int, int) {}
 
 template <Eviction When, int Blocks = 1>
 void load_tile(void* shared, const TensorMap* map, int x, int y, int z, Barrier* barrier) {
@@ -79,9 +78,9 @@ void load_tile(void* shared, const TensorMap* map, int x, int y, int z, Barrier*
 template <Eviction When> void store_tile(const void* shared, const TensorMap* map, int x, int y, int z) {
   const auto move = [](u16& from, u16* to) { to && (*to = from); };
   twin::defer(twin::STORES, [=] { twin::each_element(shared_address(shared), cluster_rank(), *map, x, y, z, move); });
-  emulation::commit_deferred(twin::STORES);
 }
 
+inline void store_tile_commit() { emulation::commit_deferred(twin::STORES); }
 template <int Pending> void store_tile_wait() { emulation::finish_deferred(twin::STORES, Pending); }
 
 template <int Count> void release_registers() {}

@@ -62,7 +62,7 @@ def test_a_barrier_orders_several_phases(gpu):
 def test_a_loaded_tile_has_zeros_beyond_the_ends(gpu, eviction, blocks):
     body = f"""if (t == 0) barrier_arrive_expecting(barrier, 8192);
     if (blockIdx.x == 0 && t < 32 && elect_one()) {{
-      prefetch_map(maps), prefetch_tile(maps, 8, 3, 0);
+      prefetch_map(maps);
       load_tile<Eviction::{eviction}, {blocks}>(tile, maps, 8, 3, 0, barrier);
     }}
     barrier_wait(barrier, 0);
@@ -77,7 +77,7 @@ def test_a_stored_tile_follows_the_fence_and_stops_at_the_ends(gpu, eviction):
     body = f"""for (int i = t; i < 4096; i += 128) tile[i] = ((u16*)args.p[0])[i];
     fence_async_shared();
     __syncthreads();
-    if (t == 0) store_tile<Eviction::{eviction}>(tile, maps + 1, 8, 3, 0), store_tile_wait<0>();"""
+    if (t == 0) store_tile<Eviction::{eviction}>(tile, maps + 1, 8, 3, 0), store_tile_commit(), store_tile_wait<0>();"""
     x, out = numbers(gpu, 64, 64), numbers(gpu, 51, 56)
     want = out.clone()
     want[3:50, 8:] = x[:47, :48]

@@ -143,7 +143,6 @@ def _write(kernel: Kernel, sizes: Assumptions, card: Card, axes: Axes, a: Matrix
     for name in ("a", "b", "result"):
         place = f"maps + {list(maps).index(name)}" if name in maps else "nullptr"
         out.line(f"FW_INLINE const fw::TensorMap* map_{name}() const {{ return {place}; }}")
-    out.line(f"static constexpr auto result_eviction = fw::Eviction::{X['ec']};")
 
     down, along = ceil_div(a.lines, tiling.rows * tiling.cluster), ceil_div(b.lines, tiling.columns)
     tiles = a.batches * down * along
@@ -182,14 +181,8 @@ def _write_epilogue(body: Body, staged: int | None) -> None:
     kernel, (fold,) = body.kernel, body.kernel.find("matmul")
     needed = kernel.needed(kernel.stores)
     loads = [position for position in body.streamed_loads() if position in needed]
-    large = [op for op in (kernel.ops[at] for at in loads if len(kernel.axes[at]) > 1) if not op.operands]
-    body.out.line()
     body.out.line(f"static constexpr int lanes = {body.lanes.width};")
-    flags = f"stores_tiles = {staged is not None}, prefetches = {bool(large)}"
-    body.out.line(f"static constexpr bool {flags.lower()};")
-    with body.method("void prefetch(const Point& at)"):
-        for op in large:
-            body.out.line(f"fw::prefetch_l2({body.pointer(op, {}, False)});")
+    body.out.line(f"static constexpr bool stores_tiles = {str(staged is not None).lower()};")
     known = body.fetcher(loads, {}) | {fold: "sums[l]"}
     signature = "void store(const Held<V>& held, const float (&sums)[V], const Point& at, Element* staged)"
     with body.method(signature, vector=True):

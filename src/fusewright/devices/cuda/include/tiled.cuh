@@ -83,13 +83,14 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
 
   // ---- The producers. Each operand has two warps, of which one thread is enough to drive the copy engine.
 
-  // Calls `copy(offset in the stage, x, y)` for each box of this block's share.
-  template <class Side, int Lines, int Blocks, class Copy> FW_INLINE void boxes(int start, int step, Copy copy) const {
-    const int share = Blocks == 1 ? 0 : rank * ((Side::across ? tile_depth : Lines) / Blocks);
-    if constexpr (Side::across) {
-      FW_EACH(i, Lines / 64) copy((64 * i + share) * line_bytes, start + 64 * i, step * tile_depth + share);
-    } else {
-      copy(share * line_bytes, step * tile_depth, start + share);
+  // A box that lies wholly outside its matrix is very slow to load, so lines that nobody needs come from the start.
+  template <class Side, int Lines, int Blocks>
+  FW_INLINE void copy(u8* to, const TensorMap* map, int extent, int start, int batch, int step, Barrier* full) const {
+    const int share = Blocks == 1 ? 0 : rank * ((Side::across ? tile_depth : Lines) / Blocks), k = step * tile_depth;
+    FW_EACH(i, Side::across ? Lines / 64 : 1) {
+      const int wanted = start + (Side::across ? 64 * i : share), line = wanted < extent ? wanted : 0;
+      const int x = Side::across ? line : k, y = Side::across ? k + share : line;
+      load_tile<Side::eviction, Blocks>(to + (64 * i + share) * line_bytes, map, x, y, batch, full);
     }
   }
 
@@ -128,27 +129,13 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
           barrier_arrive(full);
         } else {
           barrier_arrive_expecting(full, Lines * line_bytes);
-          boxes<Side, Lines, Blocks>(start, step, [&](int offset, int x, int y) {
-            load_tile<Side::eviction, Blocks>(to + offset, map, x, y, z, full);
-          });
+          copy<Side, Lines, Blocks>(to, map, int(from.extent), start, z, step, full);
         }
       }
     }
     // The block must outlive the last arrivals of the others at its barriers.
     if constexpr (Blocks > 1) {
       for (int i = 0; i < Stages; ++i, cursor.step()) barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
-    }
-  }
-
-  // A small block starts while the previous kernel runs. Meanwhile, what the ring cannot hold of B comes to L2.
-  FW_INLINE void look_ahead() const {
-    const Corner at = corner(first);
-    if (at.row >= Rows * Cluster || !elect_one()) return;
-#pragma unroll 1
-    for (int step = Stages; step < body.steps(); ++step) {
-      boxes<B, Columns, Cluster>(at.column, step, [&](int, int x, int y) {
-        prefetch_tile(body.map_b(), x, y, body.b().batch_stride ? at.batch : 0);
-      });
     }
   }
 
@@ -242,25 +229,14 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
         }
         if constexpr (Body::stores_tiles) fence_async_shared();
         __syncwarp();
-        if constexpr (Body::stores_tiles) {
-          const TensorMap* map = body.map_result();
-          if (elect_one()) store_tile<Body::result_eviction>(desk.results[half], map, at.column, at.row, at.batch);
+        if (Body::stores_tiles && elect_one()) {
+          if (at.row < body.rows() && at.column < body.columns()) {
+            store_tile<Eviction::normal>(desk.results[half], body.map_result(), at.column, at.row, at.batch);
+          }
+          store_tile_commit();
         }
         if (patch + 1 < patches) fetch(loaded, own, patch + 1, half);
       }
-    }
-  }
-
-  // Brings what the epilogue will read into L2, one lane for each row.
-  FW_INLINE void prefetch(const Corner& own) const {
-    const int lane = threadIdx.x % 32, row = own.row + lane / 16 * 64 + lane % 16;
-    if (!Body::prefetches || lane >= 16 * slabs || row >= body.rows()) return;
-    Point point;
-    body.place_batch(point, own.batch);
-    body.place_row(point, row);
-    FW_EACH(i, Columns / width) {
-      body.place_column(point, own.column + i * width);
-      if (own.column + i * width < body.columns()) body.prefetch(point);
     }
   }
 
@@ -273,7 +249,6 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     for (int tile = first + team * stride; tile < body.tiles(); tile += Teams * stride, lap ^= 1) {
       Corner own = corner(tile);
       own.row += member * slabs * 64 + warp % 4 * 16;
-      prefetch(own);
       Sums sums;
       Loaded loaded;
       FW_EACH(half, 2) fetch(loaded, own, 0, half);
@@ -316,10 +291,8 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   const int warp = shuffle(int(threadIdx.x / 32), 0);
   if (warp < 4) {
     if constexpr (Self::consumers > 1) release_registers<Self::gathers ? 72 : 40>();
-    using B = typename Body::B;
     if (warp < 2) self.template produce<typename Body::A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
-    else if (warp == 3 && Self::consumers == 1 && B::early && !B::gathered) self.look_ahead();
-    else self.template produce<B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
+    else self.template produce<typename Body::B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
   } else {
     if constexpr (Self::consumers > 1) claim_registers<Self::gathers ? 216 : 232>();
     self.consume(warp - 4);

@@ -55,36 +55,37 @@ FW_INLINE void barrier_wait(Barrier* barrier, u32 parity) {
 // The launcher encodes it. It must stay among the kernel's arguments.
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
-// How soon L2 gives up the lines that a copy touches.
+// How soon L2 gives up the lines that a copy touches. A normal copy carries no hint at all: with any hint, blocks that
+// load the same tile at the same time get it about a quarter more slowly.
 enum class Eviction { normal, first, last };
 
 template <Eviction When> FW_INLINE u64 cache_policy() {
-  u64 policy;
+  u64 policy = 0;
   if constexpr (When == Eviction::first) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else if constexpr (When == Eviction::last) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  if constexpr (When == Eviction::last) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-FW_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+#define FW_COPY(instruction, operands, ...)                                                            \
+  if constexpr (When == Eviction::normal) {                                                            \
+    asm volatile(instruction " " operands ";" ::"l"(u64(0)), __VA_ARGS__ : "memory");                  \
+  } else {                                                                                             \
+    asm volatile(instruction ".L2::cache_hint " operands ", %0;" ::"l"(cache_policy<When>()), __VA_ARGS__ : "memory"); \
+  }
 
-FW_INLINE void prefetch_tile(const TensorMap* map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x), "r"(y), "r"(z));
-}
+FW_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // The tile lands at the same place in each of the cluster's first `Blocks` blocks, and counts on each one's barrier.
 template <Eviction When, int Blocks = 1>
 FW_INLINE void load_tile(void* shared, const TensorMap* map, int x, int y, int z, Barrier* barrier) {
   const u32 to = shared_address(shared), counter = shared_address(barrier);
   if constexpr (Blocks == 1) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(counter), "l"(cache_policy<When>()) : "memory");
+    FW_COPY("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes",
+            "[%1], [%2, {%3, %4, %5}], [%6]", "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(counter))
   } else {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-                 ::"r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(counter), "h"(u16((1 << Blocks) - 1)),
-                   "l"(cache_policy<When>()) : "memory");
+    FW_COPY("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+            "[%1], [%2, {%3, %4, %5}], [%6], %7", "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(counter),
+            "h"(u16((1 << Blocks) - 1)))
   }
 }
 
@@ -92,12 +93,15 @@ FW_INLINE void load_tile(void* shared, const TensorMap* map, int x, int y, int z
 FW_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <Eviction When> FW_INLINE void store_tile(const void* shared, const TensorMap* map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4}], [%0], %5;"
-               " cp.async.bulk.commit_group;"
-               ::"r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "l"(cache_policy<When>()) : "memory");
+  FW_COPY("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group", "[%1, {%2, %3, %4}], [%5]",
+          "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(shared)))
 }
 
-// Waits until all but this thread's `Pending` latest tile stores have read their shared memory.
+#undef FW_COPY
+
+FW_INLINE void store_tile_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until the stores of all but this thread's `Pending` latest commits have read their shared memory.
 template <int Pending> FW_INLINE void store_tile_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
