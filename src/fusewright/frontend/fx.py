@@ -163,6 +163,9 @@ class _FxRecorder(Recorder):
         self.line = _user_line(node.stack_trace or "")
         args: Any = _plain(torch.fx.map_arg(node.args, values.__getitem__))
         kwargs = _plain(torch.fx.map_arg(node.kwargs, values.__getitem__))
+        if node.target is torch.nn.functional.scaled_dot_product_attention:
+            args = (*args[:3], *map(_with_whole_rows, args[3:4]), *args[4:])
+            kwargs |= {name: _with_whole_rows(mask) for name, mask in kwargs.items() if name == "attn_mask"}
         if node.op == "call_method":
             result = getattr(args[0], str(node.target))(*args[1:], **kwargs)
         elif isinstance(node.target, compat.HigherOrderOperator):
@@ -221,6 +224,11 @@ class _FxRecorder(Recorder):
                 named.add(number)
                 calls[calls.index(call, -2)] = call._replace(results=(number,))
         return Trace(inputs, calls, outputs, trace.constants, trace.static, trace.misaligned)
+
+
+def _with_whole_rows(mask: Any) -> Any:
+    """For a mask that repeats along the keys, PyTorch on CUDA gives up on fused attention and multiplies in float32."""
+    return mask.contiguous() if mask is not None and mask.ndim and str(mask.stride(-1)) == "0" else mask
 
 
 def _plain(tree: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size
+from fusewright.passes.dead_code import drop_dead_code
 
 
 class KeptCopy(NamedTuple):
@@ -25,6 +26,7 @@ def reinplace(graph: Graph) -> list[KeptCopy]:
     # From the last, so that a chain of copies becomes one buffer before the first is judged.
     verdicts = [rewrite.remove(copy) for copy in sorted(copies, key=rewrite.positions.__getitem__, reverse=True)]
     graph.nodes = [node for node in graph.nodes if node not in rewrite.removed]
+    drop_dead_code(graph)
     return [kept for kept in reversed(verdicts) if kept]
 
 
@@ -89,6 +91,8 @@ class _Rewrite:
         if back.op != "scatter" or back.attr != ((), False):
             return False
         (target, source), last = back.args, versions[-1]
+        if source.node.op == "cast" and source == source.node.whole and source.dtype == last.dtype:
+            source = source.node.args[0]
         if source.node is not last or not target.layout.same_elements(_shifted(source.layout, shift)):
             return False
         if back in self.successors and self.late_reader(last, self.successors[back], None):
