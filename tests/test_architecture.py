@@ -9,7 +9,7 @@ from pathlib import Path
 import fusewright
 
 ROOT = Path(fusewright.__file__).parent
-STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend"]
+STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend", "ops"]
 FILES = sorted(path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py")
 
 

@@ -1,6 +1,6 @@
 """Fusewright: a compiler for PyTorch programs that fuses ops into generated CPU and CUDA kernels."""
 
-from fusewright import heuristics
+from fusewright import heuristics, ops
 from fusewright.counters import stats
 from fusewright.errors import FusewrightError, FusewrightWarning, LayoutError, ToolchainError
 from fusewright.frontend.jit import jit
@@ -15,6 +15,7 @@ __all__ = [
     "get_capture_piecewise",
     "heuristics",
     "jit",
+    "ops",
     "set_capture_piecewise",
     "stats",
 ]

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Limits
 from fusewright.ir.graph import View
 from fusewright.lower.registry import Target
+from fusewright.passes.convolutions import Preferences
 
 
 class Toolchain(Protocol):
@@ -56,13 +58,16 @@ class Device(Target, Limits, Protocol):
     # Gives the current stream's graphs, or None while the user is recording it. None if the device has no replay.
     graphs: Callable[[], Graphs | None] | None
 
-    def prefers_channels_last(self, x: View, weight: View) -> bool:
-        """Whether the vendor's library runs this convolution faster with channels as the fastest dimension."""
+    def convolves(self, x: View, weight: View) -> Preferences:
+        """The form in which the vendor's library runs this convolution fastest."""
 
     def __hash__(self) -> int: ...
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         """Launches, to run in order, that do the work of these independent kernels."""
+
+    def paged_attention(self, problem: Paged) -> Sequence[Launch]:
+        """Launches, to run in order, whose values and geometry are plain integers."""
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[Any]) -> Callable[..., None]:
         """A function of addresses that runs the launches in order. Several threads call it at once."""

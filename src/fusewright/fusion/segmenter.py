@@ -14,8 +14,9 @@ from fusewright.fusion.indexing import ZERO, Point, address, axes_in, covers, le
 from fusewright.fusion.scheduler import Limits
 from fusewright.fusion.segment import Member, Place, Segment, Use, domain, is_fold
 from fusewright.ir.graph import Graph, Node, View
+from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
-from fusewright.ir.sizes import hint, product
+from fusewright.ir.sizes import Size, hint, product, provably_le
 
 # Compile time and register use grow faster than a kernel does.
 MAX_MEMBERS = 192
@@ -44,6 +45,8 @@ class _Segmenter:
         self.segments: dict[Node, Segment] = {}  # by root
         # For a version that is overwritten: where, and by which scatter if it is one.
         self.overwrites: dict[Node, tuple[Segment, Member | None]] = {}
+        # For a scatter: the next one into its buffer, if the two run at the same point.
+        self.twins: dict[Member, Member] = {}
 
     def run(self) -> list[Segment]:
         for node in reversed(self.graph.nodes):
@@ -56,7 +59,7 @@ class _Segmenter:
                 self.segment_at(node)
             elif node.op in INLINABLE or is_fold(node):
                 self.decide(node, uses)
-            elif node.op == "scatter":
+            elif node.op == "scatter" and not self.join_twin(node, uses):
                 self.store(node, uses, {})
         return sorted(self.segments.values(), key=lambda found: found.position)
 
@@ -64,6 +67,20 @@ class _Segmenter:
         if root not in self.segments:
             self.segments[root] = Segment(root, self.positions[root])
         return self.segments[root]
+
+    def join_twin(self, node: Node, uses: list[Use]) -> bool:
+        """Writes to two like parts of a buffer share a kernel, so that each may read the other, as a rotation does."""
+        home, later = self.overwrites.get(node, (None, None))
+        if home is None or later is None or later in self.twins or len(uses) > 1 or node.attr[0] or later.node.attr[0]:
+            return False
+        own, other, place = node.args[0], later.node.args[0], Place(home, later.point)
+        alike = own.dtype == other.dtype and not node.attr[1] and _side_by_side(own.layout, other.layout)
+        if not (alike and self.can_store(node, place) and self.fits(node, place)):
+            return False
+        (member,) = self.compute_at(node, {place: []})
+        member.stored, self.twins[member], self.overwrites[own.node] = True, later, (home, member)
+        home.stores += 1
+        return True
 
     def decide(self, node: Node, uses: list[Use]) -> None:
         places, loaded = self.places(node, uses)
@@ -153,7 +170,8 @@ class _Segmenter:
             return False
         if not covers(scatter.point, target.sizes, leaves_of(home.axes)):
             return False
-        same = address(arg.layout, place.point) == address(target.layout, scatter.point)
+        parts = (target, self.twins.get(scatter, scatter).node.args[0])
+        same = address(arg.layout, place.point) in [address(part.layout, scatter.point) for part in parts]
         home.sealed |= same
         return same
 
@@ -207,6 +225,8 @@ class _Segmenter:
         """Places in later segments that read, element for element, something that `node` is made from."""
         if node.op == "scatter" and node.attr[0] or node.op in ("concat", "gather", "matmul"):
             return
+        if node.op == "cast" and node.layout.order != node.args[0].layout.order:
+            return  # in another kernel's order of axes, a transposing copy would scatter its stores
         pending = list(node.args[1:] if node.op == "scatter" else node.args)
         for arg in pending:
             if arg.layout.numel != arg.node.layout.numel or arg.node.op == "full":
@@ -220,6 +240,17 @@ class _Segmenter:
                     yield Place(use.segment, _without(use.point, node.attr) if is_fold(node) else use.point)
             if arg.node.op in ELEMENTWISE and arg.layout == arg.node.layout and len(pending) < SIBLING_SEARCH:
                 pending += arg.node.args
+
+
+def _side_by_side(a: Layout, b: Layout) -> bool:
+    """Whether `b` is `a` moved on, such that provably no element is in both."""
+    both = Layout((2, *a.sizes), (b.offset - a.offset, *a.strides))
+    reach: Size = 0
+    for size, stride in sorted(zip(*both[:2], strict=True), key=lambda dim: hint(dim[1])):
+        if size != 1 and not provably_le(reach + 1, stride):
+            return False
+        reach += (size - 1) * stride
+    return a[:2] == b[:2]
 
 
 def _without(point: Point, dims: tuple[int, ...]) -> Point:

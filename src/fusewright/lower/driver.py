@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from fusewright.lower import schema
 from fusewright.lower.epilogues import has_activation
 from fusewright.lower.registry import (
     FIRST_RESULT_RULES,
+    MUTATING_RULES,
     RULES,
     WRITING_RULES,
     Context,
@@ -152,6 +154,9 @@ class _Lowering:
     def apply_rule(self, call: Call) -> None:
         op = schema.functional_form(call.op)
         rule = RULES.get(op) or RULES.get(op.overloadpacket)
+        if rule in MUTATING_RULES:
+            self.apply_mutation(call, rule)
+            return
         if rule is None or _refs(schema.written_arguments(op, call.args, call.kwargs)) or not _refs(call.results):
             raise Unsupported("no lowering rule")
         if rule in FIRST_RESULT_RULES:
@@ -199,6 +204,26 @@ class _Lowering:
             elif new:
                 self.storages.define(ref, x.node)
             else:
+                self.emit(self.storages.assign(ref, x))
+
+    def apply_mutation(self, call: Call, rule: Any) -> None:
+        written = _refs(schema.written_arguments(call.op, call.args, call.kwargs))
+        device, operands = written[0].device, list(leaves((call.args, call.kwargs)))
+        self.check_operands(call, device)
+        if any(isinstance(leaf, Formula | Expr) for leaf in operands):
+            raise Unsupported("one of its numbers is known only at run time")
+        args, kwargs = map_leaves(lambda leaf: self.value(leaf, device), (call.args, call.kwargs))
+        owners = {self.storages.read(ref).node: ref for ref in written}
+        writes = [
+            (owners[part.node]._replace(layout=part.layout, dtype=part.dtype), x.to(part.dtype))
+            for part, x in rule(*args, **kwargs)
+            if part.numel != 0
+        ]
+        # Writing each storage as soon as its values are there lets it fuse with the next, which must not read it.
+        storages = [ref.storage for ref in _refs(operands)]
+        shared = any(storages.count(ref.storage) > 1 for ref in written)
+        for _, group in groupby(writes, lambda write: shared or write[0].storage):
+            for ref, x in [(ref, self.finish(ref, x, fresh=False)) for ref, x in group]:
                 self.emit(self.storages.assign(ref, x))
 
     def choose(self, target: Target, a: Value, b: Value) -> Candidate:

@@ -17,6 +17,10 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
 WRITING_RULES: set[Callable[..., Any]] = set()
 FIRST_RESULT_RULES: set[Callable[..., Any]] = set()
+MUTATING_RULES: set[Callable[..., Any]] = set()
+
+# A view of a written argument, and its new values.
+Write = tuple[Value, Value]
 
 
 class Target(Protocol):
@@ -61,6 +65,16 @@ def writes(*ops: Any) -> Callable[[Rule], Rule]:
 
     def register(rule: Rule) -> Rule:
         WRITING_RULES.add(rule)
+        return lowers(*ops)(rule)
+
+    return register
+
+
+def mutates(*ops: Any) -> Callable[[Rule], Rule]:
+    """Register a rule for an op that returns nothing. It gives a list of `Write`, all computed from the old values."""
+
+    def register(rule: Rule) -> Rule:
+        MUTATING_RULES.add(rule)
         return lowers(*ops)(rule)
 
     return register

@@ -11,11 +11,13 @@ from fusewright.devices.cpu.attention import attention
 from fusewright.devices.cpu.column import column
 from fusewright.devices.cpu.generic import generic
 from fusewright.devices.cpu.launcher import RUNNER, launcher
+from fusewright.devices.cpu.paged import paged_attention
 from fusewright.devices.cpu.pointwise import pointwise
 from fusewright.devices.cpu.product import small_product
 from fusewright.devices.cpu.row import row
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.devices.cpu.transpose import transpose
+from fusewright.devices.paged import Paged
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
@@ -24,6 +26,7 @@ from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import hint, product, provably_le
+from fusewright.passes.convolutions import Preferences
 
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
@@ -67,9 +70,9 @@ class CpuDevice:
         streams = k.strides[-1] == 1 and v.strides[-1] == 1
         return compute_type(q.dtype) == torch.float32 and streams and provably_le(q.sizes[-2], MAX_QUERIES)
 
-    def prefers_channels_last(self, x: View, weight: View) -> bool:
-        """oneDNN works on that layout in place, and would convert to a blocked one and back otherwise."""
-        return compute_type(x.dtype) == torch.float32
+    def convolves(self, x: View, weight: View) -> Preferences:
+        """Channels-last pays for narrow floats and for groups of channels. Dense float32 runs as fast either way."""
+        return Preferences(x.dtype.itemsize == 2 or (x.dtype == torch.float32 and weight.sizes[1] != x.sizes[1]))
 
     def splits(self, outputs: int, length: int, contiguous: bool) -> int:
         tasks = max(outputs if contiguous else outputs // COLUMNS_FOR_A_TASK, 1)
@@ -88,6 +91,9 @@ class CpuDevice:
             launch._replace(pointers=tuple((which, buffer) for _, buffer in launch.pointers))
             for which, launch in enumerate(launches)
         ]
+
+    def paged_attention(self, problem: Paged) -> Sequence[Launch]:
+        return paged_attention(problem)
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[Any]) -> Callable[..., None]:
         return launcher(launches, support[0])

@@ -10,18 +10,21 @@ from fusewright.devices.cuda.attention import attends, attention
 from fusewright.devices.cuda.card import Card
 from fusewright.devices.cuda.folding import reduction, row
 from fusewright.devices.cuda.matvec import matvec
+from fusewright.devices.cuda.paged import paged_attention
 from fusewright.devices.cuda.parts import Part, launches
 from fusewright.devices.cuda.pointwise import pointwise
 from fusewright.devices.cuda.skinny import skinny
 from fusewright.devices.cuda.tiled import tiled
 from fusewright.devices.cuda.tilings import can_tile
 from fusewright.devices.cuda.transpose import transpose
+from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product
+from fusewright.passes.convolutions import Preferences
 
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
 
@@ -57,9 +60,10 @@ class CudaDevice:
     def attends(self, q: Value, k: Value, v: Value) -> bool:
         return attends(q, k, v)
 
-    def prefers_channels_last(self, x: View, weight: View) -> bool:
-        """The tensor cores need that layout, so cuDNN would convert to it and back in every call."""
-        return x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    def convolves(self, x: View, weight: View) -> Preferences:
+        """The tensor cores read 16 bytes of channels at once. cuDNN would convert any other layout, and convert back."""
+        on_tensor_cores = x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        return Preferences(on_tensor_cores, separate_bias=True, channel_multiple=16 // x.dtype.itemsize)
 
     def takes_prologue(self, product: Node, side: int) -> bool:
         return products.takes_prologue(product, side)
@@ -76,12 +80,17 @@ class CudaDevice:
     def pack(self, kernel: Kernel) -> str | None:
         if kernel.find("matmul"):
             return products.family(kernel)
+        if all(op.kind in ("load", "store") for op in kernel.ops) and kernel.buffers[0].constant:
+            return "small"  # many weights may be copied to another layout at once
         small = hint(product(kernel.extents)) <= MAX_PACKED_POINTS
         return "small" if small and not kernel.find("attention") else None
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         parts = {kernel: self._part(kernel, sizes) for kernel in dict.fromkeys(kernels)}
         return launches(kernels, [parts[kernel] for kernel in kernels])
+
+    def paged_attention(self, problem: Paged) -> Sequence[Launch]:
+        return paged_attention(problem, self.card)
 
     def _part(self, kernel: Kernel, sizes: Assumptions) -> Part:
         answers = (scheduler(kernel, sizes, self.card) for scheduler in SCHEDULERS)
