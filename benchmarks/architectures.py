@@ -35,6 +35,35 @@ DECODERS = {
 }
 ENCODERS = {"bert-base": ("bert", {}), "vit-base": ("vit", {}), "resnet-50": ("resnet", {})}
 
+MODEL_MODULES = (
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.generation.utils",
+)
+# A name, to the `diffusers` class and what differs from its default configuration.
+DENOISERS = {
+    "unet": (
+        "UNet2DConditionModel",
+        {
+            "block_out_channels": (320, 640),
+            "layers_per_block": 1,
+            "cross_attention_dim": 768,
+            "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+            "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+        },
+    ),
+    "dit": ("DiTTransformer2DModel", {"num_attention_heads": 12, "attention_head_dim": 64, "num_layers": 6}),
+}
+
+
+def build_denoiser(name: str, settings: Settings) -> Any:
+    import diffusers
+
+    kind, sizes = DENOISERS[name]
+    with torch.device(settings.device):
+        model = getattr(diffusers, kind)(**sizes)
+    return torch.nn.Module.to(model, settings.device, settings.dtype).eval()
+
 
 def build_model(name: str, settings: Settings) -> Any:
     # The parent process only lists workloads, and would spend seconds on this import.

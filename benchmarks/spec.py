@@ -93,6 +93,8 @@ class Suite:
     untimed: Sequence[str] = ()
     # Small workloads share a process, because starting one costs more than compiling them.
     share_workers: bool = False
+    # Modules that every worker needs, which are imported once for all of them.
+    preload: Sequence[str] = ()
     # Fills in the metrics that need more than one cell.
     derive: Callable[[dict[str, Row]], None] = field(default=lambda rows: None)
 

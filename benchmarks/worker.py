@@ -1,10 +1,10 @@
 """A process that holds one peer's trials and runs their phases on command, and the parent's handle on it."""
 
 import faulthandler
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Sequence
@@ -27,6 +27,15 @@ def _tail(text: str) -> str:
     return "\n".join(text.strip().splitlines()[-TAIL_LINES:])
 
 
+def _forkserver(settings: Settings) -> Any:
+    """Workers are forks of one process that has imported the libraries, but has neither compiled nor used CUDA."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(settings.inductor_threads)
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check would start CUDA, which a fork cannot inherit
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo", *settings.load_suite().preload])
+    return context
+
+
 class Worker:
     """A failure is written into the cell that it belongs to, and that cell takes no further part."""
 
@@ -38,23 +47,12 @@ class Worker:
         caches = {variable: folder / variable.lower() for variable in CACHE_VARIABLES}
         for cache in caches.values():
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        environment = os.environ | {variable: str(cache) for variable, cache in caches.items()}
-        environment["TORCHINDUCTOR_COMPILE_THREADS"] = str(settings.inductor_threads)
-
         self.log = folder / "log.txt"
+        self.log.touch()
         self.connection, theirs = Pipe()
-        with theirs, self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "benchmarks.worker", str(theirs.fileno())],
-                cwd=Path(__file__).parent.parent,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that `close` also ends the compilers that it started
-            )
-        self.connection.send((peer, settings))
+        with theirs:
+            self.process = _forkserver(settings).Process(target=_start, args=(theirs, peer, settings, caches, self.log))
+            self.process.start()
 
     def ask(self, workload: str, phase: str, *arguments: Any) -> Any:
         """Run one phase of one trial. Returns None if the trial has failed, now or earlier."""
@@ -82,12 +80,12 @@ class Worker:
             if self.connection.poll(max(self.timeout - self.busy_seconds, 0)):
                 return self.connection.recv()
             self.cause_of_death = f"ran past the timeout of {self.timeout:g} s"
-            self.process.send_signal(signal.SIGUSR1)  # writes its stack to the log
+            os.kill(self.process.pid, signal.SIGUSR1)  # writes its stack to the log
             time.sleep(0.2)
             self.close()
         except (EOFError, OSError):
             self.close()
-            self.cause_of_death = f"died with status {self.process.returncode}"
+            self.cause_of_death = f"died with status {self.process.exitcode}"
         # The innermost frames come first in the dump of a stack.
         before, _, stack = self.output().partition("(most recent call first):\n")
         evidence = [*before.splitlines()[-(4 if stack else TAIL_LINES) :], *stack.splitlines()[:8]]
@@ -97,14 +95,14 @@ class Worker:
         return self.log.read_text(errors="replace")
 
     def close(self) -> None:
-        if self.process.returncode is None:
+        if self.process.exitcode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+            self.process.kill()
+            self.process.join()
 
 
-def serve(connection: Connection) -> None:
-    peer, settings = connection.recv()
+def serve(connection: Connection, peer: str, settings: Settings) -> None:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False  # the reference must be true fp32
     if settings.threads:
@@ -130,10 +128,14 @@ def serve(connection: Connection) -> None:
             connection.send((True, reply))
 
 
-if __name__ == "__main__":
+def _start(connection: Connection, peer: str, settings: Settings, caches: dict[str, Path], log: Path) -> None:
+    os.setsid()  # so that `close` also ends the compilers that it starts
+    with log.open("w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    os.environ.update({variable: str(folder) for variable, folder in caches.items()})
+    tempfile.tempdir = None
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    descriptor = int(sys.argv[1])
-    os.set_inheritable(descriptor, False)
     with suppress(EOFError):
-        serve(Connection(descriptor))
+        serve(connection, peer, settings)

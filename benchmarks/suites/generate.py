@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import accuracy, measure, peers, spec
-from benchmarks.architectures import build_model, random_tokens
+from benchmarks.architectures import MODEL_MODULES, build_model, random_tokens
 from benchmarks.spec import Cell, Metric, Row, Settings, Suite, Workload
 from benchmarks.trial import Trial
 
@@ -156,4 +156,12 @@ def suite(settings: Settings) -> Suite:
         spec.ERROR_RATIO,
     ]
     rival = "reduce-overhead" if settings.cuda else "inductor"
-    return Suite(workloads, ("eager", rival, *spec.OURS), metrics, rounds=len(REQUESTS), combine=sum, derive=add_rates)
+    return Suite(
+        workloads,
+        ("eager", rival, *spec.OURS),
+        metrics,
+        rounds=len(REQUESTS),
+        combine=sum,
+        derive=add_rates,
+        preload=MODEL_MODULES,
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import measure, spec
-from benchmarks.architectures import build_model, random_tokens
+from benchmarks.architectures import MODEL_MODULES, build_denoiser, build_model, random_tokens
 from benchmarks.spec import Cell, Metric, Settings, Suite, Workload
 from benchmarks.trial import Trial
 
@@ -41,6 +41,16 @@ class EncoderTrial(ModelTrial):
             return result.last_hidden_state, result.pooler_output
 
         super().__init__(peer, settings, forward, inputs)
+
+
+class DenoiserTrial(ModelTrial):
+    def __init__(self, name: str, batch: int, peer: str, settings: Settings) -> None:
+        model, on_device = build_denoiser(name, settings), {"device": settings.device}
+        latents = torch.randn(batch, 4, 32, 32, dtype=settings.dtype, **on_device)
+        text = torch.randn(batch, 77, 768, dtype=settings.dtype, **on_device)
+        condition = text if name == "unet" else torch.randint(1000, (batch,), **on_device)
+        inputs = [latents, torch.full((batch,), 500, **on_device), condition]
+        super().__init__(peer, settings, lambda *inputs: model(*inputs).sample, inputs)
 
 
 class DecodeTrial(ModelTrial):
@@ -112,6 +122,8 @@ def suite(settings: Settings) -> Suite:
         decode("gemma-3-1b", 1, 3.5),
         decode("qwen3-moe-small", 1, 1.0),
         encode("bert-base", 16, 256, 1.0, padded=True),
+        Workload("unet-2", partial(DenoiserTrial, "unet", 2), 1.0, default=False),
+        Workload("dit-8", partial(DenoiserTrial, "dit", 8), 0.7, default=False),
     ]
     metrics = [
         Metric("time", "wall ms a call", spec.RIVALS),
@@ -124,4 +136,4 @@ def suite(settings: Settings) -> Suite:
     ]
     rival = "reduce-overhead" if settings.cuda else "inductor"
     peers = ("eager", "dynamo", rival, *spec.OURS)
-    return Suite(workloads, peers, metrics, rounds=9, enough_seconds=1.0, untimed=["dynamo"])
+    return Suite(workloads, peers, metrics, rounds=9, enough_seconds=1.0, untimed=["dynamo"], preload=MODEL_MODULES)

@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from benchmarks import measure, peers
-from benchmarks.architectures import build_model, random_tokens
+from benchmarks.architectures import MODEL_MODULES, build_model, random_tokens
 from benchmarks.spec import ERROR_RATIO, OURS, RIVALS, Cell, Metric, Settings, Suite, Workload
 from benchmarks.trial import Trial
 
@@ -96,4 +96,4 @@ def suite(settings: Settings) -> Suite:
         Metric("late_growth_mb", "memory gained over the second half of the shapes, MB"),
         ERROR_RATIO,
     ]
-    return Suite(workloads, ("eager", *OURS), metrics, rounds=ROUNDS, combine=sum)
+    return Suite(workloads, ("eager", *OURS), metrics, rounds=ROUNDS, combine=sum, preload=MODEL_MODULES)
