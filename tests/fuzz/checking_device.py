@@ -15,6 +15,7 @@ from fusewright.ir import interpreter
 from fusewright.ir.primitives import REDUCTIONS, compute_type, identity
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.passes import split_reductions
+from fusewright.passes.convolutions import Preferences
 from fusewright.runtime.program import KernelStep
 from fusewright.runtime.stage import StageRunner
 
@@ -67,8 +68,8 @@ class CheckingDevice:
     def candidates(self, a, b, activation):
         return [heuristics.GENERATED if self.products else heuristics.LIBRARY]
 
-    def prefers_channels_last(self, x, weight):
-        return True
+    def convolves(self, x, weight):
+        return Preferences(channels_last=True, separate_bias=True, channel_multiple=4)
 
     def attends(self, q, k, v):
         return False

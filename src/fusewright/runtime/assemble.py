@@ -16,7 +16,7 @@ from fusewright.lower import schema
 from fusewright.lower.driver import Chooser, lower
 from fusewright.lower.trace import Trace
 from fusewright.options import Options
-from fusewright.passes.channels_last import channels_last
+from fusewright.passes.convolutions import Preferences, rearrange_convolutions
 from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
 from fusewright.passes.share import share
@@ -33,12 +33,12 @@ def assemble(trace: Trace, devices: Devices, options: Options, chooser: Chooser 
         assert found is not None, f"lowering made a primitive on {device}"
         return found
 
-    def prefers_channels_last(call: Node) -> bool:
+    def preferences(call: Node) -> Preferences:
         device = devices(call.device)
-        return device is not None and device.prefers_channels_last(*call.args[:2])
+        return Preferences() if device is None else device.convolves(*call.args[:2])
 
     graph = lower(trace, devices, chooser, options.splits_at)
-    channels_last(graph, prefers_channels_last)
+    rearrange_convolutions(graph, preferences)
     drop_dead_code(graph)
     share(graph)
     copies = reinplace(graph)
