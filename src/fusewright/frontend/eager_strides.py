@@ -38,8 +38,10 @@ def eager_order(op: Any, args: Any, result: torch.Tensor) -> list[int] | None:
 def _order(op: Any, args: Any, result: torch.Tensor) -> list[int] | None:
     packet, rank = op.overloadpacket, result.ndim
     if packet in _PADS or (packet in _TWO_FORMATS and result.is_cpu):
-        channels_last = result.is_cpu and rank in (4, 5) and _is_channels_last(_broadcast_strides(args[0], rank))
+        channels_last = result.is_cpu and rank in (4, 5) and _is_channels_last(args[0])
         return [0, *range(2, rank), 1] if channels_last else list(range(rank))
+    if packet is aten.index_fill:  # it starts from a clone
+        return _iterator_order(_hints(result.shape), [_hints(args[0].stride())])
     if op is aten.index.Tensor:
         strides = _indexing_strides(args[0], args[1], result)
     elif packet is aten.floor_divide or (torch.Tag.pointwise in op.tags and packet not in _IRREGULAR):
@@ -72,9 +74,14 @@ def _broadcast_strides(x: torch.Tensor, rank: int) -> list[int]:
     return [0] * (rank - x.ndim) + own
 
 
-def _is_channels_last(strides: list[int]) -> bool:
-    steps = [step for step in (strides[0], *strides[2:], strides[1]) if step]
-    return strides[1] != 0 and steps == sorted(steps, reverse=True)
+def _is_channels_last(x: torch.Tensor) -> bool:
+    """As `suggest_memory_format` judges it, by the strides of dimensions of size 1 too."""
+    sizes, strides, reach = _hints(x.shape), _hints(x.stride()), 1
+    for dim in (1, *reversed(range(2, x.ndim)), 0):
+        if strides[dim] < reach or (dim == 0 and reach == strides[1]):
+            return False
+        reach = strides[dim] * sizes[dim]
+    return True
 
 
 def _iterator_order(sizes: list[int], strides: list[list[int]]) -> list[int]:
