@@ -89,6 +89,11 @@ def test_training_follows_eager(dynamic):
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
+def test_an_empty_gradient_may_have_any_strides():
+    x = torch.randn(4, 4, requires_grad=True)
+    assert_door_matches_eager(lambda x: F.pad(x[:, :1], (-1, 0, 0, 2)), (x,), (x[:2, :2].detach().requires_grad_(),))
+
+
 ALIASES = {
     "the_input": lambda x: (x, x + 1),
     "views_of_the_input": lambda x: (x[1:], x.t(), x.view(4, 6), x.detach(), x + 1),
@@ -149,6 +154,8 @@ STRIDED = {
     "indexed": (lambda x: (x[x[0].argsort(0).t()], x[:, :, x[0].argsort(1).t()]), torch.randn(4, 4, 5)),
     "batch_norm": (lambda x: F.batch_norm(x, torch.zeros(3), torch.ones(3)), channels_last(2, 3, 4)),
     "pad_without_a_batch": (lambda x: F.pad(x, (1,) * 6, "replicate"), channels_last(2, 3, 4, 5)),
+    "index_fill": (lambda x: x.index_fill(0, torch.tensor([1]), 2), torch.randn(4, 6)[:, :5].t()),
+    "unpooled": (lambda x: F.max_unpool1d(x, torch.arange(4).expand(2, 3, 4), 2), channels_last(2, 3, 5)[..., :4]),
     "channel_shuffle": (lambda x: F.channel_shuffle(x, 2), channels_last(2, 4, 3, 5)),
 }
 

@@ -69,7 +69,7 @@ def conform(
 
 def restrided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     same = Layout(tuple(tensor.shape), strides).same_elements(Layout(tuple(tensor.shape), tensor.stride()))
-    return tensor if same else _copied(tensor.detach(), strides)
+    return tensor if same or not tensor.numel() else _copied(tensor.detach(), strides)
 
 
 def _copied(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
