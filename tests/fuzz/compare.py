@@ -62,6 +62,32 @@ def compare(program, way, device="cpu", checker=None):
     return compared
 
 
+def compare_gradients(program):
+    """Gradients are fractions where a maximum is tied, so here there is a tolerance, far below any one term."""
+    function = program.function()
+
+    def on_copies(*args):
+        return function(*[x.clone() for x in args])
+
+    def outcome(run, call):
+        args = [x.requires_grad_(x.dtype in (torch.float32, torch.float64)) for x in program.arguments(call)]
+        results = run(*args)
+        roots, leaves = ([x for x in part if x.requires_grad] for part in (results, args))
+        weights = [torch.arange(x.numel()).view(x.shape).remainder(7).sub(3).to(x) for x in roots]
+        return results, roots and torch.autograd.grad(roots, leaves, weights, materialize_grads=True)
+
+    compiled, compared = through_dynamo(on_copies, dynamic=None), 0
+    for call in range(program.calls):
+        try:
+            expected = program.expected(call) and outcome(on_copies, call)
+        except RuntimeError:  # a write in place destroyed what a gradient needs
+            continue
+        if expected:
+            torch.testing.assert_close(outcome(compiled, call), expected, rtol=1e-4, atol=1e-3, equal_nan=True)
+            compared += 1
+    return compared
+
+
 def shrink(program, check, error):
     """Hypothesis sees only a seed, so statements are dropped here, for as long as the same kind of error remains."""
     for candidate in program.simpler():

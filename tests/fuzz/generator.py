@@ -36,7 +36,9 @@ class _Writer:
         self.scopes = [dict(NAMES) for _ in range(CALLS)]
         self.inputs, self.names = [], []
         self.dtype = torch.float32 if self.chance(0.75) else self.choice(DTYPES)
-        self.sizes = [self.new_size() for _ in range(3)]
+        # Where all sizes are equal, a tensor also fits its own transpose, and more values meet.
+        self.sizes = [self.new_size() for _ in range(3)] if self.chance(0.6) else [self.new_size()] * 3
+        self.novelty = self.choice([0, 0.1, 0.3])
 
     def program(self, length):
         rng, statements, aliases = self.rng, [], []
@@ -128,7 +130,7 @@ class _Writer:
                 found.append(f"{name}.permute({order})")
             elif [y.numel() for y in self.values(name)] == [y.numel() for y in self.values(x)]:
                 found.append(f"{name}.reshape({x}.shape)")
-        if not found or self.chance(0.2):
+        if not found or self.chance(self.novelty):
             dtype = self.values(x)[0].dtype if self.chance(0.9) else None
             return self.input([(1,) * CALLS if broadcasts and self.chance(0.25) else size for size in shape], dtype)
         other = self.choice(found)

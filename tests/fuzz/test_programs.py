@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fuzz.checking_device import CheckingDevice
-from tests.fuzz.compare import compare, fuzz, interpreted, recorded, through_dynamo
+from tests.fuzz.compare import compare, compare_gradients, fuzz, interpreted, recorded, through_dynamo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
@@ -32,6 +32,11 @@ def test_compiled(target):
 def test_with_symbolic_sizes():
     with CheckingDevice(parts=2).installed() as device:
         fuzz(lambda program: compare(program, through_dynamo, checker=device), 8, statements=8)
+
+
+def test_gradients():
+    with CheckingDevice().installed():
+        fuzz(compare_gradients, 4, statements=8)
 
 
 def test_compiled_with_symbolic_sizes(target):
