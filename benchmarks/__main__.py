@@ -14,7 +14,7 @@ import torch
 from benchmarks.runner import Runner
 from benchmarks.spec import PEERS, Settings
 
-SUITES = ("fusions", "products", "models", "overhead", "shapes", "scaling", "generate")
+SUITES = ("fusions", "products", "models", "overhead", "shapes", "scaling", "generate", "serving")
 
 
 def positive(text: str) -> int:
@@ -49,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--cache-dir", metavar="DIR", help="keep the caches here between runs; first calls are then not cold")
 
     add = parser.add_argument_group("sizes").add_argument
-    add("--shrink", type=positive, help="fusions, products: divide the sizes by this (default 1 on CUDA, 8 on CPU)")
+    add("--shrink", type=positive, help="kernel suites: divide the sizes by this (default 1 on CUDA, 8 on CPU)")
     add("--layers", type=positive, help="models, shapes, generate: cut the transformers to this many layers")
     add("--pairs", type=positive, help=f"shapes: different shapes, each called three times (default {Settings.pairs})")
     add("--random-pairs", type=positive, help=f"shapes: random shapes, called once (default {Settings.random_pairs})")

@@ -45,10 +45,12 @@ def test_a_wrong_argument_is_named_before_anything_is_written(device, name):
     torch.testing.assert_close(tensors(args), tensors(before), rtol=0, atol=0, equal_nan=True)
 
 
-def test_layouts_that_cannot_be_served():
+def test_tensors_that_cannot_be_served():
     x, residual, *rest = samples.fused_add_rmsnorm("cpu", torch.float32)
     with pytest.raises(ValueError, match="residual is written"):
         ops.fused_add_rmsnorm(x, residual[:1].expand_as(x), *rest)
+    with pytest.raises(ValueError, match="input needs a gradient"):
+        ops.fused_add_rmsnorm(x.requires_grad_() * 2, residual, *rest)
     q, *rest = samples.attention_inplace("cpu", torch.float32)
     with pytest.raises(ValueError, match="last dimension of q must be contiguous"):
         ops.attention_inplace(q.mT.contiguous().mT, *rest)
@@ -119,10 +121,10 @@ def _norm_within_one_tensor(module, x):
     [
         (_norm_between, [(5, 96), (5, 96), (96,)], 1),
         (_mask_between, [(3, 128), [3, 4]], 1),
-        (_rope_of_slices, [(5, 256), [5], (41, 32)], None),
+        (_rope_of_slices, [(5, 256), [5], (41, 32)], 2),
         (_rope_of_distant_slices, [(5, 256), [5], (40, 16)], None),
-        (_rope_between, [(5, 128), (5, 64), [5], (40, 32)], None),
-        (_norm_rope_between, [(5, 256), [5], (32,)], None),
+        (_rope_between, [(5, 128), (5, 64), [5], (40, 32)], 2),
+        (_norm_rope_between, [(5, 256), [5], (32,)], 1),
         (_norm_within_one_tensor, [(5, 96)], None),
     ],
 )
@@ -134,4 +136,4 @@ def test_fuses_with_neighbours(target, fn, shapes, kernels):
     before = fusewright.stats().fallback_calls
     torch.testing.assert_close((run(), args), (fn(references, *expected), expected), rtol=2e-5, atol=2e-5)
     assert fusewright.stats().fallback_calls == before
-    assert kernels is None or len(schedulers_of(compiled)) == kernels
+    assert kernels is None or len(schedulers_of(compiled)) <= kernels

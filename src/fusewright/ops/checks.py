@@ -37,6 +37,8 @@ class _Checker:
         for name, x in tensors.items():
             repeats = any(step == 0 and size > 1 for size, step in zip(x.shape, x.stride(), strict=True))
             self.require(not repeats or x.numel() == 0, f"{name} is written, so it cannot be an expanded tensor")
+            tracked = x.requires_grad and torch.is_grad_enabled()
+            self.require(not tracked, f"{name} needs a gradient, which this op lacks. Call it under torch.no_grad()")
 
     def rows(self, **tensors: Tensor) -> None:
         for name, x in tensors.items():
@@ -93,7 +95,8 @@ def apply_rope_with_cos_sin_cache_inplace(
     check.require(head_size > 0, f"head_size must be positive, not {head_size}")
     tokens, _ = check.tensor("query", query, ("T", "Hq * head_size"))
     check.tensor("key", key, (tokens, "Hk * head_size"))
-    for name, width in ("query", int(query.shape[1])), ("key", int(key.shape[1])):
+    for name, x in ("query", query), ("key", key):
+        width, _ = int(x.shape[1]), int(x.stride(0))  # fusion must see that slices of one tensor do not overlap
         check.require(width % head_size == 0, f"{name} has {width} columns, which is no multiple of head_size")
     check.tensor("positions", positions, (tokens,), INDICES)
     rows, width = map(int, check.tensor("cos_sin_cache", cos_sin_cache, ("max_position", "rotary_dim"), FLOATS))

@@ -28,9 +28,12 @@ def _define(name: str, parameters: str, bind: Binder) -> None:
         return []
 
     def kernel(*args: Any) -> None:
-        described = [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in args]
+        described = [
+            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, torch.Tensor) else x
+            for x in args
+        ]
         device = device_for(args[0].device)
-        if not (bound := slot(device, *described)):
+        if not (bound := slot(device, torch.is_grad_enabled(), *described)):
             check(*args)
             if device is None:
                 raise Unsupported(f"fusewright::{name} runs on the CPU and on CUDA, not on {args[0].device}.")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fusewright.ir.build import Value, elementwise, gather, iota, where
-from fusewright.ir.primitives import Indexed
+from fusewright.ir.primitives import ELEMENTWISE, Indexed
 from fusewright.ir.sizes import Size
 from fusewright.lower.registry import Write, mutates
 from fusewright.ops import library  # noqa: F401  (declares the ops)
@@ -20,25 +20,48 @@ def _clamp(x: Value, low: Any, high: Any) -> Value:
     return elementwise("minimum", elementwise("maximum", x, low), high)
 
 
-def _inverse_rms(squares: Value, count: Size, eps: float) -> Value:
-    return elementwise("rsqrt", squares.sum(-1) / count + eps)
+def _by_token(x: Value, ndim: int = 4) -> Value:
+    return x.restride((*x.sizes, *[1] * (ndim - 1)), (*x.strides, *[0] * (ndim - 1)))
+
+
+def _inverse_rms(sum_of_squares: Value, count: Size, eps: float) -> Value:
+    return elementwise("rsqrt", sum_of_squares / count + eps)
 
 
 @mutates(ops.fused_add_rmsnorm.default)
 def fused_add_rmsnorm(x: Value, residual: Value, weight: Value, eps: float) -> list[Write]:
     total = x.to(FLOAT) + residual.to(FLOAT)
-    return [(residual, total), (x, total * _inverse_rms(total * total, x.sizes[-1], eps) * weight.to(FLOAT))]
+    return [(residual, total), (x, total * _inverse_rms((total * total).sum(-1), x.sizes[-1], eps) * weight.to(FLOAT))]
 
 
-def _pairs(x: Value, count: Size, is_neox: bool) -> tuple[Value, Value]:
-    """The first and the second element of each pair in the last dimension."""
-    if is_neox:
-        return x.narrow(-1, 0, count), x.narrow(-1, count, count)
-    return x.narrow(-1, 0, count, 2), x.narrow(-1, 1, count, 2)
+def _paired(x: Value, count: Size, is_neox: bool) -> Value:
+    """The first `count` pairs of the last dimension, as `[..., 2, count]`."""
+    step = x.strides[-1]
+    steps = (count * step, step) if is_neox else (step, 2 * step)
+    return x.restride((*x.sizes[:-1], 2, count), (*x.strides[:-1], *steps))
 
 
-def _rotate(targets: tuple[Value, Value], a: Value, b: Value, cos: Value, sin: Value) -> list[Write]:
-    return [(targets[0], a * cos - b * sin), (targets[1], b * cos + a * sin)]
+def _sides(pairs: Value) -> tuple[Value, Value]:
+    return pairs.narrow(-2, 0, 1), pairs.narrow(-2, 1, 1)
+
+
+def _rotated(a: Value, b: Value, cos: Value, sin: Value) -> tuple[Value, Value]:
+    return a * cos - b * sin, b * cos + a * sin
+
+
+def _joined(first: Value, second: Value) -> Value:
+    return where(iota([2, 1], 0, first.device).eq(0), first, second)
+
+
+def _may_stay_unstored(x: Value) -> bool:
+    """Whether `x` is all of an elementwise result. Replacing that whole can fuse with both neighbours.
+
+    Anything else is in memory, where writing the two sides of each pair from one thread needs no copy.
+    """
+    node = x.node
+    while node.op == "cast":
+        node = node.args[0].node
+    return node.op in ELEMENTWISE and x.numel == x.node.layout.numel
 
 
 @mutates(ops.fused_qk_norm_rope.default)
@@ -59,22 +82,27 @@ def fused_qk_norm_rope(
     high: float = 0.0,
     attention_factor: float = 1.0,
 ) -> list[Write]:
-    heads, count = num_heads_q + num_heads_k, head_dim // 2
-    pair = iota([count], 0, qkv.device).to(FLOAT)
+    pair = iota([head_dim // 2], 0, qkv.device).to(FLOAT)
     frequency = 1 / elementwise("pow", base, pair * 2 / head_dim)
     if factor != 1:
         ramp = _clamp((pair - low) / (high - low), 0, 1) if high != low else (pair > low).to(FLOAT)
         frequency = ramp * frequency / factor + (1 - ramp) * frequency
-    angle = position_ids.to(FLOAT).unsqueeze(1) * frequency
-    cos, sin = ((elementwise(name, angle) * attention_factor).unsqueeze(1) for name in ("cos", "sin"))
+    angle = _by_token(position_ids).to(FLOAT) * frequency
+    cos, sin = (elementwise(name, angle) * attention_factor for name in ("cos", "sin"))
 
-    targets = _pairs(qkv.unflatten(1, (heads, head_dim)), count, is_neox)
-    a, b = (x.to(FLOAT) for x in targets)
-    scale = _inverse_rms(a * a + b * b, head_dim, eps)
-    is_query = iota([heads, 1], 0, qkv.device) < num_heads_q
-    weights = zip(_pairs(q_weight, count, is_neox), _pairs(k_weight, count, is_neox), strict=True)
-    for_a, for_b = (where(is_query, q.to(FLOAT), k.to(FLOAT)) for q, k in weights)
-    return _rotate(targets, a * scale * for_a, b * scale * for_b, cos, sin)
+    whole, rotating = _may_stay_unstored(qkv), num_heads_q + num_heads_k
+    head = iota([rotating + num_heads_v * whole, 1, 1], 0, qkv.device)
+    heads = qkv.unflatten(1, (head.sizes[0], head_dim))
+    pairs, *weights = (_paired(x, head_dim // 2, is_neox) for x in (heads, q_weight, k_weight))
+    old, (a, b) = pairs.to(FLOAT), (side.to(FLOAT) for side in _sides(pairs))
+    scale = _inverse_rms((old * old).sum(2, 3) if whole else (a * a + b * b).sum(3), head_dim, eps)
+    for_a, for_b = (
+        where(head < num_heads_q, q.to(FLOAT), k.to(FLOAT)) for q, k in zip(*map(_sides, weights), strict=True)
+    )
+    new = _rotated(a * scale * for_a, b * scale * for_b, cos, sin)
+    if whole:
+        return [(pairs, where(head < rotating, _joined(*new), old))]
+    return list(zip(_sides(pairs), new, strict=True))
 
 
 @mutates(ops.apply_rope_with_cos_sin_cache_inplace.default)
@@ -82,21 +110,19 @@ def apply_rope(
     positions: Value, query: Value, key: Value, head_size: int, cache: Value, is_neox: bool = True
 ) -> list[Write]:
     (tokens,), (rows, width) = positions.sizes, cache.sizes
-    index = [_clamp(positions, 0, rows - 1).unsqueeze(1)]
+    index, indexed = _by_token(_clamp(positions, 0, rows - 1)), Indexed(rows, cache.strides[0], wraps=False)
     cos, sin = (
-        gather(
-            half.restride((tokens, width // 2), (0, half.strides[1])), index, [Indexed(rows, cache.strides[0], False)]
-        )
-        .to(FLOAT)
-        .unsqueeze(1)
-        for half in _pairs(cache, width // 2, is_neox=True)
+        gather(half.restride((tokens, 1, 1, width // 2), (0, 0, 0, cache.strides[1])), [index], [indexed]).to(FLOAT)
+        for half in _sides(_paired(cache, width // 2, is_neox=True))
     )
     both = query.narrow(1, 0, query.sizes[1] + key.sizes[1])
     adjacent = both.narrow(1, query.sizes[1], key.sizes[1]) == key
-    writes = []
+    writes: list[Write] = []
     for x in [both] if adjacent else [query, key]:
-        targets = _pairs(x.unflatten(1, (x.sizes[1] // head_size, head_size)), width // 2, is_neox)
-        writes += _rotate(targets, targets[0].to(FLOAT), targets[1].to(FLOAT), cos, sin)
+        pairs = _paired(x.unflatten(1, (x.sizes[1] // head_size, head_size)), width // 2, is_neox)
+        a, b = _sides(pairs)
+        new = _rotated(a.to(FLOAT), b.to(FLOAT), cos, sin)
+        writes += [(pairs, _joined(*new))] if _may_stay_unstored(pairs) else zip((a, b), new, strict=True)
     return writes
 
 
@@ -106,11 +132,11 @@ def logits_bitmask(
 ) -> list[Write]:
     def masked(part: Value, words: Value, bits: Value) -> Write:
         if token_mask is not None:
-            words = where(token_mask.restride((rows, 1, 1), (token_mask.strides[0], 0, 0)).to(torch.bool), words, -1)
+            words = where(_by_token(token_mask, 3).to(torch.bool), words, -1)
         kept = elementwise("bitwise_right_shift", words, bits.to(torch.int32)) & 1
         return part, where(kept.ne(0), part, -math.inf)
 
-    rows, vocabulary = logits.sizes
+    vocabulary = logits.sizes[1]
     if d2t is not None:
         width, (row_step, word_step) = bitmask.sizes[1], bitmask.strides
         token = iota([vocabulary], 0, logits.device) + d2t.to(torch.int64)
