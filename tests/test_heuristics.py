@@ -1,5 +1,6 @@
 """The registry of heuristics, and the autotuner that times their candidates."""
 
+import importlib
 import io
 import sys
 from dataclasses import replace
@@ -74,6 +75,26 @@ def test_a_heuristic_sees_the_problem_and_decides(target, register):
     assert_matches_eager(lambda x, w: F.linear(x, w).relu(), x, w, kernels=1, fallbacks=1)
     assert_matches_eager(lambda x, w: F.linear(x, w) + 1, x, w, kernels=1, fallbacks=1)
     assert [(p.m, p.n, p.k, p.activation) for p in seen] == [(1, 512, 256, True), (1, 512, 256, False)]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "changes", "tiled"),
+    [
+        ((16384, 4096, 1024), {"activation": True}, True),
+        ((16384, 4096, 1024), {}, False),
+        ((16384, 4096, 8192), {"activation": True}, False),
+        ((1 << 18, 72, 1024), {"activation": True}, False),  # half of each tile would be idle
+        ((128, 1024, 1024), {}, True),
+        ((128, 1024, 1024), {"dynamic": True}, False),
+        ((128, 128, 8192), {}, False),
+    ],
+)
+def test_hopper_tiles_only_where_that_beats_the_library(sizes, changes, tiled):
+    importlib.import_module("fusewright.devices.cuda.tilings")
+    found = heuristics.candidates(
+        "tiled", "sm_90", "mm", replace(PROBLEM, **dict(zip("mnk", sizes, strict=True)), **changes)
+    )
+    assert (found[0] != LIBRARY) == tiled and LIBRARY in found and len(set(found)) == len(found) > 2
 
 
 def layers(x, first, second):

@@ -14,7 +14,7 @@ from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, hint
-from fusewright.lower.epilogues import epilogue
+from fusewright.lower.epilogues import epilogue, has_activation
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.runtime import disk_cache, kernel_cache
 
@@ -23,6 +23,8 @@ ROUNDS = 9
 FLUSHED_BYTES = 256 << 20
 # The heuristic's choice stands unless another is faster by more than the noise.
 MARGIN = 1.02
+# Timing a product alone misses that a library's kernel neither overlaps with its neighbours nor shares their launch.
+LIBRARY_SECONDS = 1.5e-6
 # Sums in another order differ by a rounding of the result, and a wrong tile by far more.
 MAX_RELATIVE_ERROR = 0.02
 
@@ -80,8 +82,9 @@ class Tuner:
             _show(f"{title} timing [{'#' * done:{ROUNDS}}]")
             for candidate in right:
                 times[candidate].append(_seconds(built[candidate], inputs, flushed))
-        medians = {x: statistics.median(times[x]) / (MARGIN if x == right[0] else 1) for x in right}
-        winner = min(right, key=medians.__getitem__)
+        costs = {x: statistics.median(times[x]) + LIBRARY_SECONDS * (x == LIBRARY) for x in right}
+        costs[right[0]] /= MARGIN
+        winner = min(right, key=costs.__getitem__)
         _show(f"{title} {winner}, {statistics.median(times[winner]) * 1e6:.1f} us", end="\n")
         return winner
 
@@ -103,7 +106,9 @@ def _piece(trace: Trace, position: int) -> Trace:
 
     piece, made = Trace(), dict[int, TensorRef]()
     inputs: dict[int, TensorRef] = {}
-    for call in (trace.calls[position], *epilogue(trace, position)):
+    # The library is not charged for arithmetic that the next kernel would take in.
+    following = epilogue(trace, position) if has_activation(trace, position) else ()
+    for call in (trace.calls[position], *following):
         args, kwargs, results = map_leaves(fixed, (call.args, call.kwargs, call.results))
         piece.calls.append(call._replace(args=args, kwargs=kwargs, results=results, source=""))
         for ref in _refs((args, kwargs)):

@@ -16,13 +16,15 @@ from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.heuristics import Tiling
-from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product
+from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
 
 DTYPES = (torch.bfloat16, torch.float16)
-DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS = 64, 128, 8, 64  # as in tiled.cuh
+# As in tiled.cuh. For each element of half a patch, a desk has a float and two results.
+DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 64, 128, 8, 64, 8
 # For aligning the stages, and for the barriers.
 SPARE_SHARED_BYTES = 1024 + 512
-X = {"tma_store": True, "ea": "normal", "eb": "normal", "ec": "normal"}
+# Weights that at most this many tiles read are a stream, and should not push the activations out of L2.
+MAX_READERS_OF_A_STREAM = 2
 
 
 class Axes(NamedTuple):
@@ -119,57 +121,62 @@ def _write(kernel: Kernel, sizes: Assumptions, card: Card, axes: Axes, a: Matrix
         tiling = replace(tiling, columns=max(tiling.columns, 64))
     if _feed(kernel, sizes, b, 64, 1)[1] is None:  # only the copy engine can load for other blocks
         tiling = replace(tiling, cluster=1)
-    feeds = {"a": _feed(kernel, sizes, a, tiling.rows, 1), "b": _feed(kernel, sizes, b, tiling.columns, tiling.cluster)}
     last, width = len(kernel.outer) - 1, MAX_LANES
     while width > 1 and not (axes.columns[-1:] == [last] and sizes.divides(width, kernel.outer[last])):
         width //= 2
     body, patch = Body(kernel, Lanes(last, width), sizes), min(tiling.columns, PATCH_COLUMNS)
-    out = body.out
-
-    staged, result = _staged_store(kernel, sizes, axes, a.op.dtype, patch) if width == MAX_LANES else (None, None)
-    maps = {name: found for name, found in (("a", feeds["a"][1]), ("b", feeds["b"][1]), ("result", result)) if found}
-    if maps:
-        out.line("const fw::TensorMap* maps;")
-    out.line(f"using Element = {C_TYPES[a.op.dtype]};")
-    for (name, (feed, _)), side in zip(feeds.items(), (a, b), strict=True):
-        access = side.op.attr
-        early = str(kernel.buffers[access.buffer].constant).lower()
-        out.line(f"using {name.upper()} = fw::Operand<fw::Feed::{feed}, {early}, fw::Eviction::{X['e' + name]}>;")
-        numbers = (access.place.offset, side.lines, side.stride, side.element_stride, side.batch_stride)
-        fields = ", ".join(map(body.arguments.value, numbers))
-        out.line(
-            f"FW_INLINE fw::Matrix<Element> {name}() const {{ return {{(Element*)p[{access.buffer}] + {fields}}}; }}"
-        )
-    for name in ("a", "b", "result"):
-        place = f"maps + {list(maps).index(name)}" if name in maps else "nullptr"
-        out.line(f"FW_INLINE const fw::TensorMap* map_{name}() const {{ return {place}; }}")
-
     down, along = ceil_div(a.lines, tiling.rows * tiling.cluster), ceil_div(b.lines, tiling.columns)
     tiles = a.batches * down * along
     clusters = minimum(tiles, card.multiprocessors // tiling.cluster)
+
+    a_feed, a_map = _feed(kernel, sizes, a, tiling.rows, 1)
+    b_feed, b_map = _feed(kernel, sizes, b, tiling.columns, tiling.cluster)
+    staged, result_map = _staged_store(kernel, sizes, axes, a.op.dtype, patch) if width == MAX_LANES else (None, None)
+    maps = _write_maps(body, {"a": a_map, "b": b_map, "result": result_map})
+    body.out.line(f"using Element = {C_TYPES[a.op.dtype]};")
+    _write_operand(body, "a", a, a_feed, streams=False)
+    _write_operand(body, "b", b, b_feed, streams=provably_le(down, MAX_READERS_OF_A_STREAM))
     counts = {"rows": a.lines, "columns": b.lines, "depth": a.length, "steps": maximum(ceil_div(a.length, DEPTH), 1)}
-    for name, count in (
-        counts | {"tiles_down": down, "tiles_along": along, "tiles": tiles, "clusters": clusters}
-    ).items():
+    counts |= {"tiles_down": down, "tiles_along": along, "tiles": tiles, "clusters": clusters}
+    for name, count in counts.items():
         body.getter(name, count)
     for name, group in zip(("batch", "row", "column"), axes, strict=True):
         body.placer(f"place_{name}", group)
     _write_epilogue(body, staged)
 
     consumers, stage_bytes = tiling.team * tiling.teams, (tiling.rows + tiling.columns) * LINE_BYTES
-    other_bytes = 4 * consumers * PATCH_ROWS * patch * 8 + SPARE_SHARED_BYTES
+    other_bytes = 4 * consumers * PATCH_ROWS * patch * DESK_BYTES + SPARE_SHARED_BYTES
     stages = min(tiling.stages, (card.shared_memory - other_bytes) // stage_bytes)
     template = f"fw::tiled<{', '.join(map(str, astuple(replace(tiling, stages=stages))))}>"
     shape = {"cluster": tiling.cluster, "shared_bytes": stages * stage_bytes + other_bytes}
-    made = part("tiled", template, body, clusters * tiling.cluster, 128 * (consumers + 1), **shape)
-    return made._replace(maps=tuple(maps.values()))
+    return part("tiled", template, body, clusters * tiling.cluster, 128 * (consumers + 1), **shape)._replace(maps=maps)
+
+
+def _write_maps(body: Body, maps: dict[str, TensorMap | None]) -> tuple[TensorMap, ...]:
+    present = {name: found for name, found in maps.items() if found}
+    if present:
+        body.out.line("const fw::TensorMap* maps;")
+    for name in maps:
+        place = f"maps + {list(present).index(name)}" if name in present else "nullptr"
+        body.out.line(f"FW_INLINE const fw::TensorMap* map_{name}() const {{ return {place}; }}")
+    return tuple(present.values())
+
+
+def _write_operand(body: Body, name: str, side: Matrix, feed: str, streams: bool) -> None:
+    access = side.op.attr
+    early = body.kernel.buffers[access.buffer].constant
+    traits = f"fw::Feed::{feed}, {str(early).lower()}, fw::Eviction::{'first' if early and streams else 'normal'}"
+    numbers = (access.place.offset, side.lines, side.stride, side.element_stride, side.batch_stride)
+    fields = f"(Element*)p[{access.buffer}] + {', '.join(map(body.arguments.value, numbers))}"
+    body.out.line(f"using {name.upper()} = fw::Operand<{traits}>;")
+    body.out.line(f"FW_INLINE fw::Matrix<Element> {name}() const {{ return {{{fields}}}; }}")
 
 
 def _staged_store(
     kernel: Kernel, sizes: Assumptions, axes: Axes, dtype: torch.dtype, patch: int
 ) -> tuple[int | None, TensorMap | None]:
     """A store that can be left to the copy engine."""
-    for position in kernel.find("store") if X["tma_store"] else ():
+    for position in kernel.find("store"):
         op = kernel.ops[position]
         matrix = _matrix(kernel, op, *axes) if op.dtype == dtype and len(op.args) == 1 else None
         if matrix and (found := _map(kernel, sizes, matrix, (patch, PATCH_ROWS), False)):

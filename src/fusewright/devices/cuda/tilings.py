@@ -1,10 +1,33 @@
 """When the tiled template is used, and with which tiles. All by hints."""
 
+import math
+
 from fusewright import heuristics
 from fusewright.devices.cuda.tiled import DTYPES
 from fusewright.heuristics import LIBRARY, Candidate, Problem, Tiling
 from fusewright.ir.build import Value
 from fusewright.ir.sizes import hint, symbols_of
+
+# The smallest tile that leaves every block just one finishes soonest. The first two leave half of shared memory to the
+# next kernel, which then loads its weights while this one runs.
+ONE_WAVE = (
+    Tiling(64, 32, stages=8),
+    Tiling(64, 64, stages=6),
+    Tiling(128, 64, team=2),
+    Tiling(128, 128, team=2),
+    Tiling(128, 192, team=2, cluster=2),
+    Tiling(128, 256, team=2, cluster=2),
+)
+# Two teams hide an epilogue. One team on a tile twice the size loads less, which counts for more when K is long.
+MANY_WAVES = (Tiling(128, 128, teams=2, cluster=2), Tiling(64, 256, teams=2, cluster=2), *ONE_WAVE[:-3:-1])
+
+# Alone, the template is a little slower than cuBLAS. It wins in two cases, and only up to this K.
+MAX_DEPTH = 2048
+# With tiles this small the time is mostly latency, and our launches overlap with their neighbours.
+MAX_SMALL_TILE = 128 * 64
+# An activation on a result that L2 cannot keep costs cuBLAS a trip through memory. Elements of the result, and the
+# share of all waves' tiles that they must fill.
+LARGE_RESULTS = ((1 << 23, 0.95), (1 << 24, 0.88))
 
 
 def can_tile(a: Value, b: Value, capability: tuple[int, int]) -> bool:
@@ -25,4 +48,18 @@ def _can_map(operand: Value) -> bool:
 
 @heuristics.register("tiled", device="sm_90")
 def _hopper(problem: Problem) -> list[Candidate]:
-    return [LIBRARY, Tiling(128, 128, teams=2, cluster=2)]
+    at_once = [tiling for tiling in ONE_WAVE if _blocks(problem, tiling) <= problem.cores]
+    tilings = at_once[:3] if len(at_once) >= 3 else [*at_once, *(x for x in MANY_WAVES if x not in at_once)]
+    best = tilings[0]
+    if at_once:
+        wins = best.rows * best.columns <= MAX_SMALL_TILE and not problem.dynamic
+    else:
+        elements = problem.batch * problem.m * problem.n
+        room = math.ceil(_blocks(problem, best) / problem.cores) * problem.cores * best.rows * best.columns
+        wins = problem.activation and any(elements >= max(least, share * room) for least, share in LARGE_RESULTS)
+    return [*tilings, LIBRARY] if wins and problem.k <= MAX_DEPTH else [LIBRARY, *tilings]
+
+
+def _blocks(problem: Problem, tiling: Tiling) -> int:
+    down = math.ceil(problem.m / (tiling.rows * tiling.cluster)) * tiling.cluster
+    return problem.batch * down * math.ceil(problem.n / tiling.columns)

@@ -181,7 +181,8 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
   static FW_INLINE int on_desk(int element) { return element ^ (element / width % 4 * 8) ^ (element / 32 % 2 * 4); }
 
   static FW_INLINE Corner corner_of(const Corner& own, int patch, int half) {
-    return {own.row + patch / (Columns / width) * 64 + 8 * half, own.column + patch % (Columns / width) * width, own.batch};
+    constexpr int along = Columns / width;
+    return {own.row + patch / along * 64 + 8 * half, own.column + patch % along * width, own.batch};
   }
 
   // Finds this lane's point for one vector of half a patch, and says whether it exists.
@@ -270,18 +271,20 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
 template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, class Body>
 FW_INLINE void tiled(const Body& body, u32 block) {
   using Self = Tiled<Rows, Columns, Team, Teams, Cluster, Stages, Body>;
+  using A = typename Body::A;
+  using B = typename Body::B;
   launch_dependents();
   // A shuffle tells the compiler that a warp does not diverge on a value, and keeps it from computing that again.
   u8* memory = dynamic_shared();
   auto& shared = *reinterpret_cast<typename Self::Shared*>(memory + shuffle((0 - shared_address(memory)) % 1024, 0));
   if (threadIdx.x < Stages) {
-    barrier_init(shared.full + threadIdx.x, (Body::A::gathered ? 64 : 1) + (Body::B::gathered ? 64 : 1));
+    barrier_init(shared.full + threadIdx.x, (A::gathered ? 64 : 1) + (B::gathered ? 64 : 1));
     barrier_init(shared.empty + threadIdx.x, 4 * Team * Cluster);
     if (threadIdx.x < Teams) barrier_init(shared.turn + threadIdx.x, 4 * Team);
     fence_barrier_init();
   } else if (threadIdx.x == 32) {
-    if constexpr (!Body::A::gathered) prefetch_map(body.map_a());
-    if constexpr (!Body::B::gathered) prefetch_map(body.map_b());
+    if constexpr (!A::gathered) prefetch_map(body.map_a());
+    if constexpr (!B::gathered) prefetch_map(body.map_b());
     if constexpr (Body::stores_tiles) prefetch_map(body.map_result());
   }
   if constexpr (Cluster > 1) cluster_sync();
@@ -291,8 +294,8 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   const int warp = shuffle(int(threadIdx.x / 32), 0);
   if (warp < 4) {
     if constexpr (Self::consumers > 1) release_registers<Self::gathers ? 72 : 40>();
-    if (warp < 2) self.template produce<typename Body::A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
-    else self.template produce<typename Body::B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
+    if (warp < 2) self.template produce<A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
+    else self.template produce<B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
   } else {
     if constexpr (Self::consumers > 1) claim_registers<Self::gathers ? 216 : 232>();
     self.consume(warp - 4);

@@ -6,8 +6,8 @@
 
 namespace fw {
 
-// True in one lane of a whole warp, the same each time. Unlike a test of the lane, this lets the compiler see that a copy
-// is issued once.
+// True in one lane of a whole warp, the same each time. Unlike a test of the lane, this lets the compiler see that a
+// copy is issued once.
 FW_INLINE bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -70,7 +70,8 @@ template <Eviction When> FW_INLINE u64 cache_policy() {
   if constexpr (When == Eviction::normal) {                                                            \
     asm volatile(instruction " " operands ";" ::"l"(u64(0)), __VA_ARGS__ : "memory");                  \
   } else {                                                                                             \
-    asm volatile(instruction ".L2::cache_hint " operands ", %0;" ::"l"(cache_policy<When>()), __VA_ARGS__ : "memory"); \
+    asm volatile(instruction ".L2::cache_hint " operands ", %0;"                                       \
+                 ::"l"(cache_policy<When>()), __VA_ARGS__ : "memory");                                 \
   }
 
 FW_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
