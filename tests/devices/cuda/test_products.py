@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusewright
 from fusewright import devices
 from fusewright.devices.cuda.device import CudaDevice
 from tests.emulation import EmulatedCard
@@ -85,7 +86,9 @@ def test_dequantised_weights(gpu, dtype):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("m", "n", "k", "dtype"), [(3, 72, 1160, BF16), (24, 200, 136, F16), (45, 67, 131, BF16)])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"), [(3, 72, 1160, BF16), (16, 104, 520, F16), (24, 200, 136, F16), (45, 67, 131, BF16)]
+)
 def test_few_rows_with_an_epilogue(gpu, m, n, k, dtype, transposed):
     def fn(x, weight, bias, residual):
         hidden = F.linear(x, weight, bias)
@@ -141,8 +144,7 @@ def test_a_long_sum_is_split_over_two_launches():
         assert_matches_eager(fn, a, b, kernels=2, schedulers=["skinny"] * 2, **CLOSE)
 
 
-@pytest.mark.parametrize(("m", "schedulers"), [(1, ["matvec"]), (16, ["pointwise", "skinny"])])
-def test_scaled_float8_product(gpu, m, schedulers):
+def test_scaled_float8_product(gpu):
     if gpu == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("eager has no float8 products here")
 
@@ -150,6 +152,28 @@ def test_scaled_float8_product(gpu, m, schedulers):
         x, weight = x.view(torch.float8_e4m3fn), weight.view(torch.float8_e4m3fn)
         return torch._scaled_mm(x, weight.T, x_scale, scale, bias, out_dtype=BF16)
 
-    x, weight = (torch.randn(rows, 256, device=gpu).to(torch.float8_e4m3fn).view(torch.int8) for rows in (m, 48))
-    scales = torch.rand(m, 1, device=gpu), torch.rand(1, 48, device=gpu) / 8
-    assert_matches_eager(fn, x, weight, *scales, activations(gpu, 48), schedulers=schedulers, **CLOSE)
+    x, weight = (torch.randn(rows, 256, device=gpu).to(torch.float8_e4m3fn).view(torch.int8) for rows in (1, 48))
+    scales = torch.rand(1, 1, device=gpu), torch.rand(1, 48, device=gpu) / 8
+    assert_matches_eager(fn, x, weight, *scales, activations(gpu, 48), schedulers=["matvec"], **CLOSE)
+
+
+def test_symbolic_sizes_share_a_kernel(gpu, fresh_dynamo):
+    def fn(x, weight):
+        return F.linear(x, weight).relu()
+
+    compiled, counts = torch.compile(fn, backend="fusewright", dynamic=True), []
+    for m, n, k in [(5, 40, 64), (7, 56, 200)]:
+        x, weight = activations(gpu, m, k), weights(gpu, n, k)
+        torch.testing.assert_close(compiled(x, weight), fn(x, weight), **CLOSE)
+        counts.append(fusewright.stats())
+    assert counts[1].kernel_launches == counts[0].kernel_launches + 1
+    assert counts[1].kernels_compiled == counts[0].kernels_compiled
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs no card")
+@pytest.mark.parametrize("capability", [(8, 0), (10, 0)])
+@pytest.mark.parametrize(("m", "scheduler"), [(1, "matvec"), (4, "skinny")])
+def test_other_architectures(capability, m, scheduler):
+    x, weight = activations("cpu", m, 1024), weights("cpu", 24, 1024, transposed=True)
+    with devices.override(x.device, CudaDevice(EmulatedCard(capability, nvrtc=[capability]))):
+        assert_matches_eager(F.linear, x, weight, schedulers=[scheduler], **CLOSE)

@@ -1,6 +1,7 @@
 """A GPU as fusion and the runtime see it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -86,12 +87,13 @@ class CudaDevice:
         return "small" if small and not kernel.find("attention") else None
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
-        parts = {kernel: self._part(kernel, sizes) for kernel in dict.fromkeys(kernels)}
+        parts = {kernel: self._part(kernel, kernels, sizes) for kernel in dict.fromkeys(kernels)}
         return launches(kernels, [parts[kernel] for kernel in kernels])
 
     def paged_attention(self, problem: Paged) -> Sequence[Launch]:
         return paged_attention(problem, self.card)
 
-    def _part(self, kernel: Kernel, sizes: Assumptions) -> Part:
-        answers = (scheduler(kernel, sizes, self.card) for scheduler in SCHEDULERS)
+    def _part(self, kernel: Kernel, step: Sequence[Kernel], sizes: Assumptions) -> Part:
+        schedulers = (partial(skinny, step=step) if scheduler is skinny else scheduler for scheduler in SCHEDULERS)
+        answers = (scheduler(kernel, sizes, self.card) for scheduler in schedulers)
         return next(answer for answer in answers if isinstance(answer, Part))

@@ -22,14 +22,17 @@ from fusewright.ir.primitives import REDUCTIONS, identity
 from fusewright.ir.sizes import Size, ceil_div, product
 
 # Threads, and vectors along K for each. The first that covers K is used.
-TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (192, 2), (256, 2), (384, 2), (512, 2), (512, 4))
+TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (384, 1), (512, 1), (384, 2), (512, 2), (512, 4))
 # The matrix loads that a thread has in flight.
 LOADS = 8
 # Registers leave room for this many, so that the next kernel's blocks arrive early.
 RESIDENT_THREADS = 1024
 
-# Where the matrix is contiguous along N: a block's threads, and how many of them read one stretch of memory.
-COLUMN_THREADS, SIDE_BY_SIDE = 256, 8
+# Where the matrix is contiguous along N: a block's threads, and how many of them read one stretch of memory. The
+# longest stretch that leaves enough blocks is used.
+COLUMN_THREADS, SIDE_BY_SIDE = 256, (16, 8, 4)
+# A block's sums pass through static shared memory.
+MAX_SUMS = 512
 # A cluster shares out K while the card is not full, or while a block's part of the vector is longer than this.
 MAX_CLUSTER, LONG_SHARE = 8, 8192
 WIDEST_VECTOR = ACCESS_BYTES  # in elements
@@ -78,11 +81,15 @@ def _resident(threads: int, chunks: int, body: Body) -> int:
 
 def _along_columns(kernel: Kernel, found: Product, loads: list[int], sizes: Assumptions, card: Card) -> Part | Refusal:
     depth, lanes = product(kernel.inner), _lanes(kernel, found.columns[-1], loads, sizes)
+    if not (sides := [side for side in SIDE_BY_SIDE if side * lanes.width * len(found.folds) <= MAX_SUMS]):
+        return Refusal("it has too many products")
+    most_blocks = product(kernel.outer) // lanes.width * min(card.largest_cluster, MAX_CLUSTER)
+    side = next((side for side in sides if sizes.at_most(3 * card.multiprocessors * side, 2 * most_blocks)), sides[-1])
     inner = len(kernel.extents) - 1
     body = Body(kernel, _lanes(kernel, inner, main_loads(kernel, found.lefts, []), sizes), sizes)
-    tiles = _write_tiles(body, found, SIDE_BY_SIDE * lanes.width)
+    tiles = _write_tiles(body, found, side * lanes.width)
     in_flight = max(LOADS // len(loads), 1)
-    reach = COLUMN_THREADS // SIDE_BY_SIDE * in_flight
+    reach = COLUMN_THREADS // side * in_flight
     cluster = 1
     while cluster < min(card.largest_cluster, MAX_CLUSTER) and not sizes.at_most(depth, cluster * reach):
         if sizes.at_most(depth, cluster * LONG_SHARE) and sizes.at_most(2 * card.multiprocessors, tiles * cluster):
@@ -100,7 +107,7 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[int], sizes: Assu
     body.use_lanes(lanes)
     _write_matrix(body, found, loads, known, "x[{}][0]", "sums[{}][l]")
     write_epilogue(body, found, known, ", const Row& row")
-    shape = f"{COLUMN_THREADS}, {chunks}, {str(holds).lower()}, {SIDE_BY_SIDE}, {in_flight}, {cluster}"
+    shape = f"{COLUMN_THREADS}, {chunks}, {str(holds).lower()}, {side}, {in_flight}, {cluster}"
     template = f"fw::matvec_by_columns<{shape}>"
     return part("matvec", template, body, tiles * cluster, COLUMN_THREADS, cluster=cluster, shared_bytes=shared)
 

@@ -1,7 +1,6 @@
 """Products with few rows, or few rows and columns, whose time is that of reading their operands."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -17,46 +16,19 @@ from fusewright.devices.cuda.operands import (
     write_fetcher,
 )
 from fusewright.devices.cuda.parts import Part, part
+from fusewright.devices.cuda.skinny_plans import plan
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
-from fusewright.ir.sizes import Size, ceil_div, maximum, product
+from fusewright.ir.sizes import Size, ceil_div, product
 
 DTYPES = (torch.bfloat16, torch.float16)
-
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int  # of all the products together
-    depth: int
-    stages: int
-    across: int  # warps
-    deep: int
-
-
-# The first with enough rows is used.
-TILINGS = (
-    Tiling(8, 64, 128, 3, 4, 2),
-    Tiling(16, 64, 128, 3, 4, 2),
-    Tiling(32, 32, 128, 3, 2, 4),
-    Tiling(64, 64, 128, 3, 4, 2),
-)
-# Where tiles are too few to fill the card: the blocks of a cluster, and the least K that is worth them.
-CLUSTERS = ((8, 8192), (4, 2048), (2, 1024))
-# Blocks for each multiprocessor: enough, and what a split with a second launch aims at.
-FULL, GROUPED = 1, 1
-# A second launch pays if a cluster's blocks would each be left with this much of K.
-MIN_UNGROUPED_SHARE = 2048
-GROUPED_CLUSTER = 1
 FINISH_THREADS = 256
+STATIC_BYTES = 1024  # of shared memory, at most
 
 
-class Split(NamedTuple):
-    cluster: int = 1
-    groups: Size | None = None
-
-
-def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
+def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
+    """The kernels of a `step` fill the card together, and get blocks of one shape so that they can share a launch."""
     found = find_product(kernel)
     if isinstance(found, Refusal):
         return found
@@ -71,15 +43,14 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     rows, columns = (product(kernel.outer[axis] for axis in axes) for axes in (found.rows, found.columns))
     depth, products = product(kernel.inner), len(found.folds)
 
-    tiling = next((tiling for tiling in TILINGS if sizes.at_most(rows, tiling.rows)), TILINGS[-1])
-    if products > 1 and tiling.columns > 16:  # halve the tile, so that a stage stays as large
-        across = min(tiling.across, tiling.columns // 32)
-        tiling = tiling._replace(columns=tiling.columns // 2, across=across, deep=tiling.deep * tiling.across // across)
+    copied = all(kernel.ops[at].kind == "load" for at in found.rights)
+    tiling, cluster, groups = plan(rows, sum(map(_all_columns, step or [kernel])), depth, copied, sizes, card)
+    if products > 1:  # so that a stage stays as large
+        tiling = tiling.halved()
     counts = [kernel.outer[axis] for axis in found.batch]
     counts += [ceil_div(columns, tiling.columns), ceil_div(rows, tiling.rows)]
     tiles = product(counts)
-    split = _split(tiles, depth, sizes, card)
-    splits = split.cluster * (split.groups or 1)
+    splits = cluster * (groups or 1)
 
     body = Body(kernel, Lanes(0), sizes)
     body.out.line(f"using Element = {C_TYPES[dtypes.pop()]};")
@@ -89,7 +60,7 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     share = ceil_div(depth, splits * tiling.depth) * tiling.depth
     for name, size in {"rows": rows, "columns": columns, "depth": depth, "share": share}.items():
         body.getter(name, size)
-    body.getter("groups", split.groups or 1)
+    body.getter("groups", groups or 1)
     body.placer("place_tile", [*found.batch, found.columns[0], found.rows[0]], counts)
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
     stage = _write_side(body, "Left", lefts, found.rows, tiling.rows, tiling.depth)
@@ -99,17 +70,20 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     collected = 4 * products * tiling.deep * tiling.rows * tiling.columns
 
     def shared(stages: int) -> int:
-        return stages * stage + collected if split.cluster > 1 else max(stages * stage, collected)
+        return stages * stage + collected if cluster > 1 else max(stages * stage, collected)
 
-    stages = next((count for count in range(tiling.stages, 1, -1) if shared(count) < card.shared_memory), None)
+    stages = next(
+        (count for count in range(tiling.stages, 1, -1) if shared(count) + STATIC_BYTES <= card.shared_memory), None
+    )
     if stages is None:
         return Refusal("its operands do not fit in shared memory")
-    shape = ", ".join(map(str, (*tiling._replace(stages=stages), split.cluster, str(bool(split.groups)).lower())))
+    geometry = (tiling.rows, tiling.columns, tiling.depth, stages, tiling.across, tiling.deep, cluster)
+    shape = ", ".join(map(str, (*geometry, "true" if groups else "false")))
     threads = 32 * tiling.across * tiling.deep
-    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=split.cluster)
-    if split.groups:
+    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster)
+    if groups:
         sums = tiles * tiling.rows * tiling.columns
-        first = first._replace(scratch=4 * products * split.groups * sums)
+        first = first._replace(scratch=4 * products * groups * sums)
         template = f"fw::skinny_finish<{tiling.rows}, {tiling.columns}, {FINISH_THREADS}>"
         first = first._replace(
             then=first._replace(template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1)
@@ -117,15 +91,11 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     return first._replace(shared_bytes=shared(stages))
 
 
-def _split(tiles: Size, depth: Size, sizes: Assumptions, card: Card) -> Split:
-    """Among products with few tiles the cluster depends on K alone, so that siblings can share a launch."""
-    largest = min(card.largest_cluster, CLUSTERS[0][0])
-    if sizes.at_most(FULL * card.multiprocessors, tiles):
-        return Split()
-    if sizes.at_most(2 * largest * tiles, card.multiprocessors) and sizes.at_most(largest * MIN_UNGROUPED_SHARE, depth):
-        cluster = min(GROUPED_CLUSTER, largest)
-        return Split(cluster, maximum(GROUPED * card.multiprocessors // maximum(tiles * cluster, 1), 1))
-    return Split(next((size for size, least in CLUSTERS if size <= largest and sizes.at_most(least, depth)), 1))
+def _all_columns(kernel: Kernel) -> Size:
+    found = find_product(kernel)
+    if isinstance(found, Refusal):
+        return 0
+    return len(found.folds) * product(kernel.outer[axis] for axis in found.batch + found.columns)
 
 
 def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int], lines: int, depth: int) -> int:

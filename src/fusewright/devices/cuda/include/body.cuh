@@ -42,7 +42,9 @@ template <bool Wraps> FW_INLINE i64 checked(i64 index, i64 bound, bool mask = tr
 
 template <class T, int N> FW_INLINE Held<T> lane(const Pack<T, N>& stored, int l) {
 #if __CUDA_ARCH__ >= 890
-  if constexpr (same<T, e4m3> && N % 4 == 0) return widen_half<f16>(from_e4m3x2(stored.words[l / 4] >> l / 2 % 2 * 16), l % 2);
+  if constexpr (same<T, e4m3> && N % 4 == 0) {
+    return widen_half<f16>(from_e4m3x2(stored.words[l / 4] >> l / 2 % 2 * 16), l % 2);
+  }
 #endif
   if constexpr (is_half<T> && N % 2 == 0) return widen_half<T>(stored.words[l / 2], l % 2);
   else return widen(stored.v[l]);

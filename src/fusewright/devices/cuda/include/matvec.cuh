@@ -52,7 +52,8 @@ template <int Threads, int Chunks, bool Holds, class Body> struct VectorShare {
       });
       body.each_fold(Round<R>{}, row, [&](auto fold, auto& x, auto step) {
         x = RowTeam<32, 32, 1>::across_lanes<32>(x, step);
-        if (threadIdx.x % 32 == 0) partial_results<Body, decltype(fold), decltype(+x), Threads / 32>()[threadIdx.x / 32] = x;
+        auto* results = partial_results<Body, decltype(fold), decltype(+x), Threads / 32>();
+        if (threadIdx.x % 32 == 0) results[threadIdx.x / 32] = x;
       });
       __syncthreads();
       body.each_fold(Round<R>{}, row, [&](auto fold, auto& x, auto step) {
@@ -82,7 +83,8 @@ template <int Count, int Distance = 16> FW_INLINE float sum_across_warp(const fl
 }
 
 // For a matrix that is contiguous along K. The threads share out K, so each needs only its own piece of the vector.
-template <int Threads, int Chunks, bool Holds, int Columns, class Body> FW_INLINE void matvec(const Body& body, u32 block) {
+template <int Threads, int Chunks, bool Holds, int Columns, class Body>
+FW_INLINE void matvec(const Body& body, u32 block) {
   using Index = typename Body::Index;
   using Point = typename Body::Point;
   constexpr int axis = Body::column_axis, products = Body::products, warps = Threads / 32;

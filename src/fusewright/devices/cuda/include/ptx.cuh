@@ -135,8 +135,10 @@ template <class T, int N> FW_INLINE Pack<T, N> load_streaming(const Pack<T, N>* 
     auto* w = loaded.words + i;
     const auto from = __cvta_generic_to_global(global->words + i);
     if constexpr (P::width == 16) {
-      asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+      u64 policy;  // what is read again, such as activations and code, then stays in L2
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+      asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from), "l"(policy));
     } else if constexpr (P::width == 8) {
       asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
     } else if constexpr (P::width == 4) {

@@ -7,7 +7,7 @@
 
 namespace fw {
 
-// Count operands with the same lines: rows on the left, columns on the right. Lanes run along K unless it is Transposed.
+// Count operands with the same lines: rows on the left, columns on the right. Lanes run along K unless Transposed.
 template <class HeldLoads, int Count, int Lanes, bool Transposed, bool Constant> struct Side {
   using Loads = HeldLoads;
   static constexpr int count = Count, lanes = Lanes;
@@ -56,7 +56,8 @@ template <class T, class S, int Lines, int Depth> struct Panel {
   // Each lane names one of the 8x8 matrices, by its first line and k.
   template <int Count> FW_INLINE void load(u32 (&parts)[Count], int operand, int line, int k) const {
     const u32 r = threadIdx.x % 8;
-    load_matrices<Count, S::transposed>(parts, elements[operand] + (S::transposed ? offset(k + r, line) : offset(line + r, k)));
+    const u32 row = S::transposed ? offset(k + r, line) : offset(line + r, k);
+    load_matrices<Count, S::transposed>(parts, elements[operand] + row);
   }
 };
 
@@ -109,10 +110,8 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   const Index end = start + min(body.share(), body.depth() - start);
   Stage* stages = dynamic_shared<Stage>();
   const Index steps = (end - start + Depth - 1) / Depth;
-  constexpr bool rotate = false;
-  const Index turn = rotate && steps ? block / splits % steps : 0;
   const auto fill = [&](auto& panel, Index line, Index lines, Index step) {
-    if (step < steps) panel.template fill<threads>(body, tile.at, line, lines, start + (rotate && step + turn >= steps ? step + turn - steps : step + turn) * Depth, end);
+    if (step < steps) panel.template fill<threads>(body, tile.at, line, lines, start + step * Depth, end);
   };
   const auto fill_left = [&](int stage, Index step) { fill(stages[stage].left, tile.row, body.rows(), step); };
   const auto fill_right = [&](int stage, Index step) { fill(stages[stage].right, tile.column, body.columns(), step); };
@@ -127,7 +126,8 @@ FW_INLINE void skinny(const Body& body, u32 block) {
     }
   };
 
-  constexpr int early = Body::Right::constant ? Stages - 1 : 0;
+  // A thread's copies complete in order, so the first step waits for all that start early.
+  constexpr int early = Body::Right::constant ? (Stages > 4 ? 2 : Stages - 1) : 0;
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage) fill_right(stage, stage);
   if constexpr (Blocks > 1) cluster_wait();  // every block's mailbox is open
@@ -141,7 +141,8 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   fetch_extras(threadIdx.x);
 
   // The columns are the 16 rows of mma.sync, and the rows its 8 columns.
-  const u32 lane = threadIdx.x % 32, matrix = lane / 8, across = threadIdx.x / 32 % Across, deep = threadIdx.x / 32 / Across;
+  const u32 lane = threadIdx.x % 32, matrix = lane / 8, warp = threadIdx.x / 32;
+  const u32 across = warp % Across, deep = warp / Across;
   float sums[products][column_steps][row_steps][4] = {};
   int stage = 0;
   for (Index step = 0; step < steps; ++step) {
@@ -191,7 +192,9 @@ FW_INLINE void skinny(const Body& body, u32 block) {
       }
     }
     if constexpr (!Grouped) {
-      FW_EACH(i, 4) tile.at_sum(body, rank * owned + four, i, [&](const auto& at) { body.finish(totals[i], extras[i], at); });
+      FW_EACH(i, 4) {
+        tile.at_sum(body, rank * owned + four, i, [&](const auto& at) { body.finish(totals[i], extras[i], at); });
+      }
     }
   }
 }
