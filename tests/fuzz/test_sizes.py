@@ -68,6 +68,15 @@ def test_proofs_hold(rng):
     assert proofs > 100 * SCALE
 
 
+def test_a_hopeless_proof_is_given_up():
+    """The elements of a tensor that is padded or cropped by symbolic amounts."""
+    amounts = [symbol(f"pad{number}", None, number % 3 - 1) for number in range(6)]
+    pairs = zip(SYMBOLS[:3], amounts[:3], amounts[3:], strict=True)
+    padded = [size + sum(sizes.maximum(n, 0) - sizes.maximum(-n, 0) for n in pair) for size, *pair in pairs]
+    assert not provably_le(0, sizes.product(padded))
+    assert not provably_le(sizes.product(padded), 0)
+
+
 def test_facts_about_layouts_hold(rng):
     a, b, c = SYMBOLS[:3]
     for _ in range(int(300 * SCALE)):

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 
 # What heuristics assume of a size that depends on data.
 DEFAULT_HINT = 1024
+# The search for a proof is exponential in the number of minima, maxima and divisions, so it gives up at these.
+MAX_PROOF_STEPS, MAX_PROOF_TERMS = 24, 24
 
 
 class Expr:
@@ -260,18 +262,25 @@ def _bounds(atom: Expr, above: bool) -> tuple[Size, ...]:
 
 @lru_cache(maxsize=1 << 14)
 def _nonnegative(size: Expr) -> bool:
-    terms = _terms(size)
-    lows = {factor: _lowest(factor) for factors in terms for factor in factors}
-    if None not in lows.values():
-        # Write each factor as its lowest value plus something nonnegative. No coefficient may then be negative.
-        shifted = sum(scale * product(f + (lows[f] or 0) for f in factors) for factors, scale in terms.items())
-        if all(scale >= 0 for scale in _terms(shifted).values()):
-            return True
-    for factors, scale in terms.items():
-        for position, factor in enumerate(factors):
-            others = factors[:position] + factors[position + 1 :]
-            if all((low := lows[other]) is not None and low >= 0 for other in others):
-                rest = scale * product(others)
-                if any(provably_le(0, size + rest * (bound - factor)) for bound in _bounds(factor, above=scale < 0)):
-                    return True
+    """Searches for a smaller size that is plainly nonnegative, by replacing functions with their bounds."""
+    pending: list[Size] = [size]
+    tried: set[Size] = set()
+    while pending and len(tried) < MAX_PROOF_STEPS:
+        candidate = pending.pop()
+        if candidate in tried or hint(candidate) < 0:  # one counterexample is enough
+            continue
+        tried.add(candidate)
+        terms = _terms(candidate)
+        lows = {factor: _lowest(factor) for factors in terms for factor in factors}
+        if None not in lows.values():
+            # Write each factor as its lowest value plus something nonnegative. No coefficient may then be negative.
+            shifted = sum(scale * product(f + (lows[f] or 0) for f in factors) for factors, scale in terms.items())
+            if all(scale >= 0 for scale in _terms(shifted).values()):
+                return True
+        for factors, scale in terms.items() if len(terms) <= MAX_PROOF_TERMS else ():
+            for position, factor in enumerate(factors):
+                others = factors[:position] + factors[position + 1 :]
+                if all((low := lows[other]) is not None and low >= 0 for other in others):
+                    bounds = _bounds(factor, above=scale < 0)
+                    pending += [candidate + scale * product(others) * (bound - factor) for bound in bounds]
     return False
