@@ -87,6 +87,8 @@ def test_a_heuristic_sees_the_problem_and_decides(target, register):
         ((128, 1024, 1024), {}, True),
         ((128, 1024, 1024), {"dynamic": True}, False),
         ((128, 128, 8192), {}, False),
+        ((8192, 96, 2048), {}, False),
+        ((128, 128, 64), {"batch": 12}, False),
     ],
 )
 def test_hopper_tiles_only_where_that_beats_the_library(sizes, changes, tiled):

@@ -23,8 +23,9 @@ MANY_WAVES = (Tiling(128, 128, teams=2, cluster=2), Tiling(64, 256, teams=2, clu
 
 # Alone, the template is a little slower than cuBLAS. It wins in two cases, and only up to this K.
 MAX_DEPTH = 2048
-# With tiles this small the time is mostly latency, and our launches overlap with their neighbours.
-MAX_SMALL_TILE = 128 * 64
+# With this few elements in a tile and in the left operand the time is mostly latency, of which we hide a part: the
+# right operand, if it is a weight, loads while the previous kernel runs. A batch of matrices is rarely one.
+MAX_SMALL_TILE, MAX_SMALL_LEFT = 128 * 64, 1 << 20
 # An activation on a result that L2 cannot keep costs cuBLAS a trip through memory. Elements of the result, and the
 # share of all waves' tiles that they must fill.
 LARGE_RESULTS = ((1 << 23, 0.95), (1 << 24, 0.88))
@@ -52,7 +53,8 @@ def _hopper(problem: Problem) -> list[Candidate]:
     tilings = at_once[:3] if len(at_once) >= 3 else [*at_once, *(x for x in MANY_WAVES if x not in at_once)]
     best = tilings[0]
     if at_once:
-        wins = best.rows * best.columns <= MAX_SMALL_TILE and not problem.dynamic
+        small = best.rows * best.columns <= MAX_SMALL_TILE and problem.m * problem.k <= MAX_SMALL_LEFT
+        wins = small and problem.batch == 1 and not problem.dynamic
     else:
         elements = problem.batch * problem.m * problem.n
         room = math.ceil(_blocks(problem, best) / problem.cores) * problem.cores * best.rows * best.columns
