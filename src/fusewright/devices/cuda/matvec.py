@@ -22,7 +22,7 @@ from fusewright.ir.primitives import REDUCTIONS, identity
 from fusewright.ir.sizes import Size, ceil_div, product
 
 # Threads, and vectors along K for each. The first that covers K is used.
-TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (384, 1), (512, 1), (384, 2), (512, 2), (512, 4))
+TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (192, 2), (512, 1), (384, 2), (512, 2), (512, 4))
 # The matrix loads that a thread has in flight.
 LOADS = 8
 # Registers leave room for this many, so that the next kernel's blocks arrive early.

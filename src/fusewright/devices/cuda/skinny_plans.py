@@ -35,7 +35,7 @@ TILINGS: dict[int, dict[int | None, Tiling]] = {
     64: {16: Tiling(32, 32, 128, 4, 2, 4), None: Tiling(64, 64, 128, 3, 4, 2)},
 }
 # Clusters cannot fill the card with so few columns for each multiprocessor, and from this K on a second launch pays.
-MAX_GROUPED_COLUMNS, MIN_GROUPED_DEPTH = 2, 1 << 14
+MAX_GROUPED_COLUMNS, MIN_GROUPED_DEPTH = 4, 1 << 14
 GROUPED_TILINGS = {
     8: Tiling(8, 32, 256, 4, 2, 4),
     16: Tiling(16, 32, 256, 4, 2, 4),

@@ -127,7 +127,7 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   };
 
   // A thread's copies complete in order, so the first step waits for all that start early.
-  constexpr int early = Body::Right::constant ? (Stages > 4 ? 2 : Stages - 1) : 0;
+  constexpr int early = Body::Right::constant ? (Stages > 2 ? 2 : 1) : 0;
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage) fill_right(stage, stage);
   if constexpr (Blocks > 1) cluster_wait();  // every block's mailbox is open
