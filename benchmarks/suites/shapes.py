@@ -4,6 +4,7 @@ import itertools
 import random
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from benchmarks import measure, peers
@@ -26,6 +27,8 @@ class ShapesTrial(Trial):
             self.shapes, self.repeats = generator.sample(possible, settings.pairs), 3
         else:
             self.shapes, self.repeats = generator.choices(possible, k=settings.random_pairs), 1
+        # cuDNN plans attention anew for each shape, which would slow eager down far more than it does us.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         model = self.model = build_model("bert-base", settings)
         self.verdicts: list[Cell] = []
         self.held: list[float] = []

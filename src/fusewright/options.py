@@ -16,6 +16,7 @@ class Options:
     signature_cache_size: int = 100
     skip_layout_checks: frozenset[str] = frozenset()
     split_at: frozenset[str] = frozenset()
+    templates: bool = True
 
     @staticmethod
     def parse(mode: str | None = None, options: Mapping[str, Any] | None = None) -> "Options":

@@ -9,11 +9,14 @@ from fusewright.devices.protocol import Device
 from fusewright.fusion.emit import Fused
 from fusewright.fusion.packing import pack
 from fusewright.fusion.segmenter import segment
+from fusewright.heuristics import LIBRARY, Candidate
+from fusewright.ir.build import Value
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.sizes import Expr, Size, symbols_of
 from fusewright.ir.verifier import verify
 from fusewright.lower import schema
 from fusewright.lower.driver import Chooser, lower
+from fusewright.lower.registry import Target
 from fusewright.lower.trace import Trace
 from fusewright.options import Options
 from fusewright.passes.convolutions import Preferences, rearrange_convolutions
@@ -27,6 +30,16 @@ from fusewright.runtime.program import CallStep, KernelStep, Memory, Program, St
 Devices = Callable[[torch.device], Device | None]
 
 
+class _Libraries:
+    """A target that leaves every product and attention to the vendor."""
+
+    def candidates(self, a: Value, b: Value, activation: bool) -> list[Candidate]:
+        return [LIBRARY]
+
+    def attends(self, q: Value, k: Value, v: Value) -> bool:
+        return False
+
+
 def assemble(trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None) -> Program:
     def generator(device: torch.device) -> Device:
         found = devices(device)
@@ -37,7 +50,11 @@ def assemble(trace: Trace, devices: Devices, options: Options, chooser: Chooser 
         device = devices(call.device)
         return Preferences() if device is None else device.convolves(*call.args[:2])
 
-    graph = lower(trace, devices, chooser, options.splits_at)
+    def target(where: torch.device) -> Target | None:
+        device = devices(where)
+        return device if options.templates or device is None else _Libraries()
+
+    graph = lower(trace, target, chooser, options.splits_at)
     rearrange_convolutions(graph, preferences)
     drop_dead_code(graph)
     share(graph)

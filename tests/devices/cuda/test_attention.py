@@ -99,3 +99,20 @@ def test_a_growing_cache(gpu, fresh_dynamo):
         args = [x.clone() for x in operands(gpu, bf16, 1, 2, 2, 1, keys, 64)]
         torch.testing.assert_close(compiled(*args).double(), reference(*args), atol=TOLERANCES[bf16], rtol=0)
     assert fusewright.stats().fallback_calls == before
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_queries_of_changing_length_go_to_flash(causal, fresh_dynamo):
+    def fn(x):
+        q, k, v = (x * 0.5).unflatten(-1, (8, 64)).transpose(1, 2).split([4, 2, 2], 1)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+    compiled = torch.compile(fn, backend="fusewright")
+    for length in (300, 333, 41):
+        x = torch.randn(3, length, 512, device="cuda", dtype=torch.bfloat16)
+        torch._dynamo.mark_dynamic(x, 1)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            got = compiled(x)
+        assert "aten::_scaled_dot_product_flash_attention" in {event.name for event in profile.events()}
+        torch.testing.assert_close(got, fn(x), rtol=2e-2, atol=2e-2)

@@ -13,9 +13,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fusewright import FusewrightWarning, ToolchainError, jit
+from fusewright import FusewrightWarning, ToolchainError, jit, stats
 from fusewright.errors import Unsupported
-from fusewright.frontend.jit import cases
+from fusewright.frontend.jit import budget
 
 
 def fn(x):
@@ -25,18 +25,18 @@ def fn(x):
 @pytest.fixture
 def before_compile(monkeypatch):
     """Have a function called at the start of each compilation."""
-    real = cases.Compiled
+    real = budget.Compiled
 
     def install(step):
-        monkeypatch.setattr(cases, "Compiled", lambda trace, options: (step(), real(trace, options))[1])
+        monkeypatch.setattr(budget, "Compiled", lambda trace, options: (step(), real(trace, options))[1])
 
     return install
 
 
 def test_eviction_frees_the_least_recently_used(settle, monkeypatch):
-    traces, real = [], cases.Compiled
+    traces, real = [], budget.Compiled
     monkeypatch.setattr(
-        cases, "Compiled", lambda trace, options: traces.append(weakref.ref(trace)) or real(trace, options)
+        budget, "Compiled", lambda trace, options: traces.append(weakref.ref(trace)) or real(trace, options)
     )
     f, (a, b, c) = jit(fn, options={"signature_cache_size": 2}), (torch.randn(n) for n in (2, 3, 4))
     for x in (a, b, a, c):
@@ -193,3 +193,16 @@ def test_random_numbers_of_another_thread_do_not_count(compiled):
         for _ in range(3):
             f(x)
         assert_close(compiled(f, x), fn(x))
+
+
+def test_many_shapes_stay_within_a_budget_of_kernels(gpu):
+    weight = torch.randn(64, 64, device=gpu).bfloat16() / 8
+    fn = jit(lambda x: ((x @ weight).tanh() @ weight.t()).float().cumsum(0), strict=True)
+    counts = [stats().kernels_compiled + stats().disk_hits]
+    for rows in (70, 80, 90, 100, 1, 8, 16, 24, 48, 64):
+        x = torch.randn(rows, 64, device=gpu).bfloat16()
+        results = [fn(x) for _ in range(3)]
+        assert fn.is_compiled(x)
+        torch.testing.assert_close(results[2], results[0], rtol=0.05, atol=0.1)
+        counts.append(stats().kernels_compiled + stats().disk_hits)
+    assert counts[-1] - counts[0] <= 3 * (counts[1] - counts[0]), counts

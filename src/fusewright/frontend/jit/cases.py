@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from fusewright import compat
+from fusewright.frontend.jit.budget import KernelBudget
 from fusewright.frontend.jit.compare import circumstances, disagreement, outline
 from fusewright.frontend.jit.policy import Sighting
 from fusewright.frontend.jit.recording import Recording, Situation
@@ -14,7 +15,6 @@ from fusewright.frontend.jit.replay import OverlapTest, Replay
 from fusewright.frontend.jit.structure import tensor_kind
 from fusewright.frontend.jit.traits import stand_in, tensor_refs
 from fusewright.options import Options
-from fusewright.runtime.compiled import Compiled
 
 # For one signature: how many aliasing patterns and read values get a recording of their own.
 MAX_CASES = 8
@@ -42,7 +42,7 @@ class Case:
         hidden = {f"h[{index}]": source.tensor() for index, source in enumerate(self.recording.hidden)}
         return situation.named_tensors() | hidden
 
-    def builder(self, situation: Situation, options: Options) -> Callable[[], None]:
+    def builder(self, situation: Situation, options: Options, budget: KernelBudget) -> Callable[[], None]:
         """The slow part of compiling, for any thread. The guards are made here, under the caller's modes."""
         recording, tensors = self.recording, self.tensors(situation)
         replay = Replay(recording, situation)
@@ -54,7 +54,7 @@ class Case:
             runs = []
             with compat.without_torch_function():
                 for trace in (*(probe.trace for probe in recording.probes), recording.trace):
-                    compiled = Compiled(trace, options)
+                    compiled = budget.compile(trace, options)
                     compiled.prepare(*(tensors[recording.names[ref.storage]] for ref in tensor_refs(trace.inputs)))
                     runs.append(compiled.run)
             replay.connect(runs)

@@ -183,7 +183,9 @@ class Dispatcher:
                     continue
                 self._policy.reward(sighting.family)
                 started.append(case)
-                build = partial(self._build, signature, case, case.builder(situation, self.options))
+                build = partial(
+                    self._build, signature, case, case.builder(situation, self.options, sighting.family.budget)
+                )
                 if self.options.background:
                     self._worker = self._worker or futures.ThreadPoolExecutor(1, "fusewright-jit")
                     case.job = self._worker.submit(build)

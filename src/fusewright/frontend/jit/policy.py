@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusewright.frontend.jit.budget import KernelBudget
 from fusewright.frontend.jit.structure import TensorKind, Value
 
 # After this many new signatures of one family with none compiled, a first sighting is not recorded.
@@ -25,6 +26,7 @@ class Family:
     # Outlines of recordings, with their numbers; and without, of those that a second recording has confirmed.
     recorded: set[int] = field(default_factory=set)
     confirmed: set[int] = field(default_factory=set)
+    budget: KernelBudget = field(default_factory=KernelBudget)
 
 
 @dataclass

@@ -1,14 +1,16 @@
 """Scaled dot-product attention, which arrives as the private op of whichever back end PyTorch chose."""
 
 import math
+from typing import Any
 
 import torch
 
+from fusewright import compat
 from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, full, make, where
 from fusewright.ir.graph import Fallback, Operand, Promise
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Size, divide, minimum, provably_le
+from fusewright.ir.sizes import Size, divide, minimum, provably_le, symbols_of
 from fusewright.lower.masks import mask_kind, selection
 from fusewright.lower.origins import copied_from, original
 from fusewright.lower.registry import Context, aten, lowers_first_result
@@ -84,11 +86,25 @@ def attention(
         if mask is not None:
             operands.append(_plain_mask(mask, context).narrow(3, 0, length).unflatten(1, split))
         return _generated(operands, float(scale), is_causal, context)
+    if mask is None and _suits_flash(q, keys, values, is_causal):
+        keywords: dict[str, Any] = {"is_causal": is_causal, "scale": float(scale)}
+        return _library_call(aten._scaled_dot_product_flash_attention.default, (q, keys, values), keywords, context)
     if mask is not None or attn_mask is None:
         raise Unsupported("the vendor's library is faster")
     if _library_takes_groups(keys, values):
         k, v = keys, values
-    return _library_call(q, k, v, float(scale), is_causal, context)
+    # Without the mask PyTorch may choose a faster back end than the one that was recorded.
+    keywords = {"is_causal": is_causal, "scale": float(scale), "enable_gqa": k.sizes[1] != q.sizes[1]}
+    return _library_call(aten.scaled_dot_product_attention.default, (q, k, v), keywords, context)
+
+
+def _suits_flash(q: Value, k: Value, v: Value, causal: bool) -> bool:
+    """Left to itself PyTorch may pick cuDNN, which takes tens of milliseconds to plan for each new shape."""
+    sizes = (*q.sizes, *k.sizes)
+    if q.device.type != "cuda" or not symbols_of(sizes) or (causal and q.sizes[2] != k.sizes[2]):
+        return False
+    whole = all(provably_le(1, size) for size in sizes) and all(x.strides[3] == 1 for x in (q, k, v))
+    return whole and q.sizes[3] % 8 == 0 and _library_takes_groups(q, q) and _library_takes_groups(k, v)
 
 
 def _generated(operands: list[Value], scale: float, causal: bool, context: Context) -> Value:
@@ -106,18 +122,17 @@ def _library_takes_groups(k: Value, v: Value) -> bool:
     return is_aligned and is_supported and (k.dtype.itemsize == 2 or k.device.type == "cpu")
 
 
-def _library_call(q: Value, k: Value, v: Value, scale: float, causal: bool, context: Context) -> Value:
-    """Without the mask PyTorch may choose a faster back end than the one that was recorded."""
-    layout = context.results[0].layout
+def _library_call(op: Any, operands: tuple[Value, ...], keywords: dict[str, Any], context: Context) -> Value:
+    q, layout = operands[0], context.results[0].layout
     spec = Fallback(
-        aten.scaled_dot_product_attention.default,
+        op,
         (Operand(0), Operand(1), Operand(2)),
-        {"is_causal": causal, "scale": scale, "enable_gqa": k.sizes[1] != q.sizes[1]},
-        (Promise(layout, q.dtype, q.device, exact=False),),
+        keywords,
+        (Promise(layout, q.dtype, q.device, exact=False), *[None] * (len(compat.schema(op).returns) - 1)),
         "the vendor's library is faster",
         effectful=False,
     )
-    call = make("call", [q, k, v], spec, torch.bool, Layout((), ()), q.device)
+    call = make("call", operands, spec, torch.bool, Layout((), ()), q.device)
     return make("result", [call], 0, q.dtype, layout, q.device)
 
 
