@@ -26,11 +26,12 @@ struct Args : Constants {
   }
   FW_METHOD int visible(int sequence, int token) const { return clamped(count(sequence, token), max_pages * page_size); }
 
-  // These two give -1 for a page that the cache does not have.
-  FW_METHOD int page_of(int sequence, unsigned key) const {
-    const Page page = table[sequence * table_steps[0] + key / page_size * table_steps[1]];
-    return page >= 0 && page < pages ? int(page) : -1;
+  FW_METHOD const Page* entry(int sequence, unsigned key) const {
+    return table + sequence * table_steps[0] + key / page_size * table_steps[1];
   }
+  // These give -1 for a page that the cache does not have.
+  FW_METHOD int checked(Page page) const { return page >= 0 && page < pages ? int(page) : -1; }
+  FW_METHOD int page_of(int sequence, int key) const { return checked(*entry(sequence, key)); }
   FW_METHOD int page_to_write(int sequence, i64 key) const {
     return key >= 0 && key < max_pages * page_size ? page_of(sequence, key) : -1;
   }

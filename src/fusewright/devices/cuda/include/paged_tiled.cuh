@@ -158,21 +158,23 @@ FW_INLINE void paged_tiled(const P& p) {
   const int keys = p.visible(sequence, token_of(first_row + Tiles::rows - 1));
   const int share = (keys + Keys * splits - 1) / (Keys * splits) * Keys;
   const int begin = split * share, end = minimum(begin + share, keys);
-  // Each tile's pages are looked up a step before it is fetched.
-  int pages[Tiles::passes];
+  // Each tile's pages are loaded a step before it is fetched, and nothing waits for them until then.
+  typename P::Page pages[Tiles::passes];
   const auto look_up = [&](int first) {
     FW_EACH(i, Tiles::passes) {
       const int key = first + i * Tiles::rows_a_pass + threadIdx.x / 8;
-      pages[i] = key < end ? p.page_of(sequence, key) : -1;
+      pages[i] = -1;
+      if (key < end) pages[i] = *p.entry(sequence, key);
     }
   };
   const auto fetch = [&](int stage, int first) {
     if (first < end) FW_EACH(i, Tiles::passes) {
-      const int row = i * Tiles::rows_a_pass + threadIdx.x / 8, page = maximum(pages[i], 0);
+      const int row = i * Tiles::rows_a_pass + threadIdx.x / 8, found = p.checked(pages[i]), page = maximum(found, 0);
+      const bool valid = found >= 0;
       const auto *key = p.cached_k(page, first + row, head), *value = p.value(page, first + row, head);
-      Tiles::copy_row(own.shared.stages[stage][row], pages[i] >= 0, [&](int column) { return key + column; });
+      Tiles::copy_row(own.shared.stages[stage][row], valid, [&](int column) { return key + column; });
       if constexpr (!P::latent) {
-        Tiles::copy_row(own.shared.stages[stage][Keys + row], pages[i] >= 0, [&](int column) { return value + column; });
+        Tiles::copy_row(own.shared.stages[stage][Keys + row], valid, [&](int column) { return value + column; });
       }
     }
     copy_async_commit();
