@@ -13,7 +13,7 @@ from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.build import Value
 from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import ceil_div, product, provably_le
+from fusewright.ir.sizes import ceil_div, hint, product, provably_le
 
 BATCH, HEAD, GROUP, QUERY, WIDTH, KEY, DEPTH = range(7)
 TILE_KEYS, TILE_ROWS, TILE_COLUMNS = 16, 16, 64
@@ -25,8 +25,10 @@ MAX_PARTIAL_BYTES = 32 << 10
 MAX_WARPS = 8
 # Keys are split until each multiprocessor has this many warps.
 WANTED_WARPS = 8
-# Keys and values of this size are fetched while the previous kernel runs, although some may turn out to be masked.
-MAX_PREFETCHED_BYTES = 8 << 20
+# Lengths are rounded up to one of these, so that a growing cache rarely compiles.
+KEY_COUNTS = (32, 128, 1024, 1 << 40)
+# A warp that holds this many bytes for each key fits 128 registers, and so many such warps fit a multiprocessor.
+LIGHT_KEY_BYTES, LIGHT_WARPS = 512, 16
 
 
 def attends(q: Value, k: Value, v: Value) -> bool:
@@ -49,7 +51,6 @@ class Plan(NamedTuple):
     blocks: int
     tiles: int
     loops: bool
-    prefetches: int
 
 
 def attention(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -60,16 +61,22 @@ def attention(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     body = _functor(kernel, sizes)
     body.placer("place_block", (BATCH, HEAD, GROUP), clusters)
     template = f"fw::attention<{', '.join(str(argument).lower() for argument in plan)}>"
-    light = provably_le((kernel.extents[WIDTH] + kernel.extents[DEPTH]) * plan.tiles * -(-plan.rows // 8), 256)
-    blocks, resident = product(clusters) * plan.blocks, 16 // plan.warps if light else 1
+    light = _key_bytes(kernel) * plan.tiles <= LIGHT_KEY_BYTES and (plan.rows <= 8 or not plan.loops)
+    blocks, resident = product(clusters) * plan.blocks, LIGHT_WARPS // plan.warps if light else 1
     return part(
         "attention", template, body, blocks, 32 * plan.warps, cluster=plan.blocks, blocks_per_multiprocessor=resident
     )
 
 
+def _key_bytes(kernel: Kernel) -> int:
+    """Of one key and its value. `attends` has seen to it that their sizes are constants."""
+    return hint(kernel.extents[WIDTH] + kernel.extents[DEPTH]) * kernel.ops[kernel.stores[0]].dtype.itemsize
+
+
 def _plan(kernel: Kernel, sizes: Assumptions, card: Card) -> Plan:
-    batch, heads, group, queries, _, keys, _ = kernel.extents
-    width, depth = sizes.exactly(kernel.extents[WIDTH]), sizes.exactly(kernel.extents[DEPTH])
+    batch, heads, group, queries = kernel.outer[:WIDTH]
+    width, depth = hint(kernel.extents[WIDTH]), hint(kernel.extents[DEPTH])
+    keys = sizes.bucket(kernel.extents[KEY], KEY_COUNTS)
     itemsize = kernel.ops[kernel.stores[0]].dtype.itemsize
     # Sixteen queries fill a lane's registers twice as fast as eight.
     rows = sizes.bucket(group * queries, (1, 2, 4, 8, 16) if itemsize == 2 and max(width, depth) <= 128 else (2, 4, 8))
@@ -77,16 +84,18 @@ def _plan(kernel: Kernel, sizes: Assumptions, card: Card) -> Plan:
     columns = -(-width // TILE_COLUMNS) * TILE_COLUMNS
 
     def wants_more(parts: int) -> bool:
-        busy = sizes.at_most(WANTED_WARPS * card.multiprocessors, clusters * parts)
-        return not (busy or sizes.at_most(keys, parts * TILE_KEYS))
+        return parts * TILE_KEYS < keys and not sizes.at_most(WANTED_WARPS * card.multiprocessors, clusters * parts)
 
     warps, blocks = 1, 1
     while warps < MAX_WARPS and 2 * warps * rows * columns * 4 <= MAX_PARTIAL_BYTES and wants_more(warps):
         warps *= 2
-    while blocks < min(card.largest_cluster, 8) and wants_more(warps * blocks):
+    while blocks < card.largest_cluster and wants_more(warps * blocks):
         blocks *= 2
-    loops = not sizes.at_most(keys, warps * blocks * TILE_KEYS)
-    return Plan(rows, warps, blocks, 1, loops, 3)
+    loops = warps * blocks * TILE_KEYS < keys
+    if loops or warps == 1 or 2 * _key_bytes(kernel) > LIGHT_KEY_BYTES:
+        return Plan(rows, warps, blocks, 1, loops)
+    # A second tile of small heads costs a warp little, and halves the partial results.
+    return Plan(rows, warps, blocks // 2, 2, False) if blocks > 1 else Plan(rows, warps // 2, 1, 2, False)
 
 
 def _functor(kernel: Kernel, sizes: Assumptions) -> Body:

@@ -44,23 +44,21 @@ template <class Body, int R, int Tiles> struct RunningAttention {
     return mask;
   }
 
-  // Into L2. A lane judges by its own query, which is good enough for a hint.
-  FW_INLINE void prefetch(Index first, const Mask* mask) const {
+  // Into L2, while the previous kernel runs. The mask is not known yet, but a cache fills from its start.
+  FW_INLINE void prefetch(Index first) const {
     constexpr int gap = PREFETCH_BYTES / sizeof(T);
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const int lane = threadIdx.x % 32;
     FW_EACH(u, Tiles) {
-      const Index key = first + u * TILE_KEYS + 4 * t + g % 4;
-      bool wanted = !Body::masked || !mask;
-      FW_EACH(j, 4) wanted = wanted || as_bias(mask->of[u][0][j]) != -infinity<float>();
-      if (wanted && key < body.keys()) {
-        FW_EACH(c, (Body::depth + gap - 1) / gap) if (g < 4) prefetch_l2(body.key(rows[0], key) + gap * c);
-        FW_EACH(c, (Body::width + gap - 1) / gap) if (g >= 4) prefetch_l2(body.value(rows[0], key) + gap * c);
+      const Index key = first + u * TILE_KEYS + lane / 2;
+      if (key < body.keys()) {
+        FW_EACH(c, (Body::depth + gap - 1) / gap) if (lane % 2 == 0) prefetch_l2(body.key(rows[0], key) + gap * c);
+        FW_EACH(c, (Body::width + gap - 1) / gap) if (lane % 2 == 1) prefetch_l2(body.value(rows[0], key) + gap * c);
       }
     }
   }
 
-  // `meanwhile` runs once the loads are under way. A Fresh step is the first.
-  template <bool Fresh, class Work> FW_INLINE void step(Index first, const Mask& mask, Work meanwhile) {
+  // A Fresh step is the first.
+  template <bool Fresh> FW_INLINE void step(Index first, const Mask& mask) {
     const int t = threadIdx.x % 4;
     float bias[Tiles][R][4], scores[Tiles][R][4];
     LiveKeys live[Tiles];
@@ -85,7 +83,6 @@ template <class Body, int R, int Tiles> struct RunningAttention {
       at.c[KEY_AXIS] = first + u * TILE_KEYS;
       tiles[u].load(body, at, live[u]);
     }
-    meanwhile();
     __syncwarp();  // keeps the loads of the values ahead of the first product
     FW_EACH(u, Tiles) tiles[u].score(queries, scores[u]);
     FW_EACH(r, R) {
@@ -186,7 +183,7 @@ template <int Rows, int Warps, int Blocks, int Widths> struct Partials {
 };
 
 // Unless it Loops, one step for each warp covers the keys.
-template <int Rows, int Warps, int Blocks, int Tiles, bool Loops, int Prefetches, class Body>
+template <int Rows, int Warps, int Blocks, int Tiles, bool Loops, class Body>
 FW_INLINE void attention(const Body& body, u32 block) {
   using T = typename Body::Element;
   using Index = typename Body::Index;
@@ -211,7 +208,7 @@ FW_INLINE void attention(const Body& body, u32 block) {
     own.top[r] = -infinity<float>();
     queries[r] = body.query(own.rows[r]);
   }
-  if constexpr (Prefetches & 1) own.prefetch(first, nullptr);
+  own.prefetch(first);
   partials.open();
 
   wait_for_previous_kernel();
@@ -221,11 +218,11 @@ FW_INLINE void attention(const Body& body, u32 block) {
     while (first < body.keys()) {
       const Index next = first + Warps * Blocks * step_keys;
       const auto next_mask = own.load_mask(next);
-      own.template step<false>(first, mask, [&] { if constexpr (Prefetches & 2) own.prefetch(next, &next_mask); });
+      own.template step<false>(first, mask);
       first = next, mask = next_mask;
     }
   } else {
-    own.template step<true>(first, mask, [] {});
+    own.template step<true>(first, mask);
   }
 
   partials.exchange(own, part);
