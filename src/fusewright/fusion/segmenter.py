@@ -216,6 +216,10 @@ class _Segmenter:
         home, sizes = place.segment, domain(node).sizes
         if place.mask or place.prologue or home.stores >= MAX_STORES:
             return False
+        if node.op in ELEMENTWISE and home.outer and not home.folded and hint(node.layout.numel) >= LONG_KERNEL:
+            fastest = [dim for dim in node.layout.order if sizes[dim] != 1][-1]
+            if home.outer[-1] not in axes_in((place.point[fastest],)):
+                return False  # its stores would be scattered, which costs more than reading it back
         if is_fold(node):
             kept = axes_in(place.point)
             return covers(place.point, sizes, home.outer if home.folded else list(kept))
