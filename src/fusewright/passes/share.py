@@ -10,6 +10,13 @@ _UNIQUE = {"input", "constant", "empty", "scatter", "call", "result", "written"}
 def share(graph: Graph) -> None:
     overwritten = {node.base for node in graph.nodes}
     returned = {view.node for view in graph.returned}
+    # An operand may lie at any address, but a wider dtype or a custom op may rely on the alignment of a new tensor.
+    aligned = {
+        arg.node
+        for node in graph.nodes
+        for arg in node.args
+        if arg.dtype.itemsize > arg.node.dtype.itemsize or (node.op == "call" and node.attr.op.namespace != "aten")
+    }
     replaced: dict[Node, Node] = {}
     seen: dict[Any, Node] = {}
     for node in graph.nodes:
@@ -17,7 +24,7 @@ def share(graph: Graph) -> None:
             node.args = tuple(View(replaced.get(arg.node, arg.node), arg.layout, arg.dtype) for arg in node.args)
         if node.op in _UNIQUE or node in overwritten:
             continue
-        if _is_plain_copy(node) and node.args[0].node not in overwritten:
+        if _is_plain_copy(node) and node.args[0].node not in overwritten and node not in aligned:
             twin = node.args[0].node
         else:
             attr = repr(node.attr) if node.op == "full" else node.attr  # 0.0 == -0.0
