@@ -138,6 +138,29 @@ def test_layouts_change_in_place(name):
     assert_door_matches_eager(RELAYOUTS[name], *calls, dynamic=False, compiles=False)
 
 
+def copies_windows(x):
+    a, b = x * 3, x + 1
+    return torch.as_strided_copy(a, (2, 2), (1, 2), 3) + torch.as_strided_copy(b, (2, 2), (1, 2), 3), a.cumsum(0)
+
+
+def writes_a_window(x):
+    y, z = x * 2, (x + 1).cumsum(0)
+    y.as_strided((2, 2), (1, 2), 3).mul_(z[:2, :2])
+    return y * z
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("function", [copies_windows, writes_a_window])
+def test_an_absolute_offset_counts_from_a_temporary_and_not_from_the_arena(function, trains):
+    assert_door_matches_eager(function, (torch.randn(4, 6, requires_grad=trains),))
+
+
+@pytest.mark.parametrize("widened", [lambda x: x[:8].clone().view(torch.int64), lambda x: x[1:].view(torch.int64)])
+def test_a_wider_view_of_an_argument_at_an_odd_offset(widened):
+    x = torch.arange(10, dtype=torch.int32)[1:]
+    assert_door_matches_eager(lambda x: widened(x).cumsum(0), (x,), compiles=False)
+
+
 def test_cond():
     def branching(x):
         return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y * 2, (x + 1,)) - 1

@@ -181,7 +181,12 @@ class _FxRecorder(Recorder):
         return result
 
     def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except RuntimeError as error:
+            if op is aten.view.dtype:  # it worked on Dynamo's fakes, which have the arguments' offsets
+                raise Unsupported("it views an argument in a wider dtype, at an offset that must line up") from error
+            raise
         if op.overloadpacket in _COPYING_SCATTERS and any(isinstance(s, int) and s == 0 for s in result.stride()):
             return result.new_empty(result.shape)
         first = result[0] if type(result) is tuple and result else result

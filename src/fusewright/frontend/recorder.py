@@ -34,6 +34,32 @@ def _is_composite(op: Any) -> bool:
     return compat.is_composite(op)
 
 
+def _as_strided_copy(x: torch.Tensor, *window: Any, **named: Any) -> torch.Tensor:
+    return x.as_strided(*window, **named).clone(memory_format=torch.contiguous_format)
+
+
+def _as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *window: Any, **named: Any) -> torch.Tensor:
+    def end(view: torch.Tensor) -> Any:
+        return (
+            view.storage_offset() + sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True)) + 1
+        )
+
+    if x.numel() == 0 or any(step == 0 and n > 1 for n, step in zip(x.shape, x.stride(), strict=True)):
+        result = x.clone()
+    else:  # the copy has the strides and the offset of `x`
+        memory = x.as_strided([torch.sym_max(end(x), end(x.as_strided(*window, **named)))], [1], 0).clone()
+        result = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+    result.as_strided(*window, **named).copy_(source)
+    return result
+
+
+# These count from the start of a storage. As fallbacks they would count from the start of an arena.
+_BY_OFFSET: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.as_strided_copy.default: _as_strided_copy,
+    aten.as_strided_scatter.default: _as_strided_scatter,
+}
+
+
 class Recorder(compat.DispatchMode):
     """Runs every op, and keeps no tensor alive. What cannot be recorded sets `problem`, and the run goes on."""
 
@@ -90,6 +116,9 @@ class Recorder(compat.DispatchMode):
         if _is_composite(op):
             with self:
                 return compat.decompose(op, args, kwargs)
+        if op in _BY_OFFSET:
+            with self:
+                return _BY_OFFSET[op](*args, **kwargs)
         if op is aten.lift_fresh.default:
             return self._lift(args[0])
         try:
