@@ -86,7 +86,6 @@ BACKEND_FLAGS = (
     _C._get_math_sdp_enabled,
     _C._get_cudnn_sdp_enabled,
     _C._get_math_sdp_allow_fp16_bf16_reduction,
-    _C._get_sdp_priority_order,
     _C._get_cudnn_enabled,
     _C._get_mkldnn_enabled,
     torch.backends.mha.get_fastpath_enabled,
