@@ -140,7 +140,6 @@ class _Touch:
     dtype: torch.dtype
     elements: np.ndarray  # at each point
     active: np.ndarray
-    indexed: bool
 
     def bytes_and_points(self):
         points = np.flatnonzero(self.active)
@@ -229,7 +228,7 @@ class _Run:
                 once = access.steps or len(np.unique(elements)) == elements.size
                 assert once, "several points store one element"
             everywhere = (np.broadcast_to(part, self.shape) for part in (elements, active))
-            self.touches.append(_Touch(op.kind, region, op.dtype, *everywhere, bool(access.steps)))
+            self.touches.append(_Touch(op.kind, region, op.dtype, *everywhere))
         return result
 
     def commit(self):
@@ -247,8 +246,11 @@ def _check_races(runs):
         for run, touch in touches if write.kind != "load" else ():
             if touch is not write and touch.region.low < write.region.high and write.region.low < touch.region.high:
                 (written, owners), (touched, points) = write.bytes_and_points(), touch.bytes_and_points()
-                if np.isin(touched, written).any():
+                if (shared := np.isin(touched, written)).any():
                     assert run is writer, "kernels of one step depend on each other"
                     assert touch.kind == "load", "two stores of a kernel overlap"
-                    same = np.array_equal(written, touched) and np.array_equal(owners, points)
+                    order = written.argsort()
+                    same = np.array_equal(
+                        owners[order[written.searchsorted(touched[shared], sorter=order)]], points[shared]
+                    )
                     assert same and len(np.unique(written)) == len(written), "a point reads what another writes"
