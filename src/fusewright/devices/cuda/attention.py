@@ -24,7 +24,7 @@ MAX_QUERIES, MAX_BYTES_READ = 16, 8 << 20
 MAX_PARTIAL_BYTES = 32 << 10
 MAX_WARPS = 8
 # Keys are split until each multiprocessor has this many warps.
-WANTED_WARPS = 8
+WANTED_WARPS = 7
 # Lengths are rounded up to one of these, so that a growing cache rarely compiles.
 KEY_COUNTS = (32, 128, 1024, 1 << 40)
 # A warp that holds this many bytes for each key fits 128 registers, and so many such warps fit a multiprocessor.
@@ -61,7 +61,9 @@ def attention(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     body = _functor(kernel, sizes)
     body.placer("place_block", (BATCH, HEAD, GROUP), clusters)
     template = f"fw::attention<{', '.join(str(argument).lower() for argument in plan)}>"
-    light = _key_bytes(kernel) * plan.tiles <= LIGHT_KEY_BYTES and (plan.rows <= 8 or not plan.loops)
+    # A loop carries its results besides. In the largest cluster a few spills cost less than a second wave.
+    carried = 2 if plan.loops and (plan.rows > 8 or plan.blocks < 16) else 1
+    light = _key_bytes(kernel) * plan.tiles * carried <= LIGHT_KEY_BYTES
     blocks, resident = product(clusters) * plan.blocks, LIGHT_WARPS // plan.warps if light else 1
     return part(
         "attention", template, body, blocks, 32 * plan.warps, cluster=plan.blocks, blocks_per_multiprocessor=resident
