@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 # By the widest values that they serve: the tilings for decode and for prefill, each with smaller ones for cards that
 # have less shared memory.
 TILINGS = {
-    64: ([Tiling(1, 1, 1, 32, 3)], [Tiling(4, 2, 1, 64, 2)]),
+    64: ([Tiling(1, 1, 1, 32, 2)], [Tiling(4, 2, 1, 64, 2)]),
     128: ([Tiling(1, 1, 1, 32, 3)], [Tiling(4, 2, 1, 48, 2)]),
     256: ([Tiling(1, 1, 2, 32, 2)], [Tiling(2, 1, 2, 32, 2)]),
     512: ([Tiling(1, 1, 4, 32, 2), Tiling(1, 1, 4, 16, 2)], [Tiling(2, 1, 4, 32, 2), Tiling(1, 1, 4, 16, 2)]),
