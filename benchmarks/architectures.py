@@ -1,5 +1,6 @@
 """Unmodified `transformers` models at published sizes, with random weights, so that nothing is downloaded."""
 
+import gc
 from typing import Any
 
 import torch
@@ -79,6 +80,9 @@ def build_model(name: str, settings: Settings) -> Any:
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    # Later tensors would otherwise land in the memory of an untied weight, and keep all of it reserved.
+    gc.collect()
+    torch.cuda.empty_cache()
     return model.eval()
 
 

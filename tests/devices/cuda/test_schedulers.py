@@ -52,7 +52,7 @@ def test_gather_and_scatter(gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(2, 128, 192), (3, 70, 33)])
+@pytest.mark.parametrize("shape", [(2, 128, 192), (3, 70, 33), (1, 24, 8264)])
 def test_transpose(gpu, shape, dtype):
     x = torch.randn(shape, device=gpu).to(dtype)
     y = torch.randn_like(x.mT.contiguous())

@@ -9,11 +9,13 @@ from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.sizes import ceil_div, product
 
-THREADS = 256
+THREADS = 512
 TILE = 64  # as in transpose.cuh
 # Along a shorter axis, the cache serves the crosswise loads well enough.
 MIN_EXTENT = 16
 MAX_TILE_BYTES = 40 * 1024
+# This many consecutive blocks take neighbouring tiles of the crosswise loads, which then read longer runs of memory.
+GROUP = 2
 
 
 def transpose(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -32,7 +34,8 @@ def transpose(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     lanes = choose_lanes(kernel, along, sizes, may_be_ragged=False)
     body = Body(kernel, lanes, sizes)
     order = [*(axis for axis in range(along) if axis != across), across, along]
-    counts = [ceil_div(kernel.outer[axis], TILE) if axis in (across, along) else kernel.outer[axis] for axis in order]
+    group = GROUP if sizes.at_most(4 * GROUP * TILE, kernel.outer[across]) else 1
+    counts = [ceil_div(kernel.outer[axis], {across: TILE * group, along: TILE}.get(axis, 1)) for axis in order]
     body.out.line(f"static constexpr int lanes = {lanes.width}, along = {along}, across = {across};")
     body.getter("along_extent", kernel.outer[along])
     body.getter("across_extent", kernel.outer[across])
@@ -50,4 +53,4 @@ def transpose(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     tiled = {at: f"tiles.v{at}.read(at.c[along] + l, at.c[across])" for at in staged}
     with body.method("void store(const Held<V>& held, const Tiles& tiles, const Point& at)", vector=True):
         body.store(kernel.stores, held | tiled)
-    return part("transpose", f"fw::transpose<{THREADS}>", body, product(counts), THREADS)
+    return part("transpose", f"fw::transpose<{THREADS}, {group}>", body, product(counts) * group, THREADS)

@@ -38,15 +38,15 @@ template <class T, int N, int ReaderLanes> struct Tile {
   }
 };
 
-template <int Threads, class Body> FW_INLINE void transpose(const Body& body, u32 block) {
+template <int Threads, int Group, class Body> FW_INLINE void transpose(const Body& body, u32 block) {
   constexpr int V = Body::lanes, side_by_side = tile_side / V, count = tile_side * side_by_side / Threads;
   __shared__ typename Body::Tiles tiles;
   launch_dependents();
 
   typename Body::Point corner, at[count];
-  body.place(corner, block);
+  body.place(corner, block / Group);
   corner.c[Body::along] *= tile_side;
-  corner.c[Body::across] *= tile_side;
+  corner.c[Body::across] = (corner.c[Body::across] * Group + block % Group) * tile_side;
   bool exists[count];
   FW_EACH(u, count) {
     at[u] = corner;
