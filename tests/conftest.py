@@ -12,6 +12,8 @@ CPU = torch.device("cpu")
 def pytest_configure():
     # Workers inherit the folder, so a kernel is compiled once a run.
     os.environ.setdefault("FUSEWRIGHT_CACHE_DIR", tempfile.mkdtemp(prefix="fusewright-tests-"))
+    # Several workers share the cores, so an idle thread must not spin on one.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(autouse=True)

@@ -83,7 +83,10 @@ class Program(NamedTuple):
             return None
         if device != "cpu":
             args = self.arguments(call, device)
-            results = self.function()(*args)
+            try:
+                results = self.function()(*args)
+            except NotImplementedError:  # such as a product of integers
+                return None
         return results, args
 
     def simpler(self):
