@@ -104,3 +104,18 @@ def test_a_guard_may_equate_the_sizes_of_a_written_input():
         return windows.copy_(x[:-1].reshape(windows.shape) * 2).sum()
 
     assert_door_matches_eager(write_windows, (torch.randn(5, 12),), (torch.randn(3, 8),), dynamic=True)
+
+
+@pytest.mark.filterwarnings("error::fusewright.FusewrightWarning")
+@pytest.mark.parametrize(("factor", "graphs"), [(1.5, 1), (0.7, 2)])
+def test_a_size_scaled_by_a_float(factor, graphs):
+    """A factor whose product may round is evaluated by PyTorch, which guards on the result."""
+
+    def fn(x):
+        return F.interpolate(x + 1, scale_factor=factor, mode="bilinear") * 2
+
+    seen, backend = [], torch._dynamo.lookup_backend("fusewright")
+    compiled = torch.compile(fn, backend=lambda *args: seen.append(args) or backend(*args), dynamic=True)
+    for x in (torch.randn(2, 3, 7, 9), torch.randn(2, 3, 10, 13)):
+        torch.testing.assert_close(compiled(x), fn(x))
+    assert len(seen) == graphs

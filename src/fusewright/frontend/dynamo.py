@@ -19,7 +19,7 @@ from fusewright.ir.graph import leaves
 from fusewright.ir.sizes import evaluator, hint, symbols_of
 from fusewright.lower.trace import TensorRef
 from fusewright.options import Options
-from fusewright.runtime.compiled import Compiled
+from fusewright.runtime.compiled import Compiled, collector_paused
 from fusewright.runtime.program import KernelStep
 
 Runner = Callable[..., Any]
@@ -71,7 +71,8 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], options: Opt
         return _guarded(compiled, run, recording, module.forward)
 
     try:
-        recording = fx.record(module, examples, functional)
+        with collector_paused():
+            recording = fx.record(module, examples, functional)
         if options.background:
             return _Background(
                 lambda: Compiled(recording.trace, options, functional), runner, recording, module.forward

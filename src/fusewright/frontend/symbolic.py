@@ -1,5 +1,6 @@
 """From PyTorch's symbolic numbers to sizes and formulas. SymPy stops here."""
 
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -10,6 +11,9 @@ from fusewright.errors import Unsupported
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product, provably_le, symbol
 from fusewright.lower.trace import Formula, TensorRef
+
+# Times any size below 2^40, this still fits a float's 53 bits.
+MAX_EXACT_NUMERATOR = 1 << 13
 
 _FLOAT_FUNCTIONS = {
     "Add": "add",
@@ -62,7 +66,9 @@ class Converter:
         expr = stride.node.expr
         clamps = [f for f in expr.atoms(sympy.Function, sympy.core.function.Application) if type(f).__name__ == "Max"]
         plain = {f: f.args[1] for f in clamps if len(f.args) == 2 and f.args[0] == 1}
-        return self._size(expr.xreplace(plain)) if plain else self(stride)
+        with suppress(Unsupported):
+            return self._size(expr.xreplace(plain))
+        return self(stride)
 
     def _size(self, expr: Any) -> Size:
         if expr not in self._sizes:
@@ -82,6 +88,8 @@ class Converter:
         if name == "Piecewise":
             choices = [(self._size(value), self._size(condition)) for value, condition in reversed(expr.args)]
             return reduce(lambda other, choice: other + choice[1] * (choice[0] - other), choices, 0)  # type: ignore[return-value,arg-type]
+        if name in ("TruncToInt", "FloorToInt") and (scaled := self._scaled(expr.args[0])) is not None:
+            return scaled
         args = [self._size(arg) for arg in expr.args]
         match name, args:
             case "Add", _:
@@ -111,6 +119,15 @@ class Converter:
             case "LessThan" | "StrictLessThan", [a, b]:
                 return at_least(b, a + name.startswith("Strict"))
         raise Unsupported(f"it computes the size {expr}")
+
+    def _scaled(self, expr: Any) -> Size | None:
+        """The whole part of a size times a factor such as 1.5, whose product has no rounding error in a float."""
+        factor, rest = expr.as_coeff_Mul()
+        if type(rest).__name__ != "ToFloat":
+            return None
+        (numerator, denominator), size = float(factor).as_integer_ratio(), self._size(rest.args[0])
+        exact = 0 < numerator <= MAX_EXACT_NUMERATOR and provably_le(0, size)
+        return size * numerator // denominator if exact else None
 
     def _formula(self, expr: Any) -> Any:
         if expr.is_number:

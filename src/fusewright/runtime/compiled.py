@@ -33,7 +33,7 @@ class Compiled:
         """With `restrides`, an input whose strides are not the trace's is copied."""
         if options.autotune:
             chooser = Tuner(trace, _with_candidate)
-        with _collector_paused():
+        with collector_paused():
             self.program = program = program_for(trace, device_for, options, chooser)
         self.written = program.written
         places = {memory.device for memory in program.memories}
@@ -73,7 +73,7 @@ def _with_candidate(trace: Trace, candidate: Candidate) -> Compiled:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Compiling makes many objects that last, and each full collection would walk the user's whole heap for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()

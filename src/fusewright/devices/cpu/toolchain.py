@@ -17,10 +17,7 @@ from fusewright.errors import ToolchainError
 
 INCLUDE = Path(__file__).parent / "include"
 COMPILERS = ("c++", "g++", "clang++")
-INSTALL = (
-    "Install one (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`), or name it in the"
-    " environment variable CXX."
-)
+INSTALL = "Install one (`apt install g++` or `dnf install gcc-c++`), or name it in the environment variable CXX."
 
 FLAGS = (
     *("-std=c++17", "-O2", "-w", "-Wno-psabi", "-pipe", "-shared", "-fPIC"),
