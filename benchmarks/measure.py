@@ -1,5 +1,6 @@
 """Clocks, memory gauges and the profiler."""
 
+import ctypes
 import gc
 import re
 import statistics
@@ -69,6 +70,7 @@ def held_megabytes(settings: Settings) -> float:
     """The memory that stays in use between calls."""
     gc.collect()
     if not settings.cuda:
+        ctypes.CDLL(None).malloc_trim(0)  # or freed memory would count, as long as the C library keeps it
         return host_megabytes("VmRSS")
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved() / MB

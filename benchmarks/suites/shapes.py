@@ -51,7 +51,7 @@ class ShapesTrial(Trial):
             remaining = iter(batches)
             seconds = measure.wall_seconds(lambda: self.compiled(next(remaining)), self.settings, len(batches))
             self.inputs = batches[-1:] or self.inputs
-        if self.peer != "eager" and self.repeats > 1:
+        if self.repeats > 1:
             self.held.append(measure.held_megabytes(self.settings))
         return seconds
 

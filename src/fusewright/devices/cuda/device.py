@@ -62,7 +62,7 @@ class CudaDevice:
         return attends(q, k, v)
 
     def convolves(self, x: View, weight: View) -> Preferences:
-        """The tensor cores read 16 bytes of channels at once. cuDNN would convert any other layout, and convert back."""
+        """The tensor cores read 16 bytes of channels at once. cuDNN converts any other layout, and converts back."""
         on_tensor_cores = x.dtype in (torch.float16, torch.bfloat16, torch.float32)
         return Preferences(on_tensor_cores, separate_bias=True, channel_multiple=16 // x.dtype.itemsize)
 
