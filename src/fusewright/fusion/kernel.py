@@ -135,15 +135,18 @@ class Kernel:
         return found
 
     @cached_property
+    def depths(self) -> list[int]:
+        """For each op, how many rounds of folds it waits for, its own included."""
+        found: list[int] = []
+        for op in self.ops:
+            found.append(max((found[operand] for operand in op.operands), default=0) + (op.kind in FOLDS))
+        return found
+
+    @cached_property
     def rounds(self) -> list[list[int]]:
         """The folds, grouped so that each group needs only the results of earlier ones."""
-        depth: list[int] = []
-        groups: dict[int, list[int]] = {}
-        for position, op in enumerate(self.ops):
-            depth.append(max((depth[operand] for operand in op.operands), default=0) + (op.kind in FOLDS))
-            if op.kind in FOLDS:
-                groups.setdefault(depth[-1], []).append(position)
-        return [groups[level] for level in sorted(groups)]
+        folds = self.find(*FOLDS)
+        return [[at for at in folds if self.depths[at] == depth] for depth in range(1, max(self.depths, default=0) + 1)]
 
     def is_inner(self, position: int) -> bool:
         """Whether the op varies along an inner axis."""

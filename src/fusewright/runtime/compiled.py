@@ -4,11 +4,12 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
 from fusewright.devices import device_for
-from fusewright.errors import FusewrightWarning
+from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.heuristics import Candidate
 from fusewright.ir.graph import leaves
 from fusewright.ir.sizes import evaluate
@@ -18,6 +19,7 @@ from fusewright.options import Options
 from fusewright.runtime import kernel_cache
 from fusewright.runtime.autotune import Tuner
 from fusewright.runtime.entry_script import symbol_sources, write_entry
+from fusewright.runtime.piece_plan import plan_pieces
 from fusewright.runtime.piecewise import Piecewise
 from fusewright.runtime.program import CallStep, Memory, Program, Window
 from fusewright.runtime.program_cache import program_for
@@ -106,14 +108,12 @@ def _in_pieces(
     pinned: set[int],
     options: Options,
 ) -> tuple[Program, Sequence[Callable[..., Bound]]]:
-    reason = "a size depends on data"
-    if not any(stage.binds for stage in program.stages):
-        pieces = Piecewise(program, runners, binders, pinned, options.capture_sizes)
-        if pieces.is_possible:
-            return pieces.program, [pieces.bind]
-        reason = "no stretch of it provably treats each token alone, with the tokens as its slowest dimension"
-    warnings.warn(f"A graph runs without piecewise CUDA graphs, because {reason}.", FusewrightWarning, stacklevel=1)
-    return program, binders
+    try:
+        plan = plan_pieces(program, pinned, options.capture_sizes)
+    except Unsupported as reason:
+        warnings.warn(f"A graph runs without piecewise CUDA graphs, because {reason}.", FusewrightWarning, stacklevel=1)
+        return program, binders
+    return replace(program, stages=(plan.whole,)), [Piecewise(program, plan, runners, binders).bind]
 
 
 def _bind(runner: StageRunner, pinned: set[int] | None, *values: int) -> Bound:

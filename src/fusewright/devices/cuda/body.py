@@ -14,7 +14,7 @@ from fusewright.devices.cuda.lanes import Lanes, fits_int32, is_wide, starts
 from fusewright.devices.render import C_TYPES, Arguments, Writer, expression, held_type, literal
 from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
-from fusewright.ir.primitives import compute_type
+from fusewright.ir.primitives import REDUCTIONS, compute_type
 from fusewright.ir.sizes import Size, apply, maximum
 
 PACKED_OPS = {"abs", "neg", "maximum", "add", "sub", "mul"}  # those of packed.cuh
@@ -214,6 +214,16 @@ class Body:
                         if position not in wide:
                             self.out.line(f"held.v{position}.v[l] = {self.narrow_load(ops[position], names, True)};")
         return {position: f"fw::lane(held.v{position}, l)" for position in loads}
+
+    def each_fold(self, number: int, folds: Sequence[int]) -> None:
+        """The method through which a team combines the partial results of one round, which are in `row`."""
+        self.out.line()
+        with self.out.block(
+            f"template <class F> FW_INLINE void each_fold(fw::Round<{number}>, Row& row, F visit) const"
+        ):
+            for at in folds:
+                step = f"[](auto a, auto b) {{ return fw::{REDUCTIONS.get(self.kernel.ops[at].kind, 'add')}(a, b); }}"
+                self.out.line(f"visit(fw::Round<{at}>{{}}, row.v{at}, {step});")
 
     def streamed_loads(self) -> list[int]:
         """The loads that can be issued ahead: they vary by lane, and wait for no fold and no index that does."""

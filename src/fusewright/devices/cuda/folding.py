@@ -154,12 +154,9 @@ def _write_rounds(body: Body, loads: list[int], kept: list[int]) -> None:
         if op.kind in FOLDS or (at in used and not kernel.is_inner(at) and op.kind != "number")
     ]
     names = {at: f"row.v{at}" + "[l]" * (at in body.varying) for at in members}
-    ready: list[int] = []  # for each op, how many rounds it waits for
-    for op in ops:
-        ready.append(max((ready[arg] for arg in op.operands), default=0) + (op.kind in FOLDS))
 
     def known(rounds: int) -> dict[int, str]:
-        return {at: name for at, name in names.items() if ready[at] <= rounds}
+        return {at: name for at, name in names.items() if kernel.depths[at] <= rounds}
 
     out.line(f"static constexpr int lanes = {body.lanes.width}, rounds = {len(kernel.rounds)};")
     out.line(f"static constexpr bool ragged = {str(body.lanes.ragged).lower()};")
@@ -175,7 +172,7 @@ def _write_rounds(body: Body, loads: list[int], kept: list[int]) -> None:
     held = body.fetcher(loads, known(0), extra, ", const Row& row")
 
     for number, folds in enumerate([*kernel.rounds, []]):
-        derived = [at for at in members if ready[at] == number and ops[at].kind not in FOLDS]
+        derived = [at for at in members if kernel.depths[at] == number and ops[at].kind not in FOLDS]
         with body.method(f"void begin(fw::Round<{number}>, Row& row, const Point& at)"):
             out.line(f"constexpr int V = {row_width};")
             with body.compute(derived, {at: name for at, name in known(number).items() if at not in derived}) as values:
@@ -197,11 +194,7 @@ def _write_rounds(body: Body, loads: list[int], kept: list[int]) -> None:
                 if at in values and at not in held:
                     held[at] = f"held.v{at}[l]"
                     out.line(f"{held[at]} = {values[at]};")
-        out.line()
-        with out.block(f"template <class F> FW_INLINE void each_fold(fw::Round<{number}>, Row& row, F visit) const"):
-            for at in folds:
-                step = f"[](auto a, auto b) {{ return fw::{REDUCTIONS.get(ops[at].kind, 'add')}(a, b); }}"
-                out.line(f"visit(fw::Round<{at}>{{}}, row.v{at}, {step});")
+        body.each_fold(number, folds)
 
     with body.method("void store(const Held<V>& held, const Row& row, const Point& at)", vector=True):
         if inner := [at for at in kernel.stores if kernel.is_inner(at)]:

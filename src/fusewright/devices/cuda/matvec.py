@@ -146,11 +146,7 @@ def _write_vector(body: Body, found: Product) -> dict[int, str]:
             with body.compute([ops[at].args[0] for at in folds], names) as values:
                 for at in folds:
                     out.line(f"{known[at]} = fw::{REDUCTIONS[ops[at].kind]}({values[ops[at].args[0]]}, {known[at]});")
-        out.line()
-        with out.block(f"template <class F> FW_INLINE void each_fold(fw::Round<{number}>, Row& row, F visit) const"):
-            for at in folds:
-                step = f"[](auto a, auto b) {{ return fw::{REDUCTIONS[ops[at].kind]}(a, b); }}"
-                out.line(f"visit(fw::Round<{at}>{{}}, {known[at]}, {step});")
+        body.each_fold(number, folds)
     with body.method("void vector(float (&x)[vectors][lanes], const Vector& held, const Row& row, const Point& at)"):
         out.line("constexpr int V = lanes;")
         with body.compute(lefts, names) as values:
