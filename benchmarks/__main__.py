@@ -87,6 +87,7 @@ def main() -> int:
     except KeyboardInterrupt:
         runner.report.interrupted = True
         report = runner.report
+        report.progress("interrupted")  # saves the samples so far
     print(f"\n{report}")
     return 0 if report.passed else 1
 
