@@ -119,3 +119,11 @@ def test_a_size_scaled_by_a_float(factor, graphs):
     for x in (torch.randn(2, 3, 7, 9), torch.randn(2, 3, 10, 13)):
         torch.testing.assert_close(compiled(x), fn(x))
     assert len(seen) == graphs
+
+
+def test_a_product_over_rows_that_a_mask_keeps(captures_data):
+    def fn(x, keep, weight):
+        return F.linear(x[keep], weight).softmax(-1)
+
+    x, weight = torch.randn(9, 4), torch.randn(12, 4)
+    assert_door_matches_eager(fn, *((x, torch.arange(9) < count, weight) for count in (5, 1, 0)))

@@ -95,7 +95,8 @@ def _within_reach(compiled: Compiled, plain: Callable[[], Compiled]) -> Runner:
 
     steps = [step for stage in compiled.program.stages for step in stage.steps if isinstance(step, KernelStep)]
     outers = {kernel.outer for step in steps for kernel in step.kernels if kernel.find("matmul")}
-    if not (watched := tuple(outer for outer in outers if symbols_of(outer) and has_few_rows(map(hint, outer)))):
+    varying = [outer for outer in outers if symbols_of(outer) and symbols_of(outer) <= set(compiled.symbols)]
+    if not (watched := tuple(outer for outer in varying if has_few_rows(map(hint, outer)))):
         return compiled.run
     extents = evaluator(watched, compiled.symbols)
 
