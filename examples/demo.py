@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -82,6 +83,8 @@ def main() -> int:
     how = {}
     if arguments.door == "jit":
         model.forward = fusewright.jit(model.forward)
+        # The prompt's pass fills a new cache object, so it runs eagerly. That is expected.
+        warnings.filterwarnings("ignore", ".*it changes Python state", fusewright.FusewrightWarning)
     else:
         how["compile_config"] = CompileConfig(backend="fusewright")
         how["compile_config"]._compile_all_devices = True  # without it, generate() compiles nothing on CPU
