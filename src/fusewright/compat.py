@@ -20,7 +20,6 @@ reinterpret = _guards._reinterpret_tensor
 # (sizes, strides, dtype) -> a new tensor on the current device, without the dispatcher
 EMPTY_STRIDED = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 increment_versions = _C._increment_version
-is_any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 without_autograd = _C._AutoDispatchBelowADInplaceOrView
 without_torch_function = _C.DisableTorchFunction

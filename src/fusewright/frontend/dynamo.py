@@ -15,6 +15,7 @@ import torch
 from fusewright import compat
 from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.frontend import fx
+from fusewright.frontend.overlap import writes_overlap
 from fusewright.ir.graph import leaves
 from fusewright.ir.sizes import evaluator, hint, symbols_of
 from fusewright.lower.trace import TensorRef
@@ -119,12 +120,8 @@ def _guarded(compiled: Compiled, program: Runner, recording: fx.Recording, eager
 
     @lru_cache(maxsize=16)
     def overlap(values: tuple[int, ...], *addresses: int) -> bool:
-        end = written_end = 0
-        for start, nbytes, writes in sorted(zip(addresses, spans(*values), written, strict=True)):
-            if nbytes and start < (end if writes else written_end):
-                return True
-            end, written_end = max(end, start + nbytes), max(written_end, (start + nbytes) * writes)
-        return False
+        placed = zip(addresses, spans(*values), written, strict=True)
+        return writes_overlap((start, start + nbytes, writes) for start, nbytes, writes in placed)
 
     def run(*args: Any) -> Any:
         inputs = (*args, *attributes)

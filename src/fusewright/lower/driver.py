@@ -30,7 +30,7 @@ from fusewright.lower.registry import (
     aten,
 )
 from fusewright.lower.storages import Storages
-from fusewright.lower.trace import Call, Formula, TensorRef, Trace
+from fusewright.lower.trace import Call, Formula, TensorRef, Trace, tensor_refs
 
 CPU = torch.device("cpu")
 SCALAR = Layout((), ())
@@ -47,10 +47,6 @@ def lower(
 ) -> Graph:
     """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for it."""
     return _Lowering(trace, targets, chooser, stays_a_call).run()
-
-
-def _refs(tree: Any) -> list[TensorRef]:
-    return [leaf for leaf in leaves(tree) if type(leaf) is TensorRef]
 
 
 def _sizes(item: Any) -> tuple[Any, ...]:
@@ -78,7 +74,9 @@ class _Lowering:
         self.symbols = set(symbols_of(size for item in trace.inputs for size in _sizes(item)))
         self.floats: dict[Formula, Value] = {}
         self.moved: dict[tuple[View, torch.device], Value] = {}
-        self.used = {ref.storage for ref in _refs((trace.outputs, [(call.args, call.kwargs) for call in trace.calls]))}
+        self.used = {
+            ref.storage for ref in tensor_refs((trace.outputs, [(call.args, call.kwargs) for call in trace.calls]))
+        }
         self.overwritten: set[Node | None] = set()
 
     def run(self) -> Graph:
@@ -111,7 +109,7 @@ class _Lowering:
         return node
 
     def find_constants(self, tree: Any) -> None:
-        for ref in _refs(tree):
+        for ref in tensor_refs(tree):
             if ref not in self.storages:
                 tensor = self.trace.constants[ref.storage]
                 own = ref._replace(layout=Layout(tuple(tensor.shape), tensor.stride()), dtype=tensor.dtype)
@@ -157,13 +155,17 @@ class _Lowering:
         if rule in MUTATING_RULES:
             self.apply_mutation(call, rule)
             return
-        if rule is None or _refs(schema.written_arguments(op, call.args, call.kwargs)) or not _refs(call.results):
+        if (
+            rule is None
+            or tensor_refs(schema.written_arguments(op, call.args, call.kwargs))
+            or not tensor_refs(call.results)
+        ):
             raise Unsupported("no lowering rule")
         if rule in FIRST_RESULT_RULES:
-            if any(ref.storage in self.used for ref in _refs(call.results[1:])):
+            if any(ref.storage in self.used for ref in tensor_refs(call.results[1:])):
                 raise Unsupported("more than its first result is used")
             call = call._replace(results=call.results[:1])
-        results = _refs(call.results)
+        results = tensor_refs(call.results)
         device = results[0].device
         target = self.check_operands(call, device)
         fresh = [ref not in self.storages for ref in results]
@@ -207,7 +209,7 @@ class _Lowering:
                 self.emit(self.storages.assign(ref, x))
 
     def apply_mutation(self, call: Call, rule: Any) -> None:
-        written = _refs(schema.written_arguments(call.op, call.args, call.kwargs))
+        written = tensor_refs(schema.written_arguments(call.op, call.args, call.kwargs))
         device, operands = written[0].device, list(leaves((call.args, call.kwargs)))
         self.check_operands(call, device)
         if any(isinstance(leaf, Formula | Expr) for leaf in operands):
@@ -220,7 +222,7 @@ class _Lowering:
             if part.numel != 0
         ]
         # Writing each storage as soon as its values are there lets it fuse with the next, which must not read it.
-        storages = [ref.storage for ref in _refs(operands)]
+        storages = [ref.storage for ref in tensor_refs(operands)]
         shared = any(storages.count(ref.storage) > 1 for ref in written)
         for _, group in groupby(writes, lambda write: shared or write[0].storage):
             for ref, x in [(ref, self.finish(ref, x, fresh=False)) for ref, x in group]:
@@ -260,7 +262,7 @@ class _Lowering:
                 raise Unsupported("a complex scalar")
         if call.kwargs.get("pin_memory"):
             raise Unsupported("pinned memory")
-        for ref in _refs(call.results):
+        for ref in tensor_refs(call.results):
             repeats = any(stride == 0 and size not in (0, 1) for size, stride in zip(*ref.layout[:2], strict=True))
             # PyTorch leaves a write to overlapping windows undefined, but `slice_scatter` may return such a tensor.
             if repeats or (ref not in self.storages and ref.layout.may_overlap):
@@ -329,9 +331,9 @@ class _Lowering:
 
         effectful = schema.is_effectful(call.op) or bool(new)
         spec = Fallback(call.op, args, kwargs, tuple(promises), reason, effectful, tuple(sorted(new, key=str)))
-        devices = [ref.device for ref in _refs((call.results, call.args, call.kwargs))]
+        devices = [ref.device for ref in tensor_refs((call.results, call.args, call.kwargs))]
         node = self.emit(Node("call", tuple(views), spec, torch.bool, SCALAR, devices[0] if devices else CPU))
-        written = {ref.storage: ref for ref in _refs(schema.written_arguments(call.op, call.args, call.kwargs))}
+        written = {ref.storage: ref for ref in tensor_refs(schema.written_arguments(call.op, call.args, call.kwargs))}
         for ref in written.values():
             old = self.storages.in_memory(ref)
             version = Node("written", (old, node.whole), None, old.node.dtype, old.node.layout, old.device)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.ir.graph import leaves
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size
 
@@ -21,6 +22,10 @@ class TensorRef(NamedTuple):
     device: torch.device
     conj: bool = False
     neg: bool = False
+
+
+def tensor_refs(tree: Any) -> list[TensorRef]:
+    return [leaf for leaf in leaves(tree) if type(leaf) is TensorRef]
 
 
 class Formula(NamedTuple):

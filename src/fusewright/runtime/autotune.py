@@ -11,11 +11,11 @@ import torch
 from fusewright import compat
 from fusewright.devices import device_for
 from fusewright.heuristics import LIBRARY, Candidate
-from fusewright.ir.graph import leaves, map_leaves
+from fusewright.ir.graph import map_leaves
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, hint
 from fusewright.lower.epilogues import epilogue, has_activation
-from fusewright.lower.trace import TensorRef, Trace
+from fusewright.lower.trace import TensorRef, Trace, tensor_refs
 from fusewright.runtime import disk_cache, kernel_cache
 
 ROUNDS = 9
@@ -64,7 +64,7 @@ class Tuner:
         return self.winners[key]
 
     def _race(self, piece: Trace, candidates: list[Candidate], where: torch.device) -> Candidate:
-        shapes = " ".join(str(list(ref.layout.sizes)) for ref in _refs(piece.calls[0].args))
+        shapes = " ".join(str(list(ref.layout.sizes)) for ref in tensor_refs(piece.calls[0].args))
         title = f"fusewright: tuning product {len(self.winners) + 1}, {shapes}:"
         _show(f"{title} compiling {len(candidates)} candidates")
         built = {candidate: self.build(piece, candidate) for candidate in candidates}
@@ -89,10 +89,6 @@ class Tuner:
         return winner
 
 
-def _refs(tree: Any) -> list[TensorRef]:
-    return [leaf for leaf in leaves(tree) if type(leaf) is TensorRef]
-
-
 def _piece(trace: Trace, position: int) -> Trace:
     """A product and its epilogue at their hinted sizes, on flat inputs. Equal layers give equal pieces."""
     numbers: dict[tuple[int, torch.dtype], int] = {}
@@ -111,7 +107,7 @@ def _piece(trace: Trace, position: int) -> Trace:
     for call in (trace.calls[position], *following):
         args, kwargs, results = map_leaves(fixed, (call.args, call.kwargs, call.results))
         piece.calls.append(call._replace(args=args, kwargs=kwargs, results=results, source=""))
-        for ref in _refs((args, kwargs)):
+        for ref in tensor_refs((args, kwargs)):
             if ref.storage not in made:
                 span = max(hint(x.layout.span) for x in (ref, inputs.get(ref.storage, ref)))
                 inputs[ref.storage] = ref._replace(layout=Layout((span,), (1,)))
@@ -122,9 +118,9 @@ def _piece(trace: Trace, position: int) -> Trace:
 
 def _random_inputs(piece: Trace) -> list[torch.Tensor]:
     """The same each time, and so small that no sum overflows. The user's generators are not touched."""
-    spread = max(hint(size) for ref in _refs(piece.calls[0].args) for size in (1, *ref.layout.sizes)) ** -0.25
+    spread = max(hint(size) for ref in tensor_refs(piece.calls[0].args) for size in (1, *ref.layout.sizes)) ** -0.25
     inputs = []
-    for ref in _refs(piece.inputs):
+    for ref in tensor_refs(piece.inputs):
         x = torch.ones(hint(ref.layout.numel), dtype=torch.float32, device=ref.device)
         if ref.dtype.is_floating_point:
             x.normal_(0, spread, generator=torch.Generator(ref.device).manual_seed(ref.storage))

@@ -7,9 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from fusewright.frontend.jit.observer import Observer
-from fusewright.frontend.jit.traits import tensor_refs
 from fusewright.ir.graph import map_leaves
-from fusewright.lower.trace import Call, TensorRef
+from fusewright.lower.trace import Call, TensorRef, tensor_refs
 
 
 def extent(ref: TensorRef) -> tuple[int, int]:

@@ -13,7 +13,8 @@ from fusewright.frontend.jit.recording import Recording, Situation
 from fusewright.frontend.jit.refusal import Refusal, Remedy
 from fusewright.frontend.jit.replay import OverlapTest, Replay
 from fusewright.frontend.jit.structure import tensor_kind
-from fusewright.frontend.jit.traits import stand_in, tensor_refs
+from fusewright.frontend.jit.traits import stand_in
+from fusewright.lower.trace import tensor_refs
 from fusewright.options import Options
 
 # For one signature: how many aliasing patterns and read values get a recording of their own.

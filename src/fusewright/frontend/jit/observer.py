@@ -10,11 +10,11 @@ from fusewright import compat
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.refusal import Refusal, Remedy
 from fusewright.frontend.jit.structure import TensorKind, is_plain_tensor, tensor_kind
-from fusewright.frontend.jit.traits import Traits, argument, is_sized_by_data, tensor_refs, traits_of
+from fusewright.frontend.jit.traits import Traits, is_sized_by_data, traits_of
 from fusewright.frontend.recorder import Recorder, caller_line
 from fusewright.ir.graph import leaves, map_leaves
-from fusewright.lower.schema import written_arguments
-from fusewright.lower.trace import Call, TensorRef
+from fusewright.lower.schema import argument, written_arguments
+from fusewright.lower.trace import Call, TensorRef, tensor_refs
 
 aten: Any = torch.ops.aten
 # A larger tensor takes longer to compare in Python than to compute.

@@ -11,10 +11,9 @@ import torch
 from fusewright import compat
 from fusewright.frontend.jit.observer import Read, outcome_of
 from fusewright.frontend.jit.refusal import Refused, Remedy
-from fusewright.frontend.jit.traits import argument, tensor_refs
 from fusewright.ir.graph import leaves, map_leaves
-from fusewright.lower.schema import is_effectful, written_arguments
-from fusewright.lower.trace import Call, TensorRef, Trace
+from fusewright.lower.schema import argument, is_effectful, written_arguments
+from fusewright.lower.trace import Call, TensorRef, Trace, tensor_refs
 
 # Each probe costs a program and, on a GPU, a wait for the device. Each read costs a pass over the trace.
 MAX_PROBES = 32

@@ -20,9 +20,8 @@ from fusewright.frontend.jit.results import ResultBuilder
 from fusewright.frontend.jit.sentry import Sentry
 from fusewright.frontend.jit.streams import Streams, torch_generators
 from fusewright.frontend.jit.structure import Walk, difference, path_to, tensor_kind, walk_arguments
-from fusewright.frontend.jit.traits import tensor_refs
 from fusewright.frontend.jit.watch import OwnHook, Snapshot, Watch, read_fixed
-from fusewright.lower.trace import TensorRef, Trace
+from fusewright.lower.trace import TensorRef, Trace, tensor_refs
 
 ARGUMENT_ROOTS = ("args", "kwargs")
 _thread = threading.local()

@@ -25,8 +25,8 @@ from fusewright.frontend.jit.structure import (
     split,
     value_token,
 )
-from fusewright.frontend.jit.traits import tensor_refs
-from fusewright.lower.trace import Trace
+from fusewright.frontend.overlap import writes_overlap
+from fusewright.lower.trace import Trace, tensor_refs
 
 MISS: Any = object()
 # Up to this many pairs of a written input and another one are tested for overlap in line.
@@ -58,13 +58,9 @@ class OverlapTest:
         addresses = list(map(_data_ptr, tensors))
         if addresses == self._passed:
             return True
-        end = written_end = 0
         placed = zip(addresses, self.spans, strict=True)
-        for start, stop, is_written in sorted((at + low, at + high, flag) for at, (low, high, flag) in placed):
-            if start < (end if is_written else written_end):
-                return False
-            end = max(end, stop)
-            written_end = max(written_end, stop) if is_written else written_end
+        if writes_overlap((at + low, at + high, flag) for at, (low, high, flag) in placed):
+            return False
         self._passed = addresses
         return True
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright import compat
-from fusewright.ir.graph import leaves, map_leaves
+from fusewright.ir.graph import map_leaves
 from fusewright.lower.schema import changes_layout_only
-from fusewright.lower.trace import Call, TensorRef
+from fusewright.lower.trace import Call, TensorRef, tensor_refs
 
 aten: Any = torch.ops.aten
 _EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
@@ -59,19 +59,8 @@ def _find_traits(op: Any) -> Traits:
     )
 
 
-def tensor_refs(tree: Any) -> list[TensorRef]:
-    return [leaf for leaf in leaves(tree) if type(leaf) is TensorRef]
-
-
 def stand_in(ref: Any, device: torch.device | str) -> torch.Tensor:
     return torch.empty_strided(ref.layout.sizes, ref.layout.strides, dtype=ref.dtype, device=device)
-
-
-def argument(op: Any, args: Any, kwargs: dict[str, Any], name: str) -> Any:
-    for position, parameter in enumerate(compat.schema(op).arguments):
-        if parameter.name == name:
-            return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
-    return None
 
 
 def is_sized_by_data(call: Call) -> bool:
