@@ -9,7 +9,7 @@ from pathlib import Path
 import fusewright
 
 ROOT = Path(fusewright.__file__).parent
-STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend", "ops"]
+STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend", "ops", "testing", "report"]
 FILES = sorted(path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py")
 
 
@@ -37,9 +37,8 @@ def test_a_stage_imports_only_earlier_stages():
 def test_private_pytorch_names_stay_in_compat():
     for path in FILES:
         assert not re.search(r"_inductor|import triton", path.read_text()), path
-        assert path.name == "compat.py" or not re.search(r"\btorch\.(\w+\.)*(?<!aten\.)_[a-zA-Z]", path.read_text()), (
-            path
-        )
+        private = re.search(r"\btorch\.(\w+\.)*(?<!aten\.)_[a-zA-Z]", path.read_text())
+        assert path.parent.name == "compat" or not private, path
 
 
 def test_importing_starts_nothing_and_leaves_slow_modules_alone():

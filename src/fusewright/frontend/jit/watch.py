@@ -42,7 +42,7 @@ _INSTALLED = tuple(
         *site.getsitepackages(),
         site.getusersitepackages(),
         os.path.dirname(os.path.dirname(torch.__file__)),
-        os.path.dirname(compat.__file__),
+        os.path.dirname(os.path.dirname(compat.__file__)),
     )
 )
 _EMPTY = Node(dict, 0, (), ())
