@@ -1,0 +1,1 @@
+"""What the compiler did: explain, profile, the HTML page and the command line."""
