@@ -81,3 +81,13 @@ def test_templates_can_be_turned_off():
         fn = torch.compile(lambda x: x @ weight, backend="fusewright", options={"templates": templates})
         torch.testing.assert_close(fn(x), x @ weight)
         assert fusewright.stats().fallback_calls == before + (not templates)
+
+
+def test_a_misaligned_input_compiles_in_the_background_too():
+    fn, data = torch.compile(lambda x: x * 5 - 1, backend="fusewright", options={"background": True}), torch.ones(9000)
+    for x in (data[:-1], data[1:]):
+        before, deadline = launches(), time.monotonic() + 60
+        assert fn(x).eq(4).all() and launches() == before
+        while launches() == before:
+            assert fn(x).eq(4).all() and time.monotonic() < deadline
+            time.sleep(0.01)
