@@ -72,9 +72,10 @@ def _finite(results: Any) -> list[Tensor]:
     return [x.nan_to_num(torch.nan, torch.inf, -8.0) for x in results]
 
 
-def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
-    (a, b), (cos, sin) = x.chunk(2, -1), cos_sin[:, None].chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+def _rotated(x: Tensor, cos_sin: Tensor, is_neox: bool) -> Tensor:
+    sides, side = ((2, -1), -2) if is_neox else ((-1, 2), -1)
+    (a, b), (cos, sin) = x.unflatten(-1, sides).unbind(side), cos_sin[:, None].chunk(2, -1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], side).flatten(-2)
 
 
 def add_rmsnorm(randn: Any, shrink: int) -> Case:
@@ -86,22 +87,22 @@ def add_rmsnorm(randn: Any, shrink: int) -> Case:
     return Case("fused_add_rmsnorm", (x, residual, weight, EPS), plain, (x, residual), 4 * x.nbytes)
 
 
-def rope(randn: Any, shrink: int, norms: bool) -> Case:
-    qkv, weight = randn(TOKENS // shrink, (ROTATING + KV_HEADS) * HEAD_SIZE), randn(HEAD_SIZE)
-    heads, device = qkv.unflatten(1, (-1, HEAD_SIZE))[:, :ROTATING], qkv.device
+def rope(randn: Any, shrink: int, norms: bool, is_neox: bool = True, head_size: int = HEAD_SIZE) -> Case:
+    qkv, weight = randn(TOKENS // shrink, (ROTATING + KV_HEADS) * head_size), randn(head_size)
+    heads, device = qkv.unflatten(1, (-1, head_size))[:, :ROTATING], qkv.device
     positions = torch.randint(POSITIONS, (len(qkv),), device=device)
-    frequencies = BASE ** (torch.arange(0, HEAD_SIZE, 2, device=device) / -HEAD_SIZE)
+    frequencies = BASE ** (torch.arange(0, head_size, 2, device=device) / -head_size)
     angles = torch.arange(POSITIONS, device=device)[:, None] * frequencies
     cache = torch.cat([angles.cos(), angles.sin()], 1)
 
     def plain() -> Any:
-        x = F.rms_norm(heads, [HEAD_SIZE], weight, EPS) if norms else heads[:]
-        return (_rotated(x, cache[positions]).type_as(x),)
+        x = F.rms_norm(heads, [head_size], weight, EPS) if norms else heads[:]
+        return (_rotated(x, cache[positions], is_neox).type_as(x),)
 
     if norms:
-        args = (qkv, HEADS, KV_HEADS, KV_HEADS, HEAD_SIZE, EPS, weight, weight.clone(), BASE, True, positions)
+        args = (qkv, HEADS, KV_HEADS, KV_HEADS, head_size, EPS, weight, weight.clone(), BASE, is_neox, positions)
         return Case("fused_qk_norm_rope", args, plain, (heads,), 2 * heads.nbytes)
-    args = (positions, heads[:, :HEADS].flatten(1), heads[:, HEADS:].flatten(1), HEAD_SIZE, cache)
+    args = (positions, heads[:, :HEADS].flatten(1), heads[:, HEADS:].flatten(1), head_size, cache, is_neox)
     return Case("apply_rope_with_cos_sin_cache_inplace", args, plain, (heads,), 2 * heads.nbytes)
 
 
@@ -167,7 +168,10 @@ def prefill(randn: Any, shrink: int) -> Case:
 CASES = {
     "add-rmsnorm": add_rmsnorm,
     "qk-norm-rope": partial(rope, norms=True),
+    "qk-norm-rope-interleaved": partial(rope, norms=True, is_neox=False),
+    "qk-norm-rope-head-64": partial(rope, norms=True, head_size=64),
     "cached-rope": partial(rope, norms=False),
+    "cached-rope-interleaved": partial(rope, norms=False, is_neox=False),
     "logits-bitmask": bitmask,
     "attention-decode-64x4096": decode,
     "mla-decode-64x4096": mla_decode,

@@ -48,7 +48,8 @@ class _Emitter:
 
     def buffer(self, node: Node, dtype: torch.dtype, written: bool = False) -> int:
         constant = node.op in ("input", "constant") and node not in self.overwritten
-        return self.buffers.setdefault((node, Buffer(dtype, written, constant)), len(self.buffers))
+        follows = self.buffers.get((node.base, Buffer(dtype, True, False))) if written and node.base else None
+        return self.buffers.setdefault((node, Buffer(dtype, written, constant, follows=follows)), len(self.buffers))
 
     def affine(self, index: Index) -> Affine:
         strides: list[Size] = [0] * len(self.axes)

@@ -24,6 +24,7 @@ class Buffer(NamedTuple):
     written: bool  # by this kernel
     constant: bool  # no step of the program writes it, so it may be read before the previous kernel ends
     aligned: bool = True  # to 16 bytes
+    follows: int | None = None  # another written buffer, which holds the version before it in the same memory
 
 
 class Affine(NamedTuple):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import assert_matches_eager
+from tests.support import assert_matches_eager, compiled_trace
 
 BF16 = {"rtol": 2e-2, "atol": 2e-2}
 SUMS = {"rtol": 1e-4, "atol": 1e-3}
@@ -32,6 +32,20 @@ def test_pointwise_on_misaligned_inputs(gpu):
     pool = torch.randn(9000, device=gpu)
     assert_matches_eager(lambda x: x * 3, pool[1:8193], kernels=1, exact=True)
     assert_matches_eager(lambda x: x[3:8003] - x[:8000], pool, kernels=1, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("start", "width"), [(0, 128), (0, 134), (1, 128), (2, 12)])
+def test_even_and_odd_elements_share_their_accesses(gpu, dtype, start, width):
+    def swap(x):
+        even, odd = x[:, start : start + width : 2], x[:, start + 1 : start + width : 2]
+        first, second = even * odd, even - odd
+        even.copy_(first), odd.copy_(second)
+
+    x = torch.randn(150, 136, device=gpu).to(dtype)
+    assert_matches_eager(swap, x, exact=True)
+    if start == 0:
+        assert any("store_pairs" in source.text for source in compiled_trace(swap, x)[0].sources())
 
 
 @pytest.mark.parametrize("width", [64, 20])

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fusewright.devices.cuda.lanes import Lanes, fits_int32, is_wide, starts
+from fusewright.devices.cuda.lanes import Lanes, fits_int32, is_wide, starts, wide_pair
 from fusewright.devices.render import C_TYPES, Arguments, Writer, expression, held_type, literal
 from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
@@ -55,6 +55,15 @@ class Body:
         addressing = op.operands[op.kind != "load" :]
         uniform = op.kind != "accumulate" and self.varying.isdisjoint(addressing)
         return uniform and is_wide(self.kernel, op, self.lanes, self.sizes)
+
+    def _pair(self, op: Op) -> tuple[Op, Op] | None:
+        uniform = self.varying.isdisjoint(op.operands[op.kind != "load" :])
+        return wide_pair(self.kernel, op, self.lanes, self.sizes) if uniform else None
+
+    def _lane(self, op: Op, vector: str) -> str:
+        """A load's own lane of what `wide_load` gave."""
+        pair = self._pair(op)
+        return f"fw::lane({vector}, {f'2 * l + {pair.index(op)}' if pair else 'l'})"
 
     def value(self, size: Size, role: object = None) -> str:
         return f"Index({self.arguments.value(size, role)})"
@@ -117,9 +126,9 @@ class Body:
             op = self.kernel.ops[position]
             if position not in self.varying:
                 self._define(position, names)
-            elif op.kind == "load" and self.is_wide(op):
+            elif op.kind == "load" and (self.is_wide(op) or self._pair(op)):
                 self.out.line(f"const auto v{position} = {self.wide_load(op, names)};")
-                names[position] = f"fw::lane(v{position}, l)"
+                names[position] = self._lane(op, f"v{position}")
             elif op.kind in PACKED_OPS and all(vectors := [self._packed(arg, names) for arg in op.args]):
                 self.out.line(f"const auto v{position} = fw::packed::{op.kind}({', '.join(vectors)});")
                 names[position] = f"fw::lane(v{position}, l)"
@@ -133,7 +142,9 @@ class Body:
         return found[1] if found and self.kernel.ops[position].dtype == torch.bfloat16 else ""
 
     def wide_load(self, op: Op, names: Mapping[int, str]) -> str:
-        return f"fw::load<V>({self.pointer(op, names, False)}{self._mask(op, names)})"
+        """Each load of a pair takes the elements of both, and the compiler keeps one of the two."""
+        width, first = ("2 * V", pair[0]) if (pair := self._pair(op)) else ("V", op)
+        return f"fw::load<{width}>({self.pointer(first, names, False)}{self._mask(op, names)})"
 
     def narrow_load(self, op: Op, names: Mapping[int, str], lane: bool) -> str:
         return f"fw::load_one({self.pointer(op, names, lane)}{self._mask(op, names)})"
@@ -179,13 +190,18 @@ class Body:
             for arg in kept:
                 self.out.line(f"s{arg}[l] = {names[arg]};")
         lane_names = names | {arg: f"s{arg}[l]" for arg in kept}
+        direct = {self.kernel.ops[at]: f"s{ops[at].args[0]}" for at in stores if at not in (diverted or ())}
         for position in stores:
-            op = ops[position]
+            op, pair = ops[position], self._pair(self.kernel.ops[position])
             vector = self._packed(op.args[0], names) or f"s{op.args[0]}"
             if diverted and position in diverted:
                 self.out.line(f"fw::store({diverted[position]}, {vector});")
             elif self.is_wide(op):
                 self.out.line(f"fw::store({self.pointer(op, names, False)}, {vector});")
+            elif pair and all(side in direct for side in pair):
+                if self.kernel.ops[position] == pair[0]:
+                    sides = ", ".join(direct[side] for side in pair)
+                    self.out.line(f"fw::store_pairs({self.pointer(op, names, False)}, {sides});")
             else:
                 function = "fw::store_one" if op.kind == "store" else "fw::atomic_add"
                 self.out.line(f"FW_EACH(l, V) {function}({self.pointer(op, lane_names, True)}, s{op.args[0]}[l]);")
@@ -198,10 +214,11 @@ class Body:
         self.out.line()
         with self.out.block("template <int V> struct Held", ";"):
             for position in loads:
-                self.out.line(f"fw::Pack<{C_TYPES[ops[position].dtype]}, V> v{position};")
+                width = "2 * V" if self._pair(ops[position]) else "V"
+                self.out.line(f"fw::Pack<{C_TYPES[ops[position].dtype]}, {width}> v{position};")
             for line in extra:
                 self.out.line(line)
-        wide = [position for position in loads if self.is_wide(ops[position])]
+        wide = [position for position in loads if self.is_wide(ops[position]) or self._pair(ops[position])]
         with self.method(f"void load(Held<V>& held, const Point& at{row})", vector=True):
             names, later = self.prepare([arg for position in loads for arg in ops[position].operands], known)
             for position in wide:
@@ -213,7 +230,7 @@ class Body:
                     for position in loads:
                         if position not in wide:
                             self.out.line(f"held.v{position}.v[l] = {self.narrow_load(ops[position], names, True)};")
-        return {position: f"fw::lane(held.v{position}, l)" for position in loads}
+        return {position: self._lane(ops[position], f"held.v{position}") for position in loads}
 
     def each_fold(self, number: int, folds: Sequence[int]) -> None:
         """The method through which a team combines the partial results of one round, which are in `row`."""

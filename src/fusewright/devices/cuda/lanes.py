@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fusewright.fusion.kernel import Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
-from fusewright.ir.sizes import Size, product
+from fusewright.ir.sizes import Size, hint, product
 
 ACCESS_BYTES = 16
 MAX_LANES = 8
@@ -31,15 +31,34 @@ def spans(kernel: Kernel, op: Op) -> bool:
     return bool(op.attr.steps) or all(stride != 0 or extent == 1 for stride, extent in moving)
 
 
+def pair_of(kernel: Kernel, op: Op, axis: int) -> tuple[Op, Op] | None:
+    """If `op` takes every other element along the axis and another access takes the rest: both, the earlier first."""
+    place = op.attr.place
+    if op.kind == "accumulate" or place.strides[axis] != 2:
+        return None
+
+    def all_but_offset(x: Op) -> tuple[object, ...]:
+        (buffer, (_, strides), steps), follows = x.attr, kernel.buffers[x.attr.buffer].follows
+        return x.kind, x.args[x.kind == "store" :], x.mask, buffer if follows is None else follows, strides, steps
+
+    for other in accesses(kernel):
+        distance = other.attr.place.offset - place.offset
+        if distance in (1, -1) and all_but_offset(other) == all_but_offset(op):
+            return (op, other) if distance == 1 else (other, op)
+    return None
+
+
 def choose_lanes(kernel: Kernel, axis: int, sizes: Assumptions, may_be_ragged: bool) -> Lanes:
     extent = kernel.extents[axis]
-    running = [op for op in accesses(kernel) if op.attr.place.strides[axis] == 1]
+    running = [op for op in accesses(kernel) if op.attr.place.strides[axis] == 1 or pair_of(kernel, op, axis)]
     main = [op for op in running if spans(kernel, op)] or running
     if not main:
         return Lanes(axis)
-    width = min(ACCESS_BYTES // max(op.dtype.itemsize for op in main), MAX_LANES)
+    step = max(op.dtype.itemsize * hint(op.attr.place.strides[axis]) for op in main)
+    width = min(ACCESS_BYTES // step, MAX_LANES)
     plain = Lanes(axis, width)
-    lead = next((op for op in reversed(main) if not op.attr.steps and kernel.buffers[op.attr.buffer].aligned), None)
+    unbroken = (op for op in reversed(main) if not op.attr.steps and op.attr.place.strides[axis] == 1)
+    lead = next((op for op in unbroken if kernel.buffers[op.attr.buffer].aligned), None)
     shifted = lead is not None and not is_wide(kernel, lead, plain, sizes)
     if not shifted and sizes.divides(width, extent):
         return plain
@@ -65,6 +84,16 @@ def is_wide(kernel: Kernel, op: Op, lanes: Lanes, sizes: Assumptions) -> bool:
     if access.place.strides[lanes.axis] != 1 or not kernel.buffers[access.buffer].aligned:
         return False
     return sizes.divides(unit, *starts(access.place, lanes), *access.steps)
+
+
+def wide_pair(kernel: Kernel, op: Op, lanes: Lanes, sizes: Assumptions) -> tuple[Op, Op] | None:
+    """The pair that `op` is one of, if the lanes of both together are aligned as a whole."""
+    pair, unit = pair_of(kernel, op, lanes.axis), min(2 * lanes.width, ACCESS_BYTES // op.dtype.itemsize)
+    if pair is None or lanes.lead or not kernel.buffers[op.attr.buffer].aligned:
+        return None
+    if any(pair_of(kernel, side, lanes.axis) != pair for side in pair):
+        return None  # three in a row
+    return pair if sizes.divides(unit, *starts(pair[0].attr.place, lanes), *op.attr.steps) else None
 
 
 def fits_int32(kernel: Kernel, sizes: Assumptions) -> bool:

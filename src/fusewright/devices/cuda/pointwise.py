@@ -6,6 +6,7 @@ from fusewright.devices.cuda.lanes import Lanes, choose_lanes, spans
 from fusewright.devices.cuda.parts import Part, part
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import ceil_div, product, provably_le
 
 THREADS = 256
@@ -25,7 +26,9 @@ def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     body = Body(kernel, lanes, sizes)
     loads = body.streamed_loads()
     loaded = sum(kernel.ops[at].dtype.itemsize * lanes.width for at in loads if spans(kernel, kernel.ops[at]))
-    vectors = 1 if tiny else max(min(BYTES_IN_FLIGHT // max(loaded, 1), MAX_VECTORS), 1)
+    # With nothing to wait for, long arithmetic is best spread over the most threads.
+    computes = not loaded and any(ELEMENTWISE[op.kind].cost > 1 for op in kernel.ops if op.kind in ELEMENTWISE)
+    vectors = 1 if tiny or computes else max(min(BYTES_IN_FLIGHT // max(loaded, 1), MAX_VECTORS), 1)
 
     # A slot is a vector, or what there is of one at a ragged end.
     slots_in_run = ceil_div(extent + (lanes.width - 1) * bool(lanes.lead), lanes.width)

@@ -70,6 +70,12 @@ template <class T, int N> FW_INLINE void store(T* to, const Pack<T, N>& stored) 
   *reinterpret_cast<Pack<T, N>*>(to) = stored;
 }
 
+template <class T, int N> FW_INLINE void store_pairs(T* to, const Held<T> (&even)[N], const Held<T> (&odd)[N]) {
+  Held<T> both[2 * N];
+  FW_EACH(l, N) both[2 * l] = even[l], both[2 * l + 1] = odd[l];
+  store(to, both);
+}
+
 template <class T> FW_INLINE void store_one(T* to, Held<T> held) { *to = narrow<T>(held); }
 
 }  // namespace fw
