@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from fusewright.devices import device_for
 from fusewright.errors import Unsupported
 from fusewright.ops import checks, eager, paged
+from fusewright.runtime.fallbacks import DIRECT_CALLS
 
 # For each op. A server brings a few for every number of tokens.
 MAX_SIGNATURES = 4096
@@ -27,7 +29,7 @@ def _define(name: str, parameters: str, bind: Binder) -> None:
     def slot(*signature: Any) -> list[Callable[..., Any]]:
         return []
 
-    def kernel(*args: Any) -> None:
+    def bound_for(args: tuple[Any, ...]) -> Callable[..., Any]:
         described = [
             (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, torch.Tensor) else x
             for x in args
@@ -38,12 +40,29 @@ def _define(name: str, parameters: str, bind: Binder) -> None:
             if device is None:
                 raise Unsupported(f"fusewright::{name} runs on the CPU and on CUDA, not on {args[0].device}.")
             bound.append(bind(op, device, *args))
-        bound[0](*[x for x in args if isinstance(x, torch.Tensor)])
+        return bound[0]
+
+    def kernel(*args: Any) -> None:
+        bound_for(args)(*[x for x in args if isinstance(x, torch.Tensor)])
+
+    def for_one_signature() -> Callable[..., None]:
+        """A program's step always has the same sizes and strides, so only its first call looks them up."""
+        found: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
+
+        def call(*args: Any) -> None:
+            if not found:
+                tensors = itemgetter(*(at for at, x in enumerate(args) if isinstance(x, torch.Tensor)))
+                found.append((bound_for(args), tensors))
+            run, tensors = found[0]
+            run(*tensors(args))
+
+        return call
 
     _library.define(f"{name}({parameters}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.fusewright, name).default
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(op, check, lib=_library)
+    DIRECT_CALLS[op] = for_one_signature
 
 
 _define(

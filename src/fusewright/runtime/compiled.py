@@ -8,7 +8,10 @@ from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
+import torch
+
 from fusewright.devices import device_for
+from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.heuristics import Candidate
 from fusewright.ir.graph import leaves
@@ -49,7 +52,7 @@ class Compiled:
             cached(partial(_bind, r, None if options.split_at else pinned)) for r in self._runners
         ]
         if options.split_at and any(stage.replayable for stage in program.stages):
-            program, binders = _in_pieces(program, self._runners, binders, pinned, options)
+            program, binders = _in_pieces(program, devices, binders, pinned, options)
         self.symbols = tuple(symbol_sources(program))
         self.run, self.symbol_values = write_entry(program, binders, restrides)
 
@@ -103,7 +106,7 @@ def _pinned_memories(trace: Trace, program: Program) -> set[int]:
 
 def _in_pieces(
     program: Program,
-    runners: list[StageRunner],
+    devices: dict[torch.device, Device | None],
     binders: Sequence[Callable[..., Bound]],
     pinned: set[int],
     options: Options,
@@ -113,7 +116,9 @@ def _in_pieces(
     except Unsupported as reason:
         warnings.warn(f"A graph runs without piecewise CUDA graphs, because {reason}.", FusewrightWarning, stacklevel=1)
         return program, binders
-    return replace(program, stages=(plan.whole,)), [Piecewise(program, plan, runners, binders).bind]
+    runners = [StageRunner(stage, program.memories, devices, options) for stage in plan.in_block]
+    block_binders = [lru_cache(options.signature_cache_size)(partial(_bind, runner, None)) for runner in runners]
+    return replace(program, stages=(plan.whole,)), [Piecewise(program, plan, binders, runners, block_binders).bind]
 
 
 def _bind(runner: StageRunner, pinned: set[int] | None, *values: int) -> Bound:

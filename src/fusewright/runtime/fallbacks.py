@@ -1,6 +1,6 @@
 """The slow paths around a fallback call: unusual operands, and results that are not quite as promised."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.options import Options, op_name
 from fusewright.runtime.program import CallStep
+
+# Our own ops. Each entry makes a function for calls that all have one signature, which skips the dispatcher.
+DIRECT_CALLS: dict[Any, Callable[[], Callable[..., Any]]] = {}
 
 
 def retyped(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from fusewright.errors import Unsupported
 from fusewright.ir.sizes import Expr, evaluate, hint
 from fusewright.runtime.memory_plan import plan_arena
-from fusewright.runtime.program import Program, Stage
+from fusewright.runtime.program import CallStep, Program, Stage
 from fusewright.runtime.replay import SMALL_INPUT_BYTES
 from fusewright.runtime.tokenwise import is_tokenwise, row_bytes
 
@@ -22,6 +22,7 @@ class PiecePlan:
     sizes: list[int]  # the numbers of tokens to capture, rising; [0] without `tokens`
     pieces: list[int]  # positions among the stages
     whole: Stage  # what all the stages together take, give and change
+    in_block: list[Stage]  # the stages, made to take from the block what they would allocate
     fixed: list[int]  # inputs that the graphs address where they are
     staged: list[int]  # inputs that are copied into the block
     offsets: dict[int, int]  # of each memory in the block
@@ -59,13 +60,23 @@ def plan_pieces(program: Program, pinned: set[int], capture_sizes: Sequence[int]
     offsets, total = plan_arena({m: evaluate(memories[m].nbytes, most) for m in (*staged, *sorted(made))}, lives)
     dying = [[memory for memory in stage.takes if lives[memory][1] == at] for at, stage in enumerate(stages)]
     placed = {memory: hint(offset) for memory, offset in offsets.items()}
-    return PiecePlan(tokens, sizes, pieces, whole, fixed, staged, placed, rows, hint(total), dying)
+    # Integers that a stage makes at the true size are copied in, because their padding must be filled.
+    unpadded = {memory for memory in made if memories[memory].dtype.is_floating_point}
+    in_block = [_taking(stage, made if at in pieces else unpadded) for at, stage in enumerate(stages)]
+    return PiecePlan(tokens, sizes, pieces, whole, in_block, fixed, staged, placed, rows, hint(total), dying)
 
 
 def _find_pieces(program: Program, tokens: Expr | None) -> list[int]:
     """All on one device."""
     found = {at: s.steps[0].device for at, s in enumerate(program.stages) if is_tokenwise(s, program.memories, tokens)}
     return [at for at, device in found.items() if device == found[min(found)]]
+
+
+def _taking(stage: Stage, memories: set[int]) -> Stage:
+    """The results of calls are still given: PyTorch allocates those."""
+    results = {memory for step in stage.steps if isinstance(step, CallStep) for memory in step.results.values()}
+    taken = tuple(memory for memory in stage.gives if memory in memories and memory not in results)
+    return replace(stage, takes=stage.takes + taken, gives=tuple(m for m in stage.gives if m not in taken))
 
 
 def _merged(program: Program) -> Stage:

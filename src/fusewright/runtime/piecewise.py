@@ -65,10 +65,16 @@ class Piecewise:
     """`bind` stands in for the binders of all the program's stages, as that of the one stage `plan.whole`."""
 
     def __init__(
-        self, program: Program, plan: PiecePlan, runners: Sequence[StageRunner], binders: Sequence[Callable[..., Bound]]
+        self,
+        program: Program,
+        plan: PiecePlan,
+        binders: Sequence[Callable[..., Bound]],
+        runners: Sequence[StageRunner],
+        block_binders: Sequence[Callable[..., Bound]],
     ) -> None:
+        """`binders` are those of the program's stages; `runners` and `block_binders` those of `plan.in_block`."""
         self._stages, self._memories = program.stages, program.memories
-        self._plan, self._runners, self._binders = plan, runners, binders
+        self._plan, self._runners, self._binders, self._block_binders = plan, runners, binders, block_binders
         self._where = self._stages[plan.pieces[0]].steps[0].device
         current_graphs = runners[0].device(self._where).graphs
         assert current_graphs is not None
@@ -131,14 +137,14 @@ class Piecewise:
         for memory in self._plan.staged:
             put(memory, given[memory])
         tensors |= views
-        for at, stage in enumerate(self._stages):
+        for at, stage in enumerate(self._plan.in_block):
             if at in launches:
                 with graphs.lock:
                     launches[at][0]()
                 counters.kernel_launches += launches[at][1]
                 counters.fallback_calls += self._calls[at]
                 continue
-            results = self._binders[at](*values)(*map(tensors.__getitem__, stage.takes))
+            results = self._block_binders[at](*values)(*map(tensors.__getitem__, stage.takes))
             for memory, result in zip(stage.gives, results, strict=True):
                 if memory in views:
                     put(memory, result)
@@ -175,14 +181,13 @@ class Piecewise:
         kernel_cache.load(
             source for each in sized.values() for r in runners for source in r.sources(r.schedules(each, frozenset()))
         )
-        for size in reversed(
-            self._plan.sizes
-        ):  # the largest first, so that the others fit in the memory that it leaves
+        # The largest first, so that the others fit in the memory that it leaves.
+        for size in reversed(self._plan.sizes):
             operands, launches = tensors | self._views(recording, size), {}
             for at in self._plan.pieces:
                 run, count = self._runners[at].bind(sized[size])
                 with graphs.lock:
-                    launch = graphs.capture(partial(_run_into, run, self._stages[at], operands))
+                    launch = graphs.capture(partial(_run_into, run, self._plan.in_block[at], operands))
                 if launch is not None:  # otherwise the piece runs like any other stage
                     launches[at] = launch, count
                     counters.graph_captures += 1

@@ -11,7 +11,7 @@ from fusewright import compat
 from fusewright.counters import counters
 from fusewright.ir.graph import Operand, leaves
 from fusewright.options import Options
-from fusewright.runtime.fallbacks import bind_results, conform
+from fusewright.runtime.fallbacks import DIRECT_CALLS, bind_results, conform
 from fusewright.runtime.program import CallStep, KernelStep, Memory, Stage, Window
 from fusewright.runtime.script import Script, is_plain, listed
 
@@ -26,6 +26,7 @@ class StageWriter:
         self.stage, self.memories, self.options = stage, memories, options
         self.script = Script(counters=counters, leaves=leaves)
         self.body: list[str] = []
+        self.setup: list[str] = []  # runs once for each binding
         self.numbers: dict[Any, int] = {}
         self.runs: list[tuple[list[KernelStep], dict[int, int]]] = []  # with each memory's place among the arguments
         self.allocated: list[int] = []
@@ -66,7 +67,8 @@ class StageWriter:
             lines += self.body
         lines += ["counters.kernel_launches += launches"] * bool(self.runs)
         lines.append(f"return ({listed([*(f't{memory}' for memory in stage.gives), *stage.binds])})")
-        head = ["def make(values, n, launch, allocate, make_arena, launches, realign):", f"  def run({tensors}):"]
+        head = ["def make(values, n, launch, allocate, make_arena, launches, realign):"]
+        head += [*("  " + line for line in self.setup), f"  def run({tensors}):"]
         script.lines = [*head, *("    " + line for line in lines), "  return run"]
         return script.function("make")
 
@@ -124,7 +126,11 @@ class StageWriter:
         args = [*map(argument, spec.args)]
         if spec.kwargs:
             args.append(f"**{{{listed(f'{script.constant(k)}: {argument(v)}' for k, v in spec.kwargs.items())}}}")
-        call = f"{script.constant(compat.direct_call(spec.op))}({', '.join(args)})"
+        function = script.constant(DIRECT_CALLS.get(spec.op) or compat.direct_call(spec.op))
+        if spec.op in DIRECT_CALLS:
+            self.setup.append(f"f{len(self.setup)} = {function}()")
+            function = f"f{len(self.setup) - 1}"
+        call = f"{function}({', '.join(args)})"
         self.existing.update(step.results.values())
         if spec.binds:
             targets = listed([*(f"t{memory}" for memory in step.results.values()), *spec.binds])
