@@ -48,7 +48,10 @@ class Graphs(Protocol):
 
 
 class Device(Target, Limits, Protocol):
-    """One device, such as `cuda:1`."""
+    """The code generator of one device, such as `cuda:1`.
+
+    What holds with or without one, such as `alignment` and `dispatches_fallbacks`, is in `devices.plugin_for(where)`.
+    """
 
     toolchain: Toolchain
     # (name, source) of functions that launchers need, compiled beside the first kernels and passed to `launcher`.
