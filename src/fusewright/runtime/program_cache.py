@@ -48,8 +48,10 @@ def _key(trace: Trace, devices: Devices, options: Options) -> str:
         return {leaf.storage: kinds.setdefault(leaf[1:], len(kinds))} if type(leaf) is TensorRef else leaf
 
     ops: dict[Any, int] = {}
-    calls = [(ops.setdefault(call.op, len(ops)), *call[1:]) for call in trace.calls]
-    described = map_leaves(short, (trace.inputs, calls, trace.outputs))
+    described = [map_leaves(short, (trace.inputs, trace.outputs))]
+    for op, args, kwargs, results, source in trace.calls:
+        flat = [short(x) if type(x) is TensorRef else map_leaves(short, x) for x in (*args, *results)]
+        described += [ops.setdefault(op, len(ops)), len(args), flat, kwargs and map_leaves(short, kwargs), source]
     sizes = [*trace.inputs, *(size for layout, *_ in kinds for size in (*layout.sizes, *layout.strides))]
     targets = [devices(where) for where in dict.fromkeys(kind[2] for kind in kinds)]
     facts = (
