@@ -23,6 +23,7 @@ __all__ = ["GENERATED", "LIBRARY", "Problem", "Tiling", "candidates", "register"
 
 LIBRARY: Final = "library"  # the vendor's, with a separate kernel for what follows
 GENERATED: Final = "generated"  # by a template that finds its own parameters
+BY_SIZE: Final = "by size"  # by a template for large products, whose tiles are chosen anew for each size
 
 
 @dataclass(frozen=True, kw_only=True)

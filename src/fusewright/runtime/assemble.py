@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from fusewright.devices.protocol import Device
+from fusewright.devices.standalone import Standalone
 from fusewright.fusion.emit import Fused
 from fusewright.fusion.packing import pack
 from fusewright.fusion.segmenter import segment
@@ -40,7 +41,11 @@ class _Libraries:
         return False
 
 
-def assemble(trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None) -> Program:
+def assemble(
+    trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None, libraries: bool = True
+) -> Program:
+    """Without `libraries`, every product and attention that a template can do is generated."""
+
     def generator(device: torch.device) -> Device:
         found = devices(device)
         assert found is not None, f"lowering made a primitive on {device}"
@@ -52,6 +57,8 @@ def assemble(trace: Trace, devices: Devices, options: Options, chooser: Chooser 
 
     def target(where: torch.device) -> Target | None:
         device = devices(where)
+        if device and not libraries:
+            return Standalone(device)
         return device if options.templates or device is None else _Libraries()
 
     graph = lower(trace, target, chooser, options.splits_at)
