@@ -38,6 +38,7 @@ inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline float __frcp_rn(float x) { return 1.0f / x; }
 inline float __fdividef(float a, float b) { return a / b; }
 template <class T> T __ldg(const T* global) { return *global; }
+template <class T> T atomicCAS(T* target, T expected, T x) { return __sync_val_compare_and_swap(target, expected, x); }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 

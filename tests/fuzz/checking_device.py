@@ -12,7 +12,7 @@ import torch
 from fusewright import devices, heuristics
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir import interpreter
-from fusewright.ir.primitives import REDUCTIONS, compute_type, identity
+from fusewright.ir.primitives import REDUCTIONS, SCANS, compute_type, identity
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.passes import split_reductions
 from fusewright.passes.convolutions import Preferences
@@ -151,7 +151,9 @@ class _Run:
     """One kernel, evaluated at all its points at once. Its stores wait for `commit`."""
 
     def __init__(self, kernel, regions, known):
-        assert kernel.outer and bool(kernel.inner) <= bool(kernel.rounds)
+        assert kernel.outer and bool(kernel.inner) <= bool(kernel.rounds or kernel.find(*SCANS))
+        if scans := kernel.find(*SCANS):
+            assert len(scans) == 1 and not kernel.rounds and not any(kernel.ops[at].attr.steps for at in kernel.stores)
         assert not (kernel.inner and kernel.find("accumulate")), "a kernel that accumulates has inner axes"
         assert kernel.extents == (1,) or 1 not in (kernel.inner if kernel.outer == (1,) else kernel.extents)
         self.kernel, self.regions, self.known = kernel, regions, known
@@ -195,6 +197,9 @@ class _Run:
                 return (args[0].to(op.dtype) * args[1].to(op.dtype)).expand(self.shape).sum(self.inner, keepdim=True)
             case "quotient" | "rest":
                 args[1] = torch.where(mask, args[1], 1)
+        if op.kind in SCANS:
+            rows = args[0].expand(self.shape).flatten(self.inner[0])
+            return interpreter.prefixes(op.kind, rows, -1).reshape(self.shape).to(op.dtype)
         if op.kind in REDUCTIONS:
             result = args[0].expand(self.shape)
             for axis in self.inner:
@@ -224,7 +229,8 @@ class _Run:
             if loads:
                 result[torch.from_numpy(active.copy())] = memory[places]
             else:
-                self.pending.append((memory, places, args[0].expand(shape).flatten(), op.kind == "accumulate"))
+                fold = access.fold if op.kind == "accumulate" else None
+                self.pending.append((memory, places, args[0].expand(shape).flatten(), fold))
                 once = access.steps or len(np.unique(elements)) == elements.size
                 assert once, "several points store one element"
             everywhere = (np.broadcast_to(part, self.shape) for part in (elements, active))
@@ -232,8 +238,8 @@ class _Run:
         return result
 
     def commit(self):
-        for memory, places, values, adds in self.pending:
-            memory.index_put_((places,), values, adds)
+        for write in self.pending:
+            interpreter.put(*write)
 
 
 def _with(shape, axis):

@@ -86,10 +86,10 @@ class _Emitter:
     def member(self, member: Member) -> None:
         node, uses = member.node, member.operands
         if node.op == "scatter":
-            (dims, adds), target = node.attr, node.args[0]
+            (dims, fold), target = node.attr, node.args[0]
             args = (self.operand(uses[1]), *self.checked(uses[2:], dims, None))
             access = self.access(self.buffer(node, target.dtype, written=True), target, member.point, dims)
-            self.op(Op("accumulate" if adds else "store", target.dtype, args, access))
+            self.op(Op("accumulate" if fold else "store", target.dtype, args, access._replace(fold=fold or "sum")))
             return
         self.values[member] = value = self.value(member)
         if member.stored:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.ir.primitives import REDUCTIONS
+from fusewright.ir.primitives import REDUCTIONS, SCANS
 from fusewright.ir.sizes import Shape, Size
 
 FOLDS = (*REDUCTIONS, "matmul")
@@ -40,6 +40,7 @@ class Access(NamedTuple):
     buffer: int
     place: Affine
     steps: Shape = ()
+    fold: str = "sum"  # the reduction with which an `accumulate` takes its value in
 
 
 class Op(NamedTuple):
@@ -54,8 +55,9 @@ class Op(NamedTuple):
     checked      (index)          an Indexed: the index, wrapped if that is allowed. Out of range it raises or traps,
                                   and no access is made with it
     store        (x, indices...)  an Access
-    accumulate   (x, indices...)  an Access: adds to the element, which other points may do too
+    accumulate   (x, indices...)  an Access: folds x into the element, which other points may do too
     sum, ...     (x)              folds over all inner axes
+    cumsum, ...  (x)              the fold of x over the inner points up to this one, in their order
     matmul       (a, b)           its node's plan: the sum of a * b over all inner axes, in the op's dtype
     attention    (q, k, v, mask?) (scale, causal); see `Kernel`
     the rest     (operands...)    an elementwise primitive
@@ -85,8 +87,9 @@ class Op(NamedTuple):
 class Kernel:
     """Axes are numbered through `outer`, then `inner`, each from the slowest in memory to the fastest.
 
-    There is at least one outer axis. There are inner axes only if there are folds. No axis has the constant extent 1
-    unless it is the only outer one, but a symbolic extent may be 0 or 1 at run time.
+    There is at least one outer axis. There are inner axes only if there are folds, or else one scan, in a kernel with
+    no indexed store. No axis has the constant extent 1 unless it is the only outer one, but a symbolic extent may be 0
+    or 1 at run time.
 
     A store that depends on an inner axis happens at each point, and any other once for each outer point. A kernel
     that accumulates has no inner axes. Two buffers may be the same memory. Then each point loads and stores the
@@ -132,6 +135,7 @@ class Kernel:
         for op in self.ops:
             own = frozenset(axis for axis, stride in enumerate(op.place.strides) if stride != 0) if op.place else ()
             axes = frozenset(own).union(*(found[operand] for operand in op.operands))
+            axes = frozenset(range(len(self.extents))) if op.kind in SCANS else axes
             found.append(axes - inner if op.kind in FOLDS else axes)
         return found
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from fusewright.fusion.indexing import ZERO, Axis, Index, Point, axes_in, combine, flattened, leaves_of, unflatten
+from fusewright.fusion.indexing import ZERO, Axis, Index, Point, axes_in, combine, covers, flattened, leaves_of, unflatten
 from fusewright.ir.graph import Node, View
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import REDUCTIONS
+from fusewright.ir.primitives import REDUCTIONS, SCANS
 from fusewright.ir.sizes import Size, hint, product
 
 # All of these must hold: 0 <= index < bound.
@@ -18,7 +18,8 @@ Prologue: TypeAlias = tuple[Node, int] | None
 
 
 def is_fold(node: Node) -> bool:
-    return node.op in REDUCTIONS or node.op == "matmul"
+    """Whether the node runs over inner axes."""
+    return node.op in REDUCTIONS or node.op in SCANS or node.op == "matmul"
 
 
 def domain(node: Node) -> Layout:
@@ -64,7 +65,7 @@ class Segment:
         self.members: list[Member] = []  # consumers first
         self.axes: list[Axis] = []
         self.folded: list[Axis] = []  # the inner axes
-        self.has_product = self.accumulates = False
+        self.has_product = self.accumulates = self.scans = False
         self.planned = False  # its product has a plan
         # Some point loads an element and overwrites it. New inner axes would make other threads load it too.
         self.sealed = False
@@ -92,6 +93,8 @@ class Segment:
 
     def inner_axes_for(self, fold: Node, place: Place) -> list[Axis] | None:
         """The axes over which `fold` would run if it were evaluated at `place`, or None if it cannot be."""
+        if self.scans or fold.op in SCANS:
+            return None if self.folded else self._scanned_axes(fold, place)
         sizes = _folded_sizes(fold)
         kept = axes_in(place.point)
         others = [axis for axis in self.outer if axis not in kept]
@@ -110,6 +113,14 @@ class Segment:
         if axes is None or product(axis.extent for axis in axes) != product(sizes.values()):
             return None
         return axes if unflatten(flattened(axes), list(sizes.values())) is not None else None
+
+    def _scanned_axes(self, scan: Node, place: Place) -> list[Axis] | None:
+        """A scan needs the segment to visit each of its elements once, and in rising order."""
+        indexed = self.root.op == "scatter" and self.root.attr[0]
+        if place.mask or indexed or not covers(place.point, scan.layout.sizes, self.outer):
+            return None
+        terms = place.point[scan.attr[0]].current().terms
+        return [axis for axis, _ in sorted(terms, key=lambda term: (hint(term[1]), hint(term[0].extent)))][::-1]
 
     def add(self, node: Node, place: Place) -> Member:
         """Evaluate `node` at `place`. The caller has checked that it can be."""
@@ -139,6 +150,9 @@ class Segment:
     def _fold_point(self, fold: Node, place: Place) -> Point:
         axes, sizes = self.inner_axes_for(fold, place), _folded_sizes(fold)
         assert axes is not None
+        if fold.op in SCANS:
+            self.folded, self.scans = axes, True
+            return place.point
         if not self.folded:
             self.axes += [axis for axis in axes if axis not in leaves_of(self.axes) and not axis.parts]
             self.folded, self.has_product = axes, fold.op == "matmul"

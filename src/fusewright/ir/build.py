@@ -195,6 +195,12 @@ def reduce(op: str, x: Value, dims: Sequence[int]) -> Value:
     return make(op, [x], tuple(dims), x.dtype, Layout.dense(sizes, x.layout.order), x.device)
 
 
+def scan(op: str, x: Value, dim: int) -> Value:
+    if x.ndim == 0 or x.sizes[dim] in (0, 1):
+        return x
+    return make(op, [x], (dim % x.ndim,), x.dtype, _layout_like([x]), x.device)
+
+
 def matmul(a: Value, b: Value, plan: Any = None) -> Value:
     """`[..., M, K] @ [..., K, N]` in the compute type of the operands' one dtype."""
     left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
@@ -225,11 +231,11 @@ def gather(source: Value, indices: Sequence[Value], dims: Sequence[Indexed]) -> 
 
 
 def scatter(
-    target: Value, x: Value, indices: Sequence[Value] = (), dims: Sequence[Indexed] = (), add: bool = False
+    target: Value, x: Value, indices: Sequence[Value] = (), dims: Sequence[Indexed] = (), fold: str | None = None
 ) -> Node:
     """The next version of `target`'s buffer. `target` is to the result what `source` is in `gather`."""
     # The copies let fusion store an operand first if it reads what the scatter overwrites.
     operands = [x.copy(dtype=target.dtype), *(index.copy(dtype=torch.int64) for index in indices)]
     args = (target, *(operand.expand(target.sizes) for operand in operands))
     old = target.node
-    return Node("scatter", args, (tuple(dims), add), old.dtype, old.layout, old.device)
+    return Node("scatter", args, (tuple(dims), fold or False), old.dtype, old.layout, old.device)

@@ -8,7 +8,7 @@ import torch
 from fusewright import compat
 from fusewright.ir.graph import Fallback, Graph, Node, Operand, View, leaves, map_leaves
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, Indexed, compute_type
+from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, SCANS, Indexed, compute_type
 from fusewright.ir.sizes import Expr, Size, evaluate
 
 
@@ -24,6 +24,18 @@ _SPECIAL: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda a, b, c: torch.addcmul(c.double(), a.double(), b.double()),
     "normal_cdf": lambda x: (1 + torch.erf(x * 0.5**0.5)) * 0.5,
 }
+
+
+def prefixes(scan: str, x: torch.Tensor, dim: int) -> torch.Tensor:
+    result = getattr(x.double() if x.is_floating_point() else x, scan)(dim)
+    return result if isinstance(result, torch.Tensor) else result.values
+
+
+def put(memory: torch.Tensor, places: torch.Tensor, values: torch.Tensor, fold: str | None) -> None:
+    if fold:
+        memory.scatter_reduce_(0, places, values, fold)
+    else:
+        memory.index_put_((places,), values)
 
 
 def interpret(graph: Graph, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -90,7 +102,7 @@ class _Interpreter:
                 return self.values[node.args[0].node]
             case "scatter":
                 memory, places = self.places(node.args[0], node.args[2:], node.attr[0])
-                memory.index_put_((places.flatten(),), self.read(node.args[1]).flatten(), node.attr[1])
+                put(memory, places.flatten(), self.read(node.args[1]).flatten(), node.attr[1])
                 return self.values[node.args[0].node]
         sizes, strides, _ = self.concrete(node.layout)
         if node.op == "result":
@@ -112,6 +124,8 @@ class _Interpreter:
             for dim in node.attr:
                 result = getattr(result, node.op)(dim, keepdim=True)
             return result
+        if node.op in SCANS:
+            return prefixes(node.op, args[0], *node.attr)
         match node.op:
             case "full":
                 number = self.size(node.attr) if isinstance(node.attr, Expr) else node.attr

@@ -60,6 +60,8 @@ ELEMENTWISE = {
 
 # The elementwise op that each reduction folds with. Operands are float32, float64, int32 or int64.
 REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+# The reduction of which each scan gives every prefix.
+SCANS = {"cumsum": "sum", "cumprod": "prod", "cummax": "amax", "cummin": "amin"}
 
 
 def identity(reduction: str, dtype: torch.dtype) -> int | float:
@@ -89,12 +91,14 @@ class Indexed(NamedTuple):
 # full       ()                      a Python number that the dtype holds exactly, or a Size (the dtype is int64)
 # iota       ()                      0, 1, 2, ... in int64
 # sum, ...   (x)                     the reduced dimensions, which stay with size 1
+# cumsum, .. (x)                     a tuple of the one scanned dimension
 # matmul     (a, b)                  both [..., M, N, K], a repeated over N and b over M; gives [..., M, N, 1],
 #                                    the sum of a * b over K in the compute type
 # concat     (pieces...)             the dimension
 # gather     (source, indices...)    one Indexed for each index; element i is source[i] moved by index[i] * stride
-# scatter    (target, x, indices...) (the Indexed, whether to add); the next version of target's buffer, in which
-#                                    target[i], moved likewise, is set to x[i]. With no indices it writes a view
+# scatter    (target, x, indices...) (the Indexed, False or a reduction); the next version of target's buffer, in which
+#                                    target[i], moved likewise, is set to x[i] or folded with it. With no indices it
+#                                    writes a view
 # attention  (q, k, v, mask?)        (scale, causal); q [B, Hk, G, Sq, D], k [B, Hk, Sk, D], v [B, Hk, Sk, Dv],
 #                                    mask [B, Hk, G, Sq, Sk], bool or additive; gives [B, Hk, G, Sq, Dv].
 #                                    A query with every key masked gives zeros

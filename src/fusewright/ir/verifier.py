@@ -3,7 +3,7 @@
 import torch
 
 from fusewright.ir.graph import Graph, Node
-from fusewright.ir.primitives import COMPARISONS, ELEMENTWISE, REDUCTIONS, compute_type
+from fusewright.ir.primitives import COMPARISONS, ELEMENTWISE, REDUCTIONS, SCANS, compute_type
 
 _OTHERS = {"input", "constant", "empty", "full", "iota", "concat", "gather", "scatter", "matmul", "attention"}
 _CALLS = {"call", "result", "written"}
@@ -50,8 +50,8 @@ def _problem(node: Node) -> str | None:
             return "has a condition that is not bool"
         if op != "cast" and node.dtype != (torch.bool if op in COMPARISONS else data[0].dtype):
             return "has the wrong dtype"
-    elif op in REDUCTIONS or op == "matmul":
-        kept = tuple(1 if dim in node.attr else size for dim, size in enumerate(args[0].sizes))
+    elif op in REDUCTIONS or op in SCANS or op == "matmul":
+        kept = tuple(1 if dim in node.attr and op not in SCANS else size for dim, size in enumerate(args[0].sizes))
         if kept != node.layout.sizes or any(arg.sizes != args[0].sizes for arg in args):
             return "has sizes that do not follow from its operands'"
         if node.dtype != compute_type(args[-1].dtype) or node.dtype.itemsize < 4:

@@ -15,6 +15,7 @@ from fusewright.devices.cpu.paged import paged_attention
 from fusewright.devices.cpu.pointwise import pointwise
 from fusewright.devices.cpu.product import small_product
 from fusewright.devices.cpu.row import row
+from fusewright.devices.cpu.scan import scan
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.devices.cpu.transpose import transpose
 from fusewright.devices.paged import Paged
@@ -24,14 +25,14 @@ from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
-from fusewright.ir.primitives import compute_type
+from fusewright.ir.primitives import SCANS, compute_type
 from fusewright.ir.sizes import hint, product, provably_le
 from fusewright.passes.convolutions import Preferences
 
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (attention, small_product, column, row, transpose, pointwise)
+SCHEDULERS: tuple[Scheduler, ...] = (attention, scan, small_product, column, row, transpose, pointwise)
 # So few points gain nothing from vectors, and scalar loops compile sooner.
 MAX_SCALAR_POINTS = 4
 # A reduction is split until it has this many tasks, which keeps a large machine busy...
@@ -110,7 +111,7 @@ def _has_few_rows(a: Value, b: Value) -> bool:
 
 
 def _schedule(kernel: Kernel, sizes: Assumptions) -> Launch:
-    if kernel.find("attention") or not provably_le(product(kernel.extents), MAX_SCALAR_POINTS):
+    if kernel.find("attention", *SCANS) or not provably_le(product(kernel.extents), MAX_SCALAR_POINTS):
         for scheduler in SCHEDULERS:
             if isinstance(launch := scheduler(kernel, sizes), Launch):
                 return launch

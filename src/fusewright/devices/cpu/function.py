@@ -185,7 +185,7 @@ class Function:
         self.hoist(stores)
         for position in stores:
             op = self.kernel.ops[position]
-            add = "_add" * (op.kind == "accumulate")
+            add = f"_folded<fw::{op.attr.fold}<{held_type(op.dtype)}>>" * (op.kind == "accumulate")
             address, spread = self.address(op, op.args[1:])
             if self.lanes not in self.bound or not (add or self.is_vector(position)):
                 self.out.line(f"fw::write{add}({address}, {self.names[op.args[0]]});")

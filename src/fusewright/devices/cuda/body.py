@@ -14,11 +14,16 @@ from fusewright.devices.cuda.lanes import Lanes, fits_int32, is_wide, starts, wi
 from fusewright.devices.render import C_TYPES, Arguments, Writer, expression, held_type, literal
 from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
-from fusewright.ir.primitives import REDUCTIONS, compute_type
+from fusewright.ir.primitives import REDUCTIONS, SCANS, compute_type
 from fusewright.ir.sizes import Size, apply, maximum
 
 PACKED_OPS = {"abs", "neg", "maximum", "add", "sub", "mul"}  # those of packed.cuh
 _LANE_OF_VECTOR = re.compile(r"fw::lane\(([\w.]+), l\)")
+
+
+def step_of(fold: str) -> str:
+    """A lambda that combines two partial results."""
+    return f"[](auto a, auto b) {{ return fw::{REDUCTIONS.get(fold, 'add')}(a, b); }}"
 
 
 class Body:
@@ -41,7 +46,7 @@ class Body:
                 varies = lanes.axis < len(self.kernel.outer)
             else:
                 moves = op.place is not None and op.place.strides[lanes.axis] != 0 and not self._is_even(op)
-                varies = moves or not self.varying.isdisjoint(op.operands)
+                varies = moves or op.kind in SCANS or not self.varying.isdisjoint(op.operands)
             if varies:
                 self.varying.add(position)
 
@@ -203,8 +208,11 @@ class Body:
                     sides = ", ".join(direct[side] for side in pair)
                     self.out.line(f"fw::store_pairs({self.pointer(op, names, False)}, {sides});")
             else:
-                function = "fw::store_one" if op.kind == "store" else "fw::atomic_add"
-                self.out.line(f"FW_EACH(l, V) {function}({self.pointer(op, lane_names, True)}, s{op.args[0]}[l]);")
+                operands = f"{self.pointer(op, lane_names, True)}, s{op.args[0]}[l]"
+                if op.kind == "store" or op.attr.fold == "sum":
+                    self.out.line(f"FW_EACH(l, V) fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({operands});")
+                else:
+                    self.out.line(f"FW_EACH(l, V) fw::atomic_fold({operands}, {step_of(op.attr.fold)});")
 
     def fetcher(
         self, loads: Sequence[int], known: Mapping[int, str], extra: Sequence[str] = (), row: str = ""
@@ -239,8 +247,7 @@ class Body:
             f"template <class F> FW_INLINE void each_fold(fw::Round<{number}>, Row& row, F visit) const"
         ):
             for at in folds:
-                step = f"[](auto a, auto b) {{ return fw::{REDUCTIONS.get(self.kernel.ops[at].kind, 'add')}(a, b); }}"
-                self.out.line(f"visit(fw::Round<{at}>{{}}, row.v{at}, {step});")
+                self.out.line(f"visit(fw::Round<{at}>{{}}, row.v{at}, {step_of(self.kernel.ops[at].kind)});")
 
     def streamed_loads(self) -> list[int]:
         """The loads that can be issued ahead: they vary by lane, and wait for no fold and no index that does."""

@@ -14,6 +14,7 @@ from fusewright.devices.cuda.matvec import matvec
 from fusewright.devices.cuda.paged import paged_attention
 from fusewright.devices.cuda.parts import Part, launches
 from fusewright.devices.cuda.pointwise import pointwise
+from fusewright.devices.cuda.scan import scan
 from fusewright.devices.cuda.skinny import skinny
 from fusewright.devices.cuda.tiled import tiled
 from fusewright.devices.cuda.tilings import can_tile
@@ -30,7 +31,7 @@ from fusewright.passes.convolutions import Preferences
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (attention, tiled, skinny, matvec, transpose, pointwise, reduction, row)
+SCHEDULERS: tuple[Scheduler, ...] = (attention, scan, tiled, skinny, matvec, transpose, pointwise, reduction, row)
 # A kernel this small costs about as much as its launch, so it shares one.
 MAX_PACKED_POINTS = 1 << 18
 # A cluster takes a row this long in one pass.

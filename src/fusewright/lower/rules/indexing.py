@@ -1,20 +1,21 @@
 """Reads and writes through tensors of indices, and writes to a part of a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, broadcast_sizes, gather, scatter, where
+from fusewright.ir.build import Value, broadcast_sizes, full, gather, scan, scatter, where
 from fusewright.ir.graph import Node
-from fusewright.ir.primitives import Indexed
+from fusewright.ir.primitives import Indexed, identity
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, provably_le
 from fusewright.lower.registry import aten, lowers, writes
+from fusewright.lower.rules.arithmetic import floor_divide
 from fusewright.lower.rules.promotion import Operand, in_range, like
 
 _MASK_TYPES = (torch.bool, torch.uint8)
-# Devices can add to these atomically.
+# Devices can change these atomically.
 _ACCUMULATING_TYPES = (torch.float64, torch.float32, torch.int64, torch.int32)
 
 
@@ -29,16 +30,20 @@ class Selection(NamedTuple):
         return gather(*self)
 
     def write(self, values: Operand, add: bool = False) -> Node:
+        return self.update(values, "sum" if add else None)
+
+    def update(self, values: Operand, fold: str | None) -> Node:
+        """Fold the values into the elements with a reduction, or with None replace them."""
         origin = self.origin
-        if add and origin.dtype not in _ACCUMULATING_TYPES:
-            raise Unsupported(f"{origin.dtype} has no atomic addition")
+        if fold and origin.dtype not in _ACCUMULATING_TYPES:
+            raise Unsupported(f"{origin.dtype} has no atomic operations")
         values = like(origin, in_range(values, origin.dtype))
         if broadcast_sizes(origin.sizes, values.sizes) != origin.sizes:
             raise Unsupported("the values are not known to fit the indexed elements")
-        may_race = any(index.numel != 1 for index in self.indices) and (add or values.numel != 1)
+        may_race = any(index.numel != 1 for index in self.indices) and (fold or values.numel != 1)
         if may_race and origin.device.type != "cpu" and torch.are_deterministic_algorithms_enabled():
             raise Unsupported("repeated indices must be written in a fixed order")
-        return scatter(origin, values, self.indices, self.dims, add)
+        return scatter(origin, values, self.indices, self.dims, fold)
 
 
 def _indexed(x: Value, dim: int, index: Value, wraps: bool, error: type[Exception]) -> Indexed:
@@ -162,15 +167,16 @@ def index_add(x: Value, dim: int, index: Value, source: Value, alpha: Operand = 
     return selection.write(source if alpha == 1 else source * like(source, alpha), add=True)
 
 
-@writes(aten.scatter)
-def scatter_elements(x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Node:
-    if reduce not in (None, "add"):
-        raise Unsupported(f"a scatter can only set or add, not {reduce}")
+def _scattered(source: Operand, index: Value) -> Operand:
     if index.numel == 0:
         raise Unsupported("there are no indices")
-    if isinstance(source, Value) and source.ndim:
-        source = _corner(source, _at_least_1d(index))
-    return _select_elements(x, dim, index).write(source, add=reduce == "add")
+    return _corner(source, _at_least_1d(index)) if isinstance(source, Value) and source.ndim else source
+
+
+@writes(aten.scatter)
+def scatter_elements(x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Node:
+    fold = {None: None, "add": "sum", "multiply": "prod"}[reduce]
+    return _select_elements(x, dim, index).update(_scattered(source, index), fold)
 
 
 @writes(aten.scatter_add)
@@ -178,11 +184,47 @@ def scatter_add(x: Value, dim: int, index: Value, source: Value) -> Node:
     return scatter_elements(x, dim, index, source, "add")
 
 
-@writes(aten.scatter_reduce)
-def scatter_reduce(x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True) -> Node:
+def _reduce_into(
+    x: Value, select: Callable[[Value], Selection], source: Operand, reduce: str, include_self: bool
+) -> Node | Value:
+    fold = {"mean": "sum", "max": "amax", "min": "amin"}.get(reduce, reduce)
+    if x.dtype not in _ACCUMULATING_TYPES:
+        raise Unsupported(f"{x.dtype} has no atomic operations")
+    if include_self and reduce != "mean":
+        return select(x).update(source, fold)
+    start = x.copy()  # `source` may share a storage with `x`, and is read after the first write
     if not include_self:
-        raise Unsupported("it leaves out the old values")
-    return scatter_elements(x, dim, index, source, "add" if reduce == "sum" else reduce)
+        start = Value(*select(start).write(identity(fold, x.dtype)).whole)
+    total = Value(*select(start).update(source, fold).whole)
+    if reduce != "mean":
+        return total
+    counts = Value(*select(full(x.sizes, int(include_self), x.dtype, x.device).copy()).write(1, add=True).whole)
+    counts = where(counts.eq(0), 1, counts)
+    return total / counts if x.dtype.is_floating_point else floor_divide(total, counts)
+
+
+@writes(aten.scatter_reduce)
+def scatter_reduce(
+    x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Node | Value:
+    values = _scattered(source, index)
+    return _reduce_into(x, lambda home: _select_elements(home, dim, index), values, reduce, include_self)
+
+
+@writes(aten.index_reduce)
+def index_reduce(
+    x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Node | Value:
+    return _reduce_into(x, lambda home: _select_slices(home, dim, index, False), source, reduce, include_self)
+
+
+@lowers(aten.masked_scatter)
+def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    sizes = broadcast_sizes(x.sizes, mask.sizes)
+    chosen = mask.to(torch.bool).expand(sizes)
+    taken = scan("cumsum", chosen.to(torch.int64).reshape([chosen.numel]), 0).reshape(sizes)
+    values = select_by_indices(source.reshape([source.numel]), [where(chosen, taken - 1, 0)], False, RuntimeError)
+    return where(chosen, values.read(), x)
 
 
 def _from_start(position: Size, size: Size) -> Size:

@@ -1,4 +1,4 @@
-"""Reductions. They accumulate in 32 bits or more, and round once."""
+"""Reductions and scans. They accumulate in 32 bits or more, and round once."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, elementwise, iota, reduce, where
+from fusewright.ir.build import Value, elementwise, iota, reduce, scan, where
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size, product
 from fusewright.lower.registry import Context, aten, lowers
@@ -179,3 +179,33 @@ def vector_norm(
     else:
         norm = elementwise("pow", elementwise("pow", absolute(wide), p).sum(*dims), 1 / p)
     return _shaped(norm, dims, keepdim)
+
+
+@lowers(aten._cdist_forward)
+def distances(a: Value, b: Value, order: float, mode: int | None) -> Value:
+    if a.sizes[-1] == 0 or (order == 2 and mode != 2):
+        raise Unsupported("eager may compute it as a product")
+    return vector_norm(a.to_compute_type().unsqueeze(-2) - b.to_compute_type().unsqueeze(-3), order, -1)
+
+
+def _accumulate(op: str, x: Value, dim: int, dtype: object = None, *, context: Context) -> Value:
+    terms = x.to(context.results[0].dtype)
+    if terms.dtype == torch.bool:
+        raise Unsupported("it accumulates truth values")
+    # As eager does, which on the CPU gives its very bits.
+    in_double = terms.dtype == torch.float32 and x.device.type == "cpu"
+    return scan(op, terms.to(torch.float64) if in_double else _widened(terms), dim)
+
+
+def _running_extreme(op: str, x: Value, dim: int) -> tuple[Value, Value]:
+    """The last NaN wins, or else the last of a tie."""
+    wide = _widened(x)
+    best = scan(op, wide, dim)
+    positions = iota(x.sizes, dim, x.device) if x.ndim else iota([1], 0, x.device).squeeze([0])
+    return best, scan("cummax", where(wide.eq(best) | isnan(wide), positions, 0), dim)
+
+
+lowers(aten.cumsum)(partial(_accumulate, "cumsum"))
+lowers(aten.cumprod)(partial(_accumulate, "cumprod"))
+lowers(aten.cummax)(partial(_running_extreme, "cummax"))
+lowers(aten.cummin)(partial(_running_extreme, "cummin"))

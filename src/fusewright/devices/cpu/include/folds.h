@@ -79,6 +79,19 @@ template <class Op> struct Fold {
   typename Op::Narrow result() const { return total; }
 };
 
+// Every prefix of a row, one element after another as in eager.
+template <class Op> struct Scan {
+  using T = typename Op::Narrow;
+  T total = Op::identity;
+
+  template <class Live> __attribute__((always_inline)) vec<T> add(vec<T> x, Live live) {
+    x = only(live, x, all(Op::identity));
+    vec<T> prefixes{};
+    FW_UNROLL for (int i = 0; i < W; i++) prefixes[i] = total = Op::combine(total, T(x[i]));
+    return prefixes;
+  }
+};
+
 // A result for each of up to N columns.
 template <class Op, int N> struct Columns {
   using T = typename Op::Narrow;

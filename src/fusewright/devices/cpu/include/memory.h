@@ -113,21 +113,17 @@ template <class T, class Where, class Live> FW_INLINE void scatter(T* p, Where w
   }
 }
 
-template <class T, class V> FW_INLINE V added(V a, V b) {
-  if constexpr (same<T, bool>) return a | b;
-  else if constexpr (is_narrow<T>) return rounded<T>(a + b);
-  else return a + b;
+// `Op` is one of the reductions in folds.h.
+template <class Op, class T> FW_INLINE void write_folded(T* p, Held<T> x) { *p = Op::combine(*p, x); }
+
+template <class Op, class T, class Live> FW_INLINE void store_folded(T* p, vec<Held<T>> x, Live live) {
+  store(p, Op::combine(load(p, live), x), live);
 }
 
-template <class T> FW_INLINE void write_add(T* p, Held<T> x) { write(p, added<T>(read(p), x)); }
-
-template <class T, class Live> FW_INLINE void store_add(T* p, vec<Held<T>> x, Live live) {
-  store(p, added<T>(load(p, live), x), live);
-}
-
-template <class T, class Where, class Live> FW_INLINE void scatter_add(T* p, Where where, vec<Held<T>> x, Live live) {
+template <class Op, class T, class Where, class Live>
+FW_INLINE void scatter_folded(T* p, Where where, vec<Held<T>> x, Live live) {
   const int count = __builtin_popcount(lane_bits(live));
-  for (int i = 0; i < count; i++) write_add(p + offset(where, i), x[i]);
+  for (int i = 0; i < count; i++) write_folded<Op>(p + offset(where, i), x[i]);
 }
 
 // An index that may count from the end.

@@ -78,6 +78,18 @@ template <class T, int N> FW_INLINE void store_pairs(T* to, const Held<T> (&even
 
 template <class T> FW_INLINE void store_one(T* to, Held<T> held) { *to = narrow<T>(held); }
 
+// For the reductions that have no atomic instruction. A swap fails only if another thread's has succeeded.
+template <class T, class Step> FW_INLINE void atomic_fold(T* target, T x, Step step) {
+  using Word = Choose<sizeof(T) == 8, u64, u32>;
+  union Bits { T value; Word word; } seen{*target};
+  while (true) {
+    const Bits next{step(seen.value, x)};
+    const Word found = atomicCAS(reinterpret_cast<Word*>(target), seen.word, next.word);
+    if (found == seen.word) return;
+    seen.word = found;
+  }
+}
+
 }  // namespace fw
 
 #endif

@@ -1,0 +1,77 @@
+"""Long runs of random programs: `python -m tests.fuzz interpreter 20000`. A program's number is its seed."""
+
+import argparse
+import sys
+import traceback
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+
+import torch
+
+import fusewright
+from fusewright import devices
+from fusewright.devices.cuda.device import CudaDevice
+from tests.emulation import EmulatedCard
+from tests.fuzz.checking_device import CheckingDevice
+from tests.fuzz.compare import compare, interpreted, recorded, shrink, through_dynamo
+from tests.fuzz.generator import generate
+
+WAYS = ("interpreter", "checking", "cpu", "emulated", "cuda")
+# Of the compiled programs, one in this many goes through Dynamo with symbolic sizes, and is called twice.
+SYMBOLIC_EVERY = 16
+REPORT_EVERY = 100
+
+
+def checker(way, number):
+    """A function that checks a program, and gives the number of calls that it compared."""
+    device = "cuda" if way == "cuda" else "cpu"
+    if way == "interpreter":
+        return lambda program: compare(program, interpreted)
+    if way == "checking":
+
+        def check(program):
+            with CheckingDevice(packs=number % 2, parts=1 + number % 3, prologues=number % 5).installed() as checking:
+                return compare(program, recorded, checker=checking)
+
+        return check
+    if number % SYMBOLIC_EVERY == SYMBOLIC_EVERY - 1:
+        return lambda program: compare(program, through_dynamo, device)
+    return lambda program: compare(program._replace(calls=1), recorded, device)
+
+
+def run(way, first, count):
+    tally, number = Counter(same=0, different=0), first
+    while tally.total() < count:
+        program, check = generate(f"{way}{number}"), checker(way, number)
+        try:
+            if not check(program):  # eager defines no result
+                number += 1
+                continue
+            tally["same"] += 1
+        except Exception as error:
+            tally["different"] += 1
+            smallest, cause = shrink(program, check, error)
+            print(f"Program {number} differs from eager:{smallest}", *traceback.format_exception(cause, limit=-4), sep="\n")
+        number += 1
+        if tally.total() % REPORT_EVERY == 0 or tally.total() == count:
+            launches = fusewright.stats().kernel_launches
+            print(f"{way}: {tally['same']} same, {tally['different']} different, {launches} launches, next {number}")
+    return tally["different"]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    parser.add_argument("way", choices=WAYS, type=str.lower)
+    parser.add_argument("count", type=int, help="how many programs to compare")
+    parser.add_argument("--first", type=int, default=0, help="the number of the first program")
+    args = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    warnings.filterwarnings("ignore", ".*degrees of freedom")
+    emulated = args.way == "emulated"
+    with devices.override(torch.device("cpu"), CudaDevice(EmulatedCard())) if emulated else nullcontext():
+        return min(run(args.way, args.first, args.count), 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
