@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tests.fuzz.checking_device import CheckingDevice
-from tests.lower.op_samples import EVERYTHING, cases, check, operators
+from tests.lower.op_samples import cases, check, operators
 
 OTHER_STRIDES = {"ldexp", "normal", "nn.functional.one_hot"}  # than eager's, on inputs that are not contiguous
 OPERATORS = [op for op in operators() if torch.float32 in op.supported_dtypes("cpu") and op.name not in OTHER_STRIDES]
@@ -21,7 +21,7 @@ def with_channels_last(x):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "op", OPERATORS if EVERYTHING else random.Random(0).sample(OPERATORS, 30), ids=lambda op: op.full_name
+    "op", random.Random(0).sample(OPERATORS, 30), ids=lambda op: op.full_name
 )
 def test_operator(op):
     for case in cases(op, torch.float32, limit=2):

@@ -1,6 +1,5 @@
 """Samples from PyTorch's operator database, and a check of any way of running them against eager."""
 
-import os
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,18 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support import clone_args
+from tests.support import clone_args, tensors
 
 # Importing the database forbids setting `torch.backends` flags, for the whole process.
 with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal.common_methods_invocations import op_db
 
-EVERYTHING = os.environ.get("FUSEWRIGHT_TEST_ALL") == "1"
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 
 EXCLUDED = {
     **dict.fromkeys(["sparse.mm", "sparse.sampled_addmm", "to_sparse"], "sparse tensors are not recorded"),
-    **{op.name: "it needs a GPU" for op in op_db if op.name.startswith("jiterator")},
+    **{op.name: "it compiles CUDA source of its own, and is no ATen op" for op in op_db if op.name.startswith("jiterator")},
     **dict.fromkeys(["resize_", "resize_as_"], "ops that change a tensor's memory are not recorded"),
 }
 # In place these change the argument's layout, not its memory. That is a door's business, and no graph's.
@@ -38,14 +36,14 @@ class Case(NamedTuple):
     label: str
 
 
-def operators():
-    return [op for op in op_db if op.name not in EXCLUDED and set(DTYPES) & op.supported_dtypes("cpu")]
+def operators(device="cpu"):
+    return [op for op in op_db if op.name not in EXCLUDED and set(DTYPES) & op.supported_dtypes(device)]
 
 
-def cases(op, dtype, limit=None):
+def cases(op, dtype, limit=None, device="cpu"):
     """Each sample as it is, with non-contiguous inputs, and in place; or a seeded choice of `limit` of those."""
     torch.manual_seed(0)
-    samples = list(op.sample_inputs("cpu", dtype))
+    samples = list(op.sample_inputs(device, dtype))
     choices = [(number, form) for number in range(len(samples)) for form in ("plain", "non-contiguous")]
     if op.inplace_variant and op.name not in RESHAPING:
         choices += [(number, "in place") for number, sample in enumerate(samples) if not sample.broadcasts_input]
@@ -57,6 +55,21 @@ def cases(op, dtype, limit=None):
         yield Case(op.name, function, (sample.input, *sample.args), sample.kwargs, f"sample {number}, {form}")
 
 
+def gradient_cases(op, dtype, limit=6, device="cpu"):
+    """A seeded choice of samples, with the backward pass. It reaches the backward ops, which have no entries."""
+
+    def with_gradient(x, *args, **kwargs):
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            roots = [y for y in tensors(op.op(leaf, *args, **kwargs)) if y.requires_grad]
+            weights = [torch.arange(y.numel(), device=y.device).view(y.shape).remainder(7).sub(3).to(y) for y in roots]
+            return torch.autograd.grad(roots, leaf, weights)
+
+    for case in cases(op, dtype, limit, device) if op.supports_autograd else ():
+        if case.function is op.op and isinstance(case.args[0], torch.Tensor):
+            yield case._replace(function=with_gradient)
+
+
 def _outcome(run, function, args, kwargs):
     """The results, followed by the arguments as the call left them."""
     args, kwargs = clone_args((args, kwargs))
@@ -64,11 +77,17 @@ def _outcome(run, function, args, kwargs):
     def reseeding(*args, **kwargs):
         """A run that follows a recording then draws the same random numbers."""
         result = function(*args, **kwargs)
-        torch.default_generator.manual_seed(SEED)
+        _seed()
         return result
 
-    torch.default_generator.manual_seed(SEED)
+    _seed()
     return tree_leaves((run(reseeding, *args, **kwargs), args))
+
+
+def _seed():
+    """`torch.manual_seed` is slow where there is no GPU: it keeps a traceback for later."""
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(SEED)
 
 
 def _eager(function, /, *args, **kwargs):

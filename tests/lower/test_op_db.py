@@ -1,36 +1,44 @@
-"""PyTorch's operator database against eager: a seeded slice, or with FUSEWRIGHT_TEST_ALL=1 all of it."""
+"""A seeded slice of PyTorch's operator database against eager. `python -m tests.lower.op_db` runs all of it."""
 
 import random
 
 import pytest
+import torch
 
-from tests.lower.op_samples import DTYPES, EVERYTHING, cases, check, operators
-from tests.support import compiled_trace, interpret
+from tests.lower.op_db import DOORS, compiled, interpreted, main
+from tests.lower.op_samples import DTYPES, cases, check, gradient_cases, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # eager warns about many samples
 
 PAIRS = [(op, dtype) for op in operators() for dtype in DTYPES if op.supports_dtype(dtype, "cpu")]
+WINDOWED = [op for op in operators() if any(word in op.name for word in ("avg_pool", "max_pool", "interpolate"))]
 
 
 def some_pairs(count):
-    chosen = PAIRS if EVERYTHING else random.Random(0).sample(PAIRS, count)
-    return [pytest.param(op, dtype, id=f"{op.full_name}-{dtype}") for op, dtype in chosen]
-
-
-def compiled(function, /, *args, **kwargs):
-    return compiled_trace(lambda args, kwargs: function(*args, **kwargs), args, kwargs)[1]()
+    return [pytest.param(op, dtype, id=f"{op.full_name}-{dtype}") for op, dtype in random.Random(0).sample(PAIRS, count)]
 
 
 @pytest.mark.parametrize(("op", "dtype"), some_pairs(600))
 def test_interpreted(op, dtype):
-    for case in cases(op, dtype, None if EVERYTHING else 2):
-        check(interpret, case)
+    for case in cases(op, dtype, 2):
+        interpreted(case)
+
+
+@pytest.mark.parametrize("op", WINDOWED, ids=lambda op: op.full_name)
+def test_gradients_of_pooling_and_upsampling(op):
+    assert {interpreted(case) for case in gradient_cases(op, torch.float32, 3)} & {"generated", "fallback"}
 
 
 @pytest.mark.parametrize(("op", "dtype"), some_pairs(24))
 def test_compiled(op, dtype):
-    for case in cases(op, dtype, 2 if EVERYTHING else 1):
-        check(compiled, case)
+    for case in cases(op, dtype, 1):
+        compiled(case, DOORS[len(op.full_name) % 2])
+
+
+def test_the_command_prints_the_counts(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["op_db", "--only", "^(cumsum|sort|to_sparse)$", "--parts", "interpreter"])
+    assert main() == 0
+    assert "Operators: 1 generated, 1 fallback, 1 excluded\n  to_sparse: sparse" in capsys.readouterr().out
 
 
 def test_the_check_notices_a_wrong_value():

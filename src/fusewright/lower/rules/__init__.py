@@ -9,8 +9,10 @@ from fusewright.lower.rules import (  # noqa: F401
     gradients,
     indexing,
     norms,
+    overlaps,
     pooling,
     products,
     reductions,
+    resampling,
     shapes,
 )

@@ -1,4 +1,4 @@
-"""Pooling and nearest-neighbour upsampling."""
+"""Pooling, and other ops that read sliding windows."""
 
 import itertools
 import math
@@ -11,14 +11,13 @@ import torch
 
 from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, elementwise, full, iota, where
-from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import identity
-from fusewright.ir.sizes import Size, divide, maximum
+from fusewright.ir.sizes import Size, ceil_div, divide, maximum, product
 from fusewright.lower.registry import Context, aten, lowers
 from fusewright.lower.rules.elementwise import isnan
 from fusewright.lower.rules.indexing import select_by_indices
 from fusewright.lower.rules.reductions import average
-from fusewright.lower.rules.shapes import constant_pad, merge_with_next
+from fusewright.lower.rules.shapes import constant_pad, repeat_each
 
 # A window is unrolled, so a kernel's source grows with its area.
 MAX_WINDOW_AREA = 27
@@ -41,17 +40,27 @@ class Axis(NamedTuple):
         end = (self.windows - 1) * self.stride + (self.width - 1) * self.dilation + 1 - self.padding
         return maximum(end - self.size, 0)
 
+    def missing_after(self, wanted: Size) -> Size:
+        """How many windows there are too few."""
+        return maximum(wanted - self.windows, 0)
+
     def starts(self, device: torch.device) -> Value:
         """Where each window starts, shaped to broadcast."""
         return iota([self.windows] + [1] * (-1 - self.dim), 0, device) * self.stride - self.padding
 
 
-def _axes(rank: int, x: Value, context: Context, *parameters: Sequence[int]) -> list[Axis]:
-    """`parameters` are the widths, strides, paddings and dilations. One number stands for every dimension."""
+def sliding_axes(sizes: Sequence[Size], windows: Sequence[Size] | None, *parameters: Sequence[int]) -> list[Axis]:
+    """`parameters` are the widths, strides, paddings and dilations. One number stands for every dimension.
+
+    With no counts of `windows`, there are as many as fit.
+    """
     if not all(isinstance(number, int) for numbers in parameters for number in numbers):
         raise Unsupported("its window is symbolic")
-    sizes = context.results[0].layout.sizes
-    axes = [Axis(dim, x.sizes[dim], sizes[dim], *(p[dim % len(p)] for p in parameters)) for dim in range(-rank, 0)]
+    axes = []
+    for dim in range(-len(sizes), 0):
+        width, stride, padding, dilation = (numbers[dim % len(numbers)] for numbers in parameters)
+        fitting = (sizes[dim] + 2 * padding - (width - 1) * dilation - 1) // stride + 1
+        axes.append(Axis(dim, sizes[dim], windows[dim] if windows else fitting, width, stride, padding, dilation))
     if math.prod(axis.width for axis in axes) > MAX_WINDOW_AREA:
         raise Unsupported(f"its window has more than {MAX_WINDOW_AREA} elements")
     return axes
@@ -80,7 +89,7 @@ def _max_pool(
     *,
     context: Context,
 ) -> tuple[Value, Value]:
-    axes = _axes(rank, x, context, width, stride or width, padding, dilation)
+    axes = sliding_axes(x.sizes[-rank:], context.results[0].layout.sizes, width, stride or width, padding, dilation)
     lowest = identity("amax", x.dtype)
     corner = position = full((), 0, torch.int64, x.device)
     for axis in axes:
@@ -101,6 +110,15 @@ def _covered(axis: Axis, with_padding: bool, device: torch.device) -> Value:
     return elementwise("minimum", start + axis.width, axis.size + margin) - elementwise("maximum", start, -margin)
 
 
+def window_counts(
+    axes: Sequence[Axis], ceil_mode: bool, with_padding: bool, divisor: int | None, like: Value
+) -> Value | int:
+    """What an average divides each window's sum by."""
+    if divisor is None and (ceil_mode or (any(axis.padding for axis in axes) and not with_padding)):
+        return reduce(operator.mul, (_covered(axis, with_padding, like.device) for axis in axes)).to(like.dtype)
+    return divisor or math.prod(axis.width for axis in axes)
+
+
 def _avg_pool(
     rank: int,
     x: Value,
@@ -115,12 +133,9 @@ def _avg_pool(
 ) -> Value:
     if not x.dtype.is_floating_point:
         raise Unsupported("it averages integers")
-    axes = _axes(rank, x, context, width, stride or width, padding, (1,))
+    axes = sliding_axes(x.sizes[-rank:], context.results[0].layout.sizes, width, stride or width, padding, (1,))
     total = reduce(operator.add, (tap.to_compute_type() for tap, _ in _taps(x, axes, 0)))
-    if divisor is None and (ceil_mode or (any(padding) and not count_include_pad)):
-        counts = reduce(operator.mul, (_covered(axis, count_include_pad, x.device) for axis in axes))
-        return total / counts.to(total.dtype)
-    return total / (divisor or math.prod(axis.width for axis in axes))
+    return total / window_counts(axes, ceil_mode, count_include_pad, divisor, total)
 
 
 lowers(aten.max_pool2d_with_indices)(partial(_max_pool, 2))
@@ -129,52 +144,65 @@ lowers(aten.avg_pool2d)(partial(_avg_pool, 2))
 lowers(aten.avg_pool3d)(partial(_avg_pool, 3))
 
 
+def _adaptive_bounds(size: Size, windows: Size, trailing: int, device: torch.device) -> tuple[Value, Value]:
+    """Where each window starts and ends, shaped to broadcast."""
+    products = iota([windows] + [1] * trailing, 0, device) * size
+    return elementwise("quotient", products, windows), elementwise("quotient", products + (size + windows - 1), windows)
+
+
+def _adaptive_counts(old: Sequence[Size], new: Sequence[Size], like: Value) -> Value:
+    bounds = [_adaptive_bounds(old[dim], new[dim], -1 - dim, like.device) for dim in range(-len(new), 0)]
+    return reduce(operator.mul, ((end - start).to(torch.int32).to(like.dtype) for start, end in bounds))
+
+
+def _adaptive_sums(x: Value, sizes: Sequence[Size]) -> Value:
+    """Element i is in window j just where j would be in window i with the sizes swapped, so this is its own adjoint."""
+    for dim, windows in enumerate(sizes, x.ndim - len(sizes)):
+        size, trailing = x.sizes[dim], x.ndim - 1 - dim
+        if (width := divide(size, windows)) is not None:
+            x = x.unflatten(dim, [windows, width]).to_compute_type().sum(dim + 1).squeeze([dim + 1])
+        elif (count := divide(windows, size)) is not None:
+            x = repeat_each(x, dim, count)
+        else:
+            start, end = _adaptive_bounds(size, windows, 1, x.device)
+            places = start + iota([ceil_div(size, windows) + 1], 0, x.device)
+            inside = (places < end).unflatten(1, [places.sizes[1]] + [1] * trailing)
+            terms = select_by_indices(x, [*[None] * dim, elementwise("minimum", places, size - 1)], wraps=False).read()
+            x = where(inside, terms.to_compute_type(), 0).sum(dim + 1).squeeze([dim + 1])
+    return x.to_compute_type()
+
+
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_avg_pool(x: Value, sizes: Sequence[Size]) -> Value:
     first = x.ndim - len(sizes)
+    widths = [divide(size, windows) for size, windows in zip(x.sizes[first:], sizes, strict=True)]
+    if None in widths:
+        sums = _adaptive_sums(x, sizes)
+        return sums / _adaptive_counts(x.sizes, sizes, sums)
     for dim, windows in reversed(list(enumerate(sizes, first))):
-        if (width := divide(x.sizes[dim], windows)) is None:
-            raise Unsupported("its windows differ in size")
-        x = x.unflatten(dim, [windows, width])
+        x = x.unflatten(dim, [windows, x.sizes[dim] // windows])
     dims = range(first + 1, x.ndim, 2)
     return average(x.to_compute_type(), dims).squeeze(dims)
 
 
-def _nearest_sources(x: Value, dim: int, size: Size, scale: float | None, centre: float) -> Value:
-    """For each of `size` new positions along `dim`, the old one. Eager works this out in float32."""
-    old = x.sizes[dim]
-    # Some of eager's kernels ignore the scale if the size stays or doubles, and some use float64 for float64 tensors.
-    if x.dtype == torch.float64 or (scale and any(size == factor * old and scale != factor for factor in (1, 2))):
-        raise Unsupported("eager's kernels disagree about which element is nearest")
-    lengths = [full((), length, torch.float32, x.device) for length in (old, size)]
-    positions = iota([size] + [1] * (x.ndim - 1 - dim), 0, x.device).to(torch.float32) + centre
-    sources = positions * (1 / scale if scale else lengths[0] / lengths[1])
-    return elementwise("minimum", sources.to(torch.int64), old - 1)
+def _adaptive_avg_pool_backward(rank: int, grad: Value, x: Value) -> Value:
+    if grad.numel == 0:
+        raise Unsupported("there are no windows")
+    wide = grad.to_compute_type()
+    return _adaptive_sums(wide / _adaptive_counts(x.sizes, grad.sizes[-rank:], wide), x.sizes[-rank:])
 
 
-def _upsample_nearest(centre: float, x: Value, sizes: Sequence[Size], *given_scales: float | None) -> Value:
-    scales = [*given_scales, *[None] * (len(sizes) - len(given_scales))]
-    factors = [new // old for new, old in zip(sizes, x.sizes[2:], strict=True)]
-    # With a power of two float32 is exact, and each element is simply repeated.
-    if all(
-        factor in (1, 2, 4, 8) and new == factor * old and scale in (None, factor)
-        for old, new, factor, scale in zip(x.sizes[2:], sizes, factors, scales, strict=True)
-    ):
-        for dim, factor in enumerate(factors, 2):
-            x = _repeat_each(x, dim, factor)
-        return x
-    sources = [_nearest_sources(x, dim, *new, centre) for dim, new in enumerate(zip(sizes, scales, strict=True), 2)]
-    return select_by_indices(x, [None, None, *sources], wraps=False).read()
+lowers(aten._adaptive_avg_pool2d_backward)(partial(_adaptive_avg_pool_backward, 2))
+lowers(aten._adaptive_avg_pool3d_backward)(partial(_adaptive_avg_pool_backward, 3))
 
 
-def _repeat_each(x: Value, dim: int, count: Size) -> Value:
-    order = [each + (each > dim) for each in x.layout.order]
-    order.insert(order.index(dim) + 1, dim + 1)
-    repeated = x.unsqueeze(dim + 1).narrow(dim + 1, 0, count)
-    return merge_with_next(repeated.copy(Layout.dense(repeated.sizes, order)), dim)
-
-
-lowers(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)(partial(_upsample_nearest, 0.0))
-lowers(aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d)(
-    partial(_upsample_nearest, 0.5)
-)
+@lowers(aten.im2col)
+def unfold(
+    x: Value, width: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+) -> Value:
+    axes = sliding_axes(x.sizes[-2:], None, width, stride, padding, dilation)
+    padded = constant_pad(x, [amount for axis in reversed(axes) for amount in (axis.padding, axis.overhang)])
+    taps = [(axis.width, axis.dilation * padded.strides[axis.dim]) for axis in axes]
+    windows = [(axis.windows, axis.stride * padded.strides[axis.dim]) for axis in axes]
+    sizes, strides = zip(*zip(x.sizes[:-2], padded.strides[:-2], strict=True), *taps, *windows, strict=True)
+    return padded.restride(sizes, strides).reshape([*x.sizes[:-3], product(sizes[-5:-2]), product(sizes[-2:])])

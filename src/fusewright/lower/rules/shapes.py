@@ -5,6 +5,7 @@ from functools import partial
 
 from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, concat, iota, where
+from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size, maximum
 from fusewright.lower.registry import aten, lowers
 from fusewright.lower.rules.promotion import Operand, in_range, like, result_type
@@ -27,6 +28,13 @@ def merge_with_next(x: Value, dim: int) -> Value:
     if 1 not in (outer, inner) and outer_stride != inner * inner_stride:
         return x.reshape(sizes)
     return x.restride(sizes, (*x.strides[:dim], outer_stride if inner == 1 else inner_stride, *x.strides[dim + 2 :]))
+
+
+def repeat_each(x: Value, dim: int, count: Size) -> Value:
+    order = [each + (each > dim) for each in x.layout.order]
+    order.insert(order.index(dim) + 1, dim + 1)
+    repeated = x.unsqueeze(dim + 1).narrow(dim + 1, 0, count)
+    return merge_with_next(repeated.copy(Layout.dense(repeated.sizes, order)), dim)
 
 
 @lowers(aten.cat)
