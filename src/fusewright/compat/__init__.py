@@ -191,12 +191,6 @@ def through_aot_autograd(compiler: Any, module: torch.fx.GraphModule, inputs: An
     )(module, inputs)
 
 
-def plain_definition(op: HigherOrderOperator) -> Any:
-    """For the wrappers that functionalisation puts around a mutating op: copies, and a call. Otherwise None."""
-    wraps = op.name() in ("auto_functionalized", "auto_functionalized_v2")
-    return op.py_kernels[_C.DispatchKey.CompositeExplicitAutograd] if wraps else None
-
-
 def python_dispatcher() -> Any:
     """Fake tensors with symbolic sizes need PyTorch's Python definitions of composite ops."""
     return _C._EnablePythonDispatcher()

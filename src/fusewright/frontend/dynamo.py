@@ -68,7 +68,7 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], options: Opt
 
     try:
         with collector_paused():
-            recording = fx.record(module, examples, functional)
+            recording = fx.record(module, examples, functional, partial(_compile, options=options, functional=True))
         if options.background:
             build = partial(Compiled, recording.trace, options, functional)
             return Background(build, runner, recording, module.forward, _warn_uncompiled)

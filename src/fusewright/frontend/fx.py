@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,19 +11,23 @@ import torch
 from torch.fx.experimental import symbolic_shapes
 
 from fusewright import compat
+from fusewright.compat.higher_order import definition, step_op
 from fusewright.errors import Unsupported
+from fusewright.frontend import higher_order
 from fusewright.frontend.eager_strides import eager_order
 from fusewright.frontend.recorder import LIBRARY_FOLDERS, Recorder, aten
 from fusewright.frontend.symbolic import Converter, equal
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.ir.sizes import Expr, symbol, symbols_of
-from fusewright.lower.trace import Call, TensorRef, Trace
+from fusewright.lower.schema import written_arguments
+from fusewright.lower.trace import Call, TensorRef, Trace, tensor_refs
 
 # `dynamic=True` makes every float a run-time value, each layer's epsilon too. A graph with more of them than this is
 # first compiled for their present values.
 MAX_VARYING_FLOATS = 4
 CHANGES_LAYOUT = "it changes the sizes or strides of an argument in place"
 
+Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 # The fakes of some PyTorch versions keep an expanded operand's strides, which eager cannot write through.
 _COPYING_SCATTERS = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
@@ -50,13 +54,18 @@ def is_laid_out_like(fake: Any, real: Any) -> bool:
     return len(hints) == len(actual) and all(hint in (None, size) for hint, size in zip(hints, actual, strict=True))
 
 
-def record(module: torch.fx.GraphModule, examples: Sequence[Any], functional: bool) -> Recording:
-    """A `functional` graph comes from AOTAutograd, whose other half relies on the strides that fake tensors gave."""
+def record(
+    module: torch.fx.GraphModule, examples: Sequence[Any], functional: bool, compiler: Compiler | None = None
+) -> Recording:
+    """A `functional` graph comes from AOTAutograd, whose other half relies on the strides that fake tensors gave.
+
+    `compiler` is for the bodies of control flow. Without one, no higher-order op becomes a step.
+    """
     numbers: list[Any] = [size for x in examples for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
     symbolic = [number for number in numbers if isinstance(number, torch.SymInt)]
     outer = compat.tracing_fake_mode()
     shape_env = symbolic[0].node.shape_env if symbolic else outer.shape_env if outer else None
-    recorder = _FxRecorder(shape_env, corrects_strides=not functional)
+    recorder = _FxRecorder(shape_env, corrects_strides=not functional, compiler=compiler)
     state = _global_state()
     try:
         with (
@@ -71,6 +80,25 @@ def record(module: torch.fx.GraphModule, examples: Sequence[Any], functional: bo
     finally:
         torch.set_grad_enabled(state[0])
     return recording
+
+
+def _compile_body(
+    compiler: Compiler, body: torch.fx.GraphModule, examples: Sequence[Any]
+) -> tuple[Callable[..., Any], list[int]]:
+    trace, _, at_offset_zero, _ = record(body, examples, True, lambda inner, _: inner.forward)
+    if at_offset_zero:
+        raise Unsupported("a body of its control flow addresses an operand by an absolute offset")
+    written = {x.storage for call in trace.calls for x in tensor_refs(written_arguments(*call[:3]))}
+    positions = [at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in written]
+    with compat.without_modes():
+        run = compiler(body, examples)
+    is_single = not isinstance(body.graph.output_node().args[0], list | tuple)
+
+    def call(*operands: Any) -> Any:
+        results = run(*operands)
+        return (results[0] if is_single else tuple(results)) if isinstance(results, list | tuple) else results
+
+    return call, [at for at in positions if at < len(examples)]
 
 
 def _global_state() -> tuple[bool, ...]:
@@ -99,9 +127,12 @@ def _user_line(stack: str) -> str:
 
 
 class _FxRecorder(Recorder):
-    def __init__(self, shape_env: Any, corrects_strides: bool) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, shape_env: Any, corrects_strides: bool, compiler: Compiler | None) -> None:
         super().__init__(lambda: self.line)
         self.line, self.shape_env, self.corrects_strides = "", shape_env, corrects_strides
+        self.compile_body = partial(_compile_body, compiler) if compiler else None
         self.unbacked: set[Any] = set()
 
     def stand_in(self, tensor: torch.Tensor, static: bool) -> torch.Tensor:
@@ -124,23 +155,20 @@ class _FxRecorder(Recorder):
             else:
                 raise Unsupported(f"it takes an argument of type {type(given).__name__}")
         attributes = []
-        for node in module.graph.nodes:
-            if node.op == "get_attr":
-                values[node] = found = attrgetter(node.target)(module)
-                if isinstance(found, torch.Tensor):
-                    attributes.append(found)
-                    values[node] = self.stand_in(found, static=True)
-            elif node.op == "call_module" or (
-                isinstance(node.target, compat.HigherOrderOperator) and not compat.plain_definition(node.target)
-            ):
-                raise Unsupported(f"it uses {node.target}")
+        for owner in (inner for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)):
+            for node in owner.graph.nodes:
+                if node.op == "get_attr":
+                    values[node] = found = attrgetter(node.target)(owner)
+                    if isinstance(found, torch.Tensor):
+                        attributes.append(found)
+                        values[node] = self.stand_in(found, static=True)
+                elif node.op == "call_module":
+                    raise Unsupported(f"it uses {node.target}")
         inputs = [x for x in values.values() if isinstance(x, torch.Tensor)]
         originals = [*map(self.describe, inputs)]
 
         with self:
-            for node in module.graph.nodes:
-                if node.op.startswith("call"):
-                    values[node] = self.run_node(node, values)
+            outputs = self.run_graph(module, values)
         if self.problem:
             raise Unsupported(self.problem)
         # Symbolic ints have no hash. They are printed only now, because a guard may have replaced one by another.
@@ -149,7 +177,7 @@ class _FxRecorder(Recorder):
             raise Unsupported(CHANGES_LAYOUT)
 
         finishers: dict[int, Callable[[Any], Any]] = {}
-        for position, output in enumerate(torch.fx.map_arg(module.graph.output_node().args[0], values.get)):  # type: ignore[arg-type]
+        for position, output in enumerate(outputs if isinstance(outputs, list | tuple) else [outputs]):
             self.trace.outputs.append(ref := self._describe_leaf(output))
             if isinstance(output, torch.Tensor) and seen.setdefault(repr(ref), output) is not output:
                 finishers[position] = torch.Tensor.detach
@@ -158,6 +186,12 @@ class _FxRecorder(Recorder):
         described = enumerate(self.trace.inputs)
         absolute = [at for at, x in described if isinstance(x, TensorRef) and x.storage in self.absolute]
         return Recording(self.converted(), attributes, absolute, finishers)
+
+    def run_graph(self, module: torch.fx.GraphModule, values: dict[torch.fx.Node, Any]) -> Any:
+        for node in module.graph.nodes:
+            if node.op.startswith("call"):
+                values[node] = self.run_node(node, values)
+        return _plain(torch.fx.map_arg(module.graph.output_node().args[0], values.get))
 
     def run_node(self, node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> Any:
         self.line = _user_line(node.stack_trace or "")
@@ -168,8 +202,12 @@ class _FxRecorder(Recorder):
             kwargs |= {name: _with_whole_rows(mask) for name, mask in kwargs.items() if name == "attn_mask"}
         if node.op == "call_method":
             result = getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        elif isinstance(node.target, compat.HigherOrderOperator):
-            result = compat.plain_definition(node.target)(*args, **kwargs)
+        elif region := higher_order.REGIONS.get(name := _higher_order_name(node.target)):
+            body, operands = region(*args, **kwargs)
+            values |= zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
+            result = self.run_graph(body, values)
+        elif name in higher_order.WRAPPERS:
+            result = definition(node.target)(*args, **kwargs)
         else:
             result = node.target(*args, **kwargs)  # type: ignore[operator]
         if node.target == "item" and _has_value(node):
@@ -179,6 +217,15 @@ class _FxRecorder(Recorder):
         elif node.meta.get("unbacked_bindings"):
             symbolic_shapes.rebind_unbacked(self.shape_env, node, result)
         return result
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (name := _higher_order_name(op)):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        step = higher_order.step_for(op, args, kwargs or {}, self.compile_body, self.line)
+        results = compat.pytree.tree_map(higher_order.fresh_result, op(*args, **(kwargs or {})))
+        operands = map_leaves(self._describe_leaf, tuple(step))
+        self.record(step_op(name), operands, {}, compat.pytree.tree_leaves(results))
+        return results
 
     def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -227,8 +274,12 @@ class _FxRecorder(Recorder):
                     calls.append(Call(aten._assert_scalar.default, (equal(read, number), message), {}, (None,), source))
                     number = read
                 named.add(number)
-                calls[calls.index(call, -2)] = call._replace(results=(number,))
+                calls[calls.index(call, -2)] = call._replace(results=(number, *call.results[1:]))
         return Trace(inputs, calls, outputs, trace.constants, trace.static, trace.misaligned)
+
+
+def _higher_order_name(op: Any) -> str:
+    return op.name() if isinstance(op, compat.HigherOrderOperator) else ""
 
 
 def _with_whole_rows(mask: Any) -> Any:

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusewright import compat
 from fusewright.errors import Unsupported
+from fusewright.frontend.jit.inlining import is_inlined, run_inline
 from fusewright.frontend.jit.observer import Observer
 from fusewright.frontend.jit.refusal import Remedy
 from fusewright.frontend.jit.structure import is_plain_tensor
@@ -20,6 +21,9 @@ class Sentry(TorchFunctionMode):
         self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, compat.HigherOrderOperator) and is_inlined(func):
+            with self:
+                return run_inline(func, args, kwargs or {})
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = f"{getattr(func.__self__, '__name__', '')}.{name}"

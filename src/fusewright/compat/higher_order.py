@@ -1,0 +1,74 @@
+"""The private names behind higher-order ops: those that take functions, and the one that starts a Triton kernel."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+class StepOp:
+    """Stands in a trace as an op does. Its first argument does the work, and its second lists what that writes."""
+
+    namespace, tags, is_view = "higher_order", (), False
+
+    def __init__(self, name: str) -> None:
+        self.overloadpacket, self.__name__ = self, name
+        self._schema = _C.parse_schema(f"{self.name()}(Any function, Tensor(a!)[] written, Any[] operands) -> Any[]")
+        self._op = self.__call__
+
+    def __call__(self, function: Callable[..., Any], written: Any, operands: Any) -> Any:
+        return function(*operands)
+
+    def name(self) -> str:
+        return f"{self.namespace}::{self.__name__}"
+
+    def __repr__(self) -> str:
+        return f"{self.namespace}.{self.__name__}"
+
+
+step_op = cache(StepOp)
+
+
+def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def _scan(combine: Any, first: Any, xs: Any, additional_inputs: Any) -> Any:
+    scan = import_module("torch._higher_order_ops.scan")
+    return scan.generic_scan(combine, first, xs, additional_inputs=additional_inputs)
+
+
+def definition(op: Any) -> Callable[..., Any]:
+    """What the op does on real tensors, in Python. PyTorch's own for `cond` and `scan` refuse to run under a mode."""
+    own: dict[str, Callable[..., Any]] = {"cond": _cond, "scan": _scan}
+    return own.get(op.name()) or op.py_kernels.get(_C.DispatchKey.CompositeExplicitAutograd, op)
+
+
+def written_by_triton(call: dict[str, Any]) -> list[str]:
+    """The parameters that a kernel stores through. PyTorch reads its IR, and where that fails it names them all."""
+    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
+
+    names = ("kernel_idx", "constant_args_idx", "kwargs", "tma_descriptor_metadata")
+    return get_mutated_tensors(*(call[name] for name in names))
+
+
+def forgive_skipped_frames() -> None:
+    """Outside `torch.compile`, a higher-order op compiles a wrapper around itself, which a dispatch mode prevents.
+
+    Dynamo would then skip that wrapper for good, which breaks every later call, and complain that it compiled nothing.
+    """
+    frames = _C._dynamo.eval_frame
+    usual = frames._FrameExecStrategy(frames._FrameAction.DEFAULT, frames._FrameAction.DEFAULT)
+    frame = sys._getframe()
+    while caller := frame.f_back:
+        if caller.f_code.co_name == "compile_wrapper" and "prior" in caller.f_code.co_varnames:
+            frames.set_code_exec_strategy(frame.f_code, usual)
+        frame = caller
+    # A count that is running cannot be set, only stopped.
+    if (set_count := getattr(frames, "set_fullgraph_compiled_frame_count", None)) and set_count(-1) >= 0:
+        set_count(1)

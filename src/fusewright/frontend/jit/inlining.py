@@ -1,0 +1,27 @@
+"""Under a recording, a higher-order op is the Python that defines it: `cond` is an `if`, and `while_loop` a loop.
+
+So what its functions read from closures is seen like anything else, and a predicate is checked on each call.
+"""
+
+from typing import Any
+
+import torch
+
+from fusewright.compat import higher_order
+
+_INLINED = ("cond", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
+
+
+def is_inlined(op: Any) -> bool:
+    return op.name() in _INLINED
+
+
+def run_inline(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    higher_order.forgive_skipped_frames()
+    run = higher_order.definition(op)
+    if op.name() != "flex_attention" or not torch.is_autocast_enabled(kind := args[0].device.type):
+        return run(*args, **kwargs)
+    # Autocast narrows its query, key and value, and leaves what it does inside alone.
+    narrowed = [x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in args[:3]]
+    with torch.autocast(kind, enabled=False):
+        return run(*narrowed, *args[3:], **kwargs)
