@@ -9,7 +9,7 @@ import torch
 from fusewright import compat
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.refusal import Refusal, Remedy
-from fusewright.frontend.jit.structure import TensorKind, is_plain_tensor, tensor_kind
+from fusewright.frontend.jit.structure import TensorKind, is_plain_tensor, is_wrapper, tensor_kind
 from fusewright.frontend.jit.traits import Traits, is_sized_by_data, traits_of
 from fusewright.frontend.recorder import Recorder, caller_line
 from fusewright.ir.graph import leaves, map_leaves
@@ -117,6 +117,8 @@ class Observer(Recorder):
         if isinstance(op, compat.HigherOrderOperator):
             self.refuse(f"it calls {op.name()}, which runs functions of its own", Remedy.UNSUPPORTED)
             return op(*args, **(kwargs or {}))
+        if types and any(map(is_wrapper, types)):
+            return NotImplemented  # the subclass turns the op into plain ones, which come back here
         traits, kwargs = traits_of(op), kwargs or {}
         with compat.without_torch_function():
             try:

@@ -168,6 +168,12 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
+@_for_each_type
+def is_wrapper(kind: type) -> bool:
+    """Whether it is a tensor subclass that works on the plain tensors in its `__dict__`, as a quantised weight does."""
+    return issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_flatten__") and not _slots(kind)
+
+
 def tensor_kind(tensor: torch.Tensor) -> TensorKind:
     """The stride of a dimension of size 1 is left open: it differs between `ids[:, -1:]` of a growing `ids`."""
     sizes = tuple(tensor.shape)

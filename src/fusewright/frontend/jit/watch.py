@@ -28,6 +28,7 @@ from fusewright.frontend.jit.structure import (
     buffer_token,
     category,
     guard_for,
+    is_wrapper,
     split,
     tensor_kind,
     value_token,
@@ -75,6 +76,11 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
+def _needs_gradients(tensor: Callable[[], Any]) -> bool:
+    """Reading a subclass's flag runs its Python code, so inference leaves it unread."""
+    return torch.is_grad_enabled() and getattr(tensor(), "requires_grad", False)
+
+
 def _is_large(value: Any) -> bool:
     return isinstance(value, list | tuple | dict | set | frozenset) and len(value) > MAX_ITEMS
 
@@ -114,7 +120,7 @@ class _StateWalk(Walk):
         self._classes: set[type] = set()
 
     def visit_new(self, value: Any, group: Category, depth: int) -> None:
-        if group in (Category.MODULE, Category.OBJECT):
+        if group in (Category.MODULE, Category.OBJECT) or is_wrapper(type(value)):
             self._note_class(type(value))
             self._visit_attributes(value, group is Category.MODULE, depth)
         elif isinstance(value, types.FunctionType):
@@ -138,6 +144,10 @@ class _StateWalk(Walk):
         if is_module and "training" not in held:  # TorchScript keeps it in C++
             attributes["training"] = owner.training
             self.bindings.append(partial(getattr, weakref.proxy(owner), "training"))
+        if isinstance(owner, torch.Tensor):
+            attributes["shape"] = repr((owner.shape, owner.stride(), owner.dtype, owner.device))
+            self.bindings.append(partial(_needs_gradients, weakref.ref(owner)))
+            attributes["requires_grad"] = self.bindings[-1]()
         self.emit(Node(type(owner), 0, None, tuple(attributes)), owner)
         for name, value in attributes.items():
             if is_module and name in compat.MODULE_REGISTRIES and isinstance(value, dict):
@@ -261,7 +271,7 @@ class Snapshot:
             position: weakref.ref(item, release)
             for position in walk.positions.values()
             if type(item := walk.items[position]).__weakrefoffset__
-            and category(type(item)) not in (Category.CONTAINER, Category.TENSOR)
+            and (category(type(item)) not in (Category.CONTAINER, Category.TENSOR) or is_wrapper(type(item)))
         }
         self.is_constant = not (self._tests or self.tensor_refs)
 
