@@ -191,15 +191,21 @@ template <int Count, bool Transposed = false> void load_matrices(u32 (&parts)[Co
 }
 
 template <class T> void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  static_assert(is_half<T>);
-  struct Fragments { u32 a[4], b[2]; };
-  const twin::Lanes<Fragments> lanes({{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+  static_assert(is_narrow<T> || same<T, tf32>);
+  constexpr int count = 4 / sizeof(T);
+  struct Fragments { T a[4][count], b[2][count]; } own;
+  __builtin_memcpy(own.a, a, sizeof a), __builtin_memcpy(own.b, b, sizeof b);
+  const twin::Lanes<Fragments> lanes(own);
+  const auto value = [](T x) -> double {
+    if constexpr (same<T, tf32>) return __uint_as_float(x.bits & 0xffffe000);
+    else return widen(x);
+  };
   for (int i = 0; i < 4; ++i) {
     const int g = twin::lane() / 4, column = twin::lane() % 4 * 2 + i % 2;
     double sum = c[i];
-    for (int k = 0; k < 16; ++k) {
-      const u32 left = lanes[4 * g + k % 8 / 2].a[i / 2 + k / 8 * 2], right = lanes[4 * column + k % 8 / 2].b[k / 8];
-      sum += double(widen_half<T>(left, k % 2)) * widen_half<T>(right, k % 2);
+    for (int word = 0; word < 8; ++word) {
+      const T *left = lanes[4 * g + word % 4].a[i / 2 + word / 4 * 2], *right = lanes[4 * column + word % 4].b[word / 4];
+      for (int k = 0; k < count; ++k) sum += value(left[k]) * value(right[k]);
     }
     c[i] = float(sum);
   }

@@ -15,7 +15,7 @@ MAX_HEAD_SIZE = 256
 
 
 class Standalone:
-    """A target that leaves to the library only what no template can do: float64, and attention over odd heads."""
+    """Leaves to the library only what no template can do: float64, and heads whose size is huge or unknown."""
 
     def __init__(self, device: Target) -> None:
         self._device = device
@@ -28,8 +28,5 @@ class Standalone:
         return own if GENERATED in own or (own and not symbols_of((*a.sizes, *b.sizes))) else [BY_SIZE]
 
     def attends(self, q: Value, k: Value, v: Value) -> bool:
-        heads = [(x.sizes[-1], x.strides[-1]) for x in (q, v, k)]
-        fits = all(
-            isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE and size % 8 == 0 and step == 1 for size, step in heads
-        )
+        fits = all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in (q.sizes[-1], v.sizes[-1]))
         return (fits and compute_type(q.dtype) == torch.float32) or self._device.attends(q, k, v)

@@ -291,3 +291,22 @@ def test_tensor_cores(card, dtype):
     run(card, body, a=a, b=b, out=out)
     right = torch.stack([b[:, :8], b[:8].T, b[:, 8:], b[8:].T])
     assert_same(out.cpu(), a.cpu().float() @ right.cpu().float() + 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float32], ids=str)
+def test_tensor_cores_for_other_widths(card, dtype):
+    if dtype.itemsize == 1 and isinstance(card, EmulatedCard):
+        card = EmulatedCard(nvrtc=[(8, 9), (9, 0), (10, 0)])
+    elif dtype.itemsize == 1 and card.capability < (8, 9):
+        pytest.skip("needs sm_89")
+    a, b = (torch.randint(-8, 8, (rows, 32 // dtype.itemsize)).float() for rows in (16, 8))
+    out, kind = torch.zeros(16, 8), "e4m3" if dtype.itemsize == 1 else "tf32"
+    body = f"""
+    const int at = t / 4 * 8 + t % 4;
+    const fw::u32 *left = (const fw::u32*)a + at, *right = (const fw::u32*)b + at;
+    float c[4] = {{1, 1, 1, 1}};
+    fw::mma<fw::{kind}>(c, {{left[0], left[64], left[4], left[68]}}, {{right[0], right[4]}});
+    for (int k = 0; k < 4; ++k) out[8 * (t / 4 + k / 2 * 8) + t % 4 * 2 + k % 2] = c[k];
+    """
+    run(card, body, a=a.to(dtype), b=b.to(dtype), out=out)
+    assert_same(out.cpu(), a.cpu() @ b.cpu().T + 1)

@@ -144,7 +144,8 @@ def test_a_long_sum_is_split_over_two_launches():
         assert_matches_eager(fn, a, b, kernels=2, schedulers=["skinny"] * 2, **CLOSE)
 
 
-def test_scaled_float8_product(gpu):
+@pytest.mark.parametrize(("m", "k"), [(1, 256), (5, 256), (24, 2064), (64, 400)])
+def test_scaled_float8_product(gpu, m, k):
     if gpu == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("eager has no float8 products here")
 
@@ -152,9 +153,10 @@ def test_scaled_float8_product(gpu):
         x, weight = x.view(torch.float8_e4m3fn), weight.view(torch.float8_e4m3fn)
         return torch._scaled_mm(x, weight.T, x_scale, scale, bias, out_dtype=BF16)
 
-    x, weight = (torch.randn(rows, 256, device=gpu).to(torch.float8_e4m3fn).view(torch.int8) for rows in (1, 48))
-    scales = torch.rand(1, 1, device=gpu), torch.rand(1, 48, device=gpu) / 8
-    assert_matches_eager(fn, x, weight, *scales, activations(gpu, 48), schedulers=["matvec"], **CLOSE)
+    x, weight = (torch.randn(rows, k, device=gpu).to(torch.float8_e4m3fn).view(torch.int8) for rows in (m, 48))
+    scales = torch.rand(m, 1, device=gpu), torch.rand(1, 48, device=gpu) / 8
+    schedulers = ["matvec" if m == 1 else "skinny"]
+    assert_matches_eager(fn, x, weight, *scales, activations(gpu, 48), schedulers=schedulers, **CLOSE)
 
 
 def test_symbolic_sizes_share_a_kernel(gpu, fresh_dynamo):

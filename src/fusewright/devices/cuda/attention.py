@@ -1,19 +1,21 @@
-"""Attention for few queries, split over the keys within one launch."""
+"""Attention: for few queries, split over the keys within one launch; or else tiled."""
 
+from math import gcd
 from typing import NamedTuple
 
 import torch
 
+from fusewright.devices.cuda import flash
 from fusewright.devices.cuda.body import Body
 from fusewright.devices.cuda.card import Card
-from fusewright.devices.cuda.lanes import Lanes, is_wide
+from fusewright.devices.cuda.lanes import ACCESS_BYTES, Lanes, is_wide
 from fusewright.devices.cuda.parts import Part, part
 from fusewright.devices.render import C_TYPES, literal
-from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.kernel import Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.build import Value
 from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import ceil_div, hint, product, provably_le
+from fusewright.ir.sizes import Size, ceil_div, hint, product, provably_le
 
 BATCH, HEAD, GROUP, QUERY, WIDTH, KEY, DEPTH = range(7)
 TILE_KEYS, TILE_ROWS, TILE_COLUMNS = 16, 16, 64
@@ -29,6 +31,9 @@ WANTED_WARPS = 7
 KEY_COUNTS = (32, 128, 1024, 1 << 40)
 # A warp that holds this many bytes for each key fits 128 registers, and so many such warps fit a multiprocessor.
 LIGHT_KEY_BYTES, LIGHT_WARPS = 512, 16
+# The tiled template halves its tiles unless each multiprocessor gets this many, and splits only so many keys.
+BLOCKS_FOR_LARGE_TILES, MIN_KEYS_TO_SPLIT = 2, 1024
+COMBINE_THREADS = 128
 
 
 def attends(q: Value, k: Value, v: Value) -> bool:
@@ -56,6 +61,63 @@ class Plan(NamedTuple):
 def attention(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if not kernel.find("attention"):
         return Refusal("the kernel is not attention")
+    return _spread(kernel, sizes, card) if _has_few_queries(kernel, sizes) else _tiled(kernel, sizes, card)
+
+
+def _has_few_queries(kernel: Kernel, sizes: Assumptions) -> bool:
+    query, key, value = (kernel.ops[arg] for arg in kernel.ops[kernel.find("attention")[0]].args[:3])
+    runs = ((query, DEPTH), (key, DEPTH), (value, WIDTH))
+    if any(load.attr.place.strides[axis] != 1 or kernel.extents[axis] % 8 for load, axis in runs):
+        return False
+    batch, heads, group, queries = kernel.outer[:WIDTH]
+    read = batch * heads * ceil_div(group * queries, TILE_ROWS) * kernel.extents[KEY] * _key_bytes(kernel)
+    return sizes.at_most(queries, MAX_QUERIES) or (query.dtype.itemsize == 2 and sizes.at_most(read, MAX_BYTES_READ))
+
+
+def _tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part:
+    op, keys = kernel.ops[kernel.find("attention")[0]], kernel.extents[KEY]
+    head = flash.Head(hint(kernel.extents[DEPTH]), hint(kernel.extents[WIDTH]), op.dtype.itemsize)
+    heads, rows = product(kernel.outer[:GROUP]), product(kernel.outer[GROUP:WIDTH])
+    tiling = _tiling(head, heads, rows, sizes, card)
+    tiles = ceil_div(rows, tiling.rows)
+    splits = tiling.splits(head, heads * tiles, keys, card)
+    is_split = not sizes.at_most(splits, 1) and sizes.at_most(MIN_KEYS_TO_SPLIT, keys)
+    blocks = heads * tiles * (splits if is_split else 1)
+
+    body = _functor(kernel, sizes)
+    lanes = _mask_lanes(kernel, kernel.ops[op.args[3]], tiling.keys // 4, sizes) if len(op.args) > 3 else 1
+    body.out.line(f"\nstatic constexpr int query_axis = {QUERY}, mask_lanes = {lanes};")
+    body.out.line(f"static constexpr bool latent = false, positive = {str(op.attr[0] > 0).lower()};")
+    body.out.line(f"FW_INLINE float* scratch() const {{ return (float*)p[{len(kernel.buffers)}]; }}")
+    for name, size in {"queries": kernel.outer[QUERY], "tiles": tiles, "splits": splits, "blocks": blocks}.items():
+        body.getter(name, size)
+    body.placer("place_head", (BATCH, HEAD))
+    template = f"fw::attention_tiled<{', '.join(map(str, tiling))}, {str(is_split).lower()}>"
+    first = part("attention_tiled", template, body, blocks, tiling.threads)
+    if is_split:
+        first = first._replace(scratch=4 * heads * rows * splits * (head.width + 2))
+        template = f"fw::attention_combine<{COMBINE_THREADS}>"
+        first = first._replace(then=first._replace(template=template, blocks=heads * rows, threads=COMBINE_THREADS))
+    return first._replace(shared_bytes=tiling.shared_bytes(head))
+
+
+def _tiling(head: flash.Head, heads: Size, rows: Size, sizes: Assumptions, card: Card) -> flash.Tiling:
+    few, many = flash.tilings(head, card)
+    if sizes.at_most(rows, few.rows):
+        return few
+    fills = sizes.at_most(BLOCKS_FOR_LARGE_TILES * card.multiprocessors, heads * ceil_div(rows, many.rows))
+    return many if fills and not sizes.at_most(rows, many.rows // 2) else many._replace(sets=1)
+
+
+def _mask_lanes(kernel: Kernel, mask: Op, run: int, sizes: Assumptions) -> int:
+    """Few widths are tried, because a length that changes would compile each of them."""
+    for width in (gcd(run, ACCESS_BYTES // mask.dtype.itemsize), 4):
+        if sizes.divides(width, kernel.extents[KEY]) and is_wide(kernel, mask, Lanes(KEY, width), sizes):
+            return width
+    return 1
+
+
+def _spread(kernel: Kernel, sizes: Assumptions, card: Card) -> Part:
     plan = _plan(kernel, sizes, card)
     clusters = (*kernel.outer[:GROUP], ceil_div(kernel.outer[GROUP] * kernel.outer[QUERY], plan.rows))
     body = _functor(kernel, sizes)
@@ -105,7 +167,10 @@ def _functor(kernel: Kernel, sizes: Assumptions) -> Body:
     (query, key, value, *mask), (scale, causal) = (kernel.ops[arg] for arg in op.args), op.attr
     body, element = Body(kernel, Lanes(DEPTH), sizes), C_TYPES[op.dtype]
     runs = ((query, DEPTH), (key, DEPTH), (value, WIDTH))
-    aligned = all(is_wide(kernel, load, Lanes(axis, 8), sizes) for load, axis in runs)
+    aligned = all(
+        is_wide(kernel, load, Lanes(axis, 8), sizes) and kernel.extents[axis] * op.dtype.itemsize % ACCESS_BYTES == 0
+        for load, axis in runs
+    )
     flags = {"aligned": aligned, "masked": bool(mask), "causal": causal}
     body.out.line(f"using Element = {element};\nusing Mask = {C_TYPES[mask[0].dtype] if mask else 'bool'};")
     body.out.line(f"static constexpr int depth = {kernel.extents[DEPTH]}, width = {kernel.extents[WIDTH]};")
@@ -114,10 +179,11 @@ def _functor(kernel: Kernel, sizes: Assumptions) -> Body:
     body.getter("rows", kernel.outer[GROUP] * kernel.outer[QUERY])
     body.getter("keys", kernel.extents[KEY])
     body.placer("place_row", (GROUP, QUERY))
-    for name, access in ("query", query), ("result", result):
-        with body.method(f"auto {name}(const Point& at)"):
-            body.out.line(f"return {body.pointer(access, {}, False)};")
-    for name, access in zip(("key", "value", "mask"), (key, value, *mask), strict=False):
-        with body.method(f"auto {name}(Point at, Index key)"):
-            body.out.line(f"at.c[{KEY}] += key;\nreturn {body.pointer(access, {}, False)};")
+    with body.method("auto result(const Point& at)"):
+        body.out.line(f"return {body.pointer(result, {}, False)};")
+    with body.method("auto query(Point at, Index column = 0)"):
+        body.out.line(f"at.c[{DEPTH}] = column;\nreturn {body.pointer(query, {}, False)};")
+    for name, access, axis in zip(("key", "value", "mask"), (key, value, *mask), (DEPTH, WIDTH, DEPTH), strict=False):
+        with body.method(f"auto {name}(Point at, Index key, Index column = 0)"):
+            body.out.line(f"at.c[{KEY}] += key, at.c[{axis}] = column;\nreturn {body.pointer(access, {}, False)};")
     return body

@@ -1,6 +1,5 @@
 """Which matrix products are generated rather than left to cuBLAS, and what is fused into them. All by hints."""
 
-import torch
 
 from fusewright.devices.cuda import skinny
 from fusewright.devices.cuda.operands import Product, find_product
@@ -11,8 +10,8 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE, FLOAT8S
 from fusewright.ir.sizes import hint, product, symbols_of
 
-# Past this many rows, a product is no longer bound by reading its other operand. Only 16-bit floats have a template
-# for several rows.
+# Past this many rows, a product is no longer bound by reading its other operand. Several rows of float32 stay with
+# cuBLAS, whose arithmetic is exact where the tensor cores drop two bits.
 MAX_ROWS = 64
 # Between those and this many, cuBLAS is faster unless the columns are few too.
 FEW_ROWS, FEW_COLUMNS = 32, 1024
@@ -34,12 +33,10 @@ def multiplies(a: Value, b: Value) -> bool:
     depth, outputs = hint(a.sizes[-1]), hint(product(broadcast_sizes(left.sizes, right.sizes)[:-1]))
     if rows == 1:
         longest = min(max(SHORT_VECTOR, DEPTH_FOR_A_COLUMN * outputs), LONG_VECTOR)
-        if a.dtype not in (*skinny.DTYPES, torch.float32) or columns == 1 or depth > longest:
+        if a.dtype not in skinny.DTYPES or columns == 1 or depth > longest:
             return False
-    elif a.dtype not in skinny.DTYPES or rows > (MAX_ROWS if outputs <= rows * FEW_COLUMNS else FEW_ROWS):
+    elif a.dtype.itemsize > 2 or rows > (MAX_ROWS if outputs <= rows * FEW_COLUMNS or a.dtype in FLOAT8S else FEW_ROWS):
         return False
-    elif _is_widened(a) and _is_widened(b):
-        return False  # the library has tensor cores for 8-bit floats
     if max(hint(a.numel), hint(b.numel), outputs) <= SMALL_ELEMENTS:
         return True
     return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)
@@ -49,10 +46,6 @@ def _own_lines(own: Layout, other: Layout) -> int:
     """How many lines of one operand meet the same line of the other."""
     dims = zip(own.sizes[:-1], own.strides, other.sizes, other.strides, strict=False)
     return hint(product(size for size, step, theirs, their_step in dims if step != 0 and 0 in (theirs - 1, their_step)))
-
-
-def _is_widened(operand: Value) -> bool:
-    return operand.node.op == "cast" and operand.node.args[0].dtype in FLOAT8S
 
 
 def _is_aligned(operand: Value) -> bool:

@@ -1,4 +1,7 @@
-"""Products with few rows, or few rows and columns, whose time is that of reading their operands."""
+"""Products with few rows, or few rows and columns, whose time is that of reading their operands.
+
+With large tiles the same template is the general product, for any card, dtype and layout.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +9,7 @@ import torch
 
 from fusewright.devices.cuda.body import Body
 from fusewright.devices.cuda.card import Card
-from fusewright.devices.cuda.lanes import MAX_LANES, Lanes
+from fusewright.devices.cuda.lanes import ACCESS_BYTES, Lanes
 from fusewright.devices.cuda.operands import (
     find_product,
     is_constant,
@@ -22,7 +25,7 @@ from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.sizes import Size, ceil_div, product
 
-DTYPES = (torch.bfloat16, torch.float16)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
 FINISH_THREADS = 256
 STATIC_BYTES = 1024  # of shared memory, at most
 
@@ -38,13 +41,18 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
         return Refusal("it has a reduction besides its products")
     dtypes = {kernel.ops[at].dtype for at in found.lefts + found.rights}
     if len(dtypes) > 1 or not dtypes <= set(DTYPES):
-        return Refusal("its operands are not 16-bit floats of one dtype")
+        return Refusal("its operands are not of one dtype that the tensor cores take")
+    (dtype,) = dtypes
+    if dtype.itemsize == 1 and card.capability < (8, 9):
+        return Refusal("the card has no tensor cores for 8-bit floats")
     lefts = found.lefts[:1] if len(set(found.lefts)) == 1 else found.lefts
     rows, columns = (product(kernel.outer[axis] for axis in axes) for axes in (found.rows, found.columns))
     depth, products = product(kernel.inner), len(found.folds)
 
     copied = all(kernel.ops[at].kind == "load" for at in found.rights)
-    tiling, cluster, groups = plan(rows, sum(map(_all_columns, step or [kernel])), depth, copied, sizes, card)
+    all_columns = sum(map(_all_columns, step or [kernel]))
+    tiling, cluster, groups = plan(rows, all_columns, depth * dtype.itemsize, copied, sizes, card)
+    run = tiling.depth // dtype.itemsize
     if products > 1:  # so that a stage stays as large
         tiling = tiling.halved()
     counts = [kernel.outer[axis] for axis in found.batch]
@@ -53,18 +61,18 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     splits = cluster * (groups or 1)
 
     body = Body(kernel, Lanes(0), sizes)
-    body.out.line(f"using Element = {C_TYPES[dtypes.pop()]};")
+    body.out.line(f"using Element = {C_TYPES[dtype]};")
     body.out.line(f"static constexpr int row_axis = {found.rows[0]}, column_axis = {found.columns[0]};")
     body.out.line(f"static constexpr int products = {products};")
     body.out.line(f"FW_INLINE float* scratch() const {{ return (float*)p[{len(kernel.buffers)}]; }}")
-    share = ceil_div(depth, splits * tiling.depth) * tiling.depth
+    share = ceil_div(depth, splits * run) * run
     for name, size in {"rows": rows, "columns": columns, "depth": depth, "share": share}.items():
         body.getter(name, size)
     body.getter("groups", groups or 1)
     body.placer("place_tile", [*found.batch, found.columns[0], found.rows[0]], counts)
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
-    stage = _write_side(body, "Left", lefts, found.rows, tiling.rows, tiling.depth)
-    stage += _write_side(body, "Right", found.rights, found.columns, tiling.columns, tiling.depth)
+    stage = _write_side(body, "Left", lefts, found.rows, tiling.rows, run)
+    stage += _write_side(body, "Right", found.rights, found.columns, tiling.columns, run)
     write_epilogue(body, found, {})
 
     collected = 4 * products * tiling.deep * tiling.rows * tiling.columns
@@ -77,9 +85,9 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     )
     if stages is None:
         return Refusal("its operands do not fit in shared memory")
-    geometry = (tiling.rows, tiling.columns, tiling.depth, stages, tiling.across, tiling.deep, cluster)
+    geometry = (tiling.rows, tiling.columns, run, stages, tiling.across, tiling.deep, tiling.down, cluster)
     shape = ", ".join(map(str, (*geometry, "true" if groups else "false")))
-    threads = 32 * tiling.across * tiling.deep
+    threads = 32 * tiling.across * tiling.deep * tiling.down
     first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster)
     if groups:
         sums = tiles * tiling.rows * tiling.columns
@@ -103,11 +111,13 @@ def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int],
     kernel, ops, out = body.kernel, body.kernel.ops, body.out
     loads = main_loads(kernel, operands, axes[-1:])
     transposed = bool(loads) and stride(kernel, loads[0], -1) != 1 and stride(kernel, loads[0], axes[-1]) == 1
-    axis, width = axes[-1] if transposed else len(kernel.extents) - 1, MAX_LANES
+    itemsize = ops[operands[0]].dtype.itemsize
+    transposed &= itemsize > 1  # nothing would turn such fragments
+    axis, width = axes[-1] if transposed else len(kernel.extents) - 1, ACCESS_BYTES // itemsize
     while not body.sizes.divides(width, kernel.extents[axis]):
         width //= 2
     body.use_lanes(Lanes(axis, width))
-    copied = [at for at in operands if width == MAX_LANES and _is_plain(body, at)]
+    copied = [at for at in operands if width * itemsize == ACCESS_BYTES and _is_plain(body, at)]
     computed = [at for at in operands if at not in copied]
     held = write_fetcher(body, f"{name}Loads", computed)
     constant = all(is_constant(kernel, at) for at in operands)
@@ -129,7 +139,7 @@ def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int],
                     with out.block("if (valid)"), body.compute([at], held) as values:
                         out.line(f"values[l] = {values[at]};")
                     out.line(f"fw::store(to + {number} * apart, values);")
-    return 2 * len(operands) * lines * depth
+    return itemsize * len(operands) * lines * depth
 
 
 def _is_plain(body: Body, at: int) -> bool:

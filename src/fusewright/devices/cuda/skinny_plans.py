@@ -10,11 +10,12 @@ from fusewright.ir.sizes import Size, ceil_div, maximum, minimum
 class Tiling(NamedTuple):
     rows: int
     columns: int
-    depth: int
+    depth: int  # in bytes, as is every length along K here
     stages: int
     across: int  # warps side by side
     deep: int  # warps along K
     resident: int = 1  # the blocks for each multiprocessor that a split aims at
+    down: int = 1  # warps one below the other
 
     def halved(self) -> "Tiling":
         """With half the columns and as many warps."""
@@ -25,26 +26,28 @@ class Tiling(NamedTuple):
 # By rows, and then by the most columns for each multiprocessor. Narrow tiles fill the card sooner, and wide ones read
 # the rows less often. One block for each multiprocessor with a deep ring is best where the columns allow just that.
 TILINGS: dict[int, dict[int | None, Tiling]] = {
-    8: {None: Tiling(8, 32, 128, 4, 2, 2, resident=4)},
+    8: {None: Tiling(8, 32, 256, 4, 2, 2, resident=4)},
     16: {
-        24: Tiling(16, 32, 128, 3, 2, 2, resident=4),
-        32: Tiling(16, 32, 256, 6, 2, 4),
-        None: Tiling(16, 64, 128, 3, 4, 1, resident=2),
+        24: Tiling(16, 32, 256, 3, 2, 2, resident=4),
+        32: Tiling(16, 32, 512, 6, 2, 4),
+        None: Tiling(16, 64, 256, 3, 4, 1, resident=2),
     },
-    32: {16: Tiling(32, 32, 128, 4, 2, 4), None: Tiling(32, 64, 128, 4, 4, 2)},
-    64: {16: Tiling(32, 32, 128, 4, 2, 4), None: Tiling(64, 64, 128, 3, 4, 2)},
+    32: {16: Tiling(32, 32, 256, 4, 2, 4), None: Tiling(32, 64, 256, 4, 4, 2)},
+    64: {16: Tiling(32, 32, 256, 4, 2, 4), None: Tiling(64, 64, 256, 3, 4, 2)},
 }
 # Clusters cannot fill the card with so few columns for each multiprocessor, and from this K on a second launch pays.
-MAX_GROUPED_COLUMNS, MIN_GROUPED_DEPTH = 4, 1 << 14
+MAX_GROUPED_COLUMNS, MIN_GROUPED_DEPTH = 4, 1 << 15
 GROUPED_TILINGS = {
-    8: Tiling(8, 32, 256, 4, 2, 4),
-    16: Tiling(16, 32, 256, 4, 2, 4),
-    32: Tiling(32, 32, 128, 4, 2, 4),
-    64: Tiling(64, 64, 128, 4, 2, 4),
+    8: Tiling(8, 32, 512, 4, 2, 4),
+    16: Tiling(16, 32, 512, 4, 2, 4),
+    32: Tiling(32, 32, 256, 4, 2, 4),
+    64: Tiling(64, 64, 256, 4, 2, 4),
 }
+# With more rows, the largest of these that fills the card. It is bound by arithmetic, and is not split.
+LARGE_TILINGS = (Tiling(128, 128, 128, 3, 4, 1, down=2), Tiling(64, 64, 128, 4, 2, 1, down=2))
 MAX_CLUSTER = 8
 # Each block of a split has at least this much of K.
-MIN_SHARE = 384
+MIN_SHARE = 768
 
 
 class Plan(NamedTuple):
@@ -60,6 +63,10 @@ def plan(rows: Size, columns: Size, depth: Size, copied: bool, sizes: Assumption
     def tiles(tiling: Tiling) -> Size:
         return ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
 
+    if not sizes.at_most(rows, bucket):
+        if large := next((own for own in LARGE_TILINGS if sizes.at_most(cores, tiles(own))), None):
+            return Plan(large)
+        bucket = 32
     if sizes.at_most(MIN_GROUPED_DEPTH, depth) and sizes.at_most(columns, MAX_GROUPED_COLUMNS * cores):
         tiling = GROUPED_TILINGS[bucket]
         return Plan(tiling, groups=maximum(minimum(cores // maximum(tiles(tiling), 1), depth // tiling.depth), 1))

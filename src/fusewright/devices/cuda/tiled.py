@@ -11,14 +11,15 @@ from fusewright.devices.cuda.body import Body
 from fusewright.devices.cuda.card import Card
 from fusewright.devices.cuda.lanes import MAX_INT32_INDEX, MAX_LANES, Lanes
 from fusewright.devices.cuda.parts import Part, part
+from fusewright.devices.cuda.products import MAX_ROWS
 from fusewright.devices.cuda.tensor_maps import TensorMap
+from fusewright.devices.cuda.tilings import DTYPES, by_size
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.heuristics import Tiling
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
 
-DTYPES = (torch.bfloat16, torch.float16)
 # As in tiled.cuh. For each element of half a patch, a desk has a float and two results.
 DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 64, 128, 8, 64, 8
 # For aligning the stages, and for the barriers.
@@ -49,8 +50,8 @@ class Matrix(NamedTuple):
 
 def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     folds = kernel.find(*FOLDS)
-    if len(folds) != 1 or not isinstance(tiling := kernel.ops[folds[0]].attr, Tiling):
-        return Refusal("it is not one product for which a tiling was chosen")
+    if len(folds) != 1 or kernel.ops[folds[0]].kind != "matmul" or card.capability != (9, 0):
+        return Refusal("it is not one product on Hopper")
     left, right = (kernel.ops[arg] for arg in kernel.ops[folds[0]].args)
     if any(op.kind != "load" or op.operands or op.dtype not in DTYPES for op in (left, right)):
         return Refusal("the operands are not plain loads of 16-bit floats")
@@ -65,6 +66,12 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         return Refusal("an operand is not a batch of matrices")
     if not all(sizes.at_most(size, MAX_INT32_INDEX) for size in (a.lines, b.lines, a.length)):
         return Refusal("a dimension needs 64 bits")
+    if not isinstance(tiling := kernel.ops[folds[0]].attr, Tiling):
+        if any(sizes.at_most(side.lines, MAX_ROWS) or not _feed(kernel, sizes, side, 64, 1)[1] for side in (a, b)):
+            return Refusal("it has few rows or columns, or the copy engine cannot read an operand")
+        if any(map(kernel.is_inner, kernel.stores)):
+            return Refusal("it stores along the product's inner axes")
+        tiling = by_size(a.batches, a.lines, b.lines, a.length, card.multiprocessors, sizes)
     return _write(kernel, sizes, card, axes, a, b, tiling)
 
 

@@ -1,13 +1,16 @@
-"""When the tiled template is used, and with which tiles. All by hints."""
+"""When the tiled template is used, and with which tiles."""
 
 import math
 
+import torch
+
 from fusewright import heuristics
-from fusewright.devices.cuda.tiled import DTYPES
+from fusewright.fusion.scheduler import Assumptions
 from fusewright.heuristics import LIBRARY, Candidate, Problem, Tiling
 from fusewright.ir.build import Value
-from fusewright.ir.sizes import hint, symbols_of
+from fusewright.ir.sizes import Size, ceil_div, hint, symbols_of
 
+DTYPES = (torch.bfloat16, torch.float16)
 # The smallest tile that leaves every block just one finishes soonest. The first two leave half of shared memory to the
 # next kernel, which then loads its weights while this one runs.
 ONE_WAVE = (
@@ -49,7 +52,8 @@ def _can_map(operand: Value) -> bool:
 
 @heuristics.register("tiled", device="sm_90")
 def _hopper(problem: Problem) -> list[Candidate]:
-    at_once = [tiling for tiling in ONE_WAVE if _blocks(problem, tiling) <= problem.cores]
+    shape = problem.batch, problem.m, problem.n
+    at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
     tilings = at_once[:3] if len(at_once) >= 3 else [*at_once, *(x for x in MANY_WAVES if x not in at_once)]
     best = tilings[0]
     if at_once:
@@ -57,11 +61,16 @@ def _hopper(problem: Problem) -> list[Candidate]:
         wins = small and problem.batch == 1 and not problem.dynamic
     else:
         elements = problem.batch * problem.m * problem.n
-        room = math.ceil(_blocks(problem, best) / problem.cores) * problem.cores * best.rows * best.columns
+        room = math.ceil(hint(_blocks(best, *shape)) / problem.cores) * problem.cores * best.rows * best.columns
         wins = problem.activation and any(elements >= max(least, share * room) for least, share in LARGE_RESULTS)
     return [*tilings, LIBRARY] if wins and problem.k <= MAX_DEPTH else [LIBRARY, *tilings]
 
 
-def _blocks(problem: Problem, tiling: Tiling) -> int:
-    down = math.ceil(problem.m / (tiling.rows * tiling.cluster)) * tiling.cluster
-    return problem.batch * down * math.ceil(problem.n / tiling.columns)
+def by_size(batch: Size, m: Size, n: Size, k: Size, cores: int, sizes: Assumptions) -> Tiling:
+    """For a product whose sizes were not known when its way was chosen."""
+    at_once = (tiling for tiling in ONE_WAVE if sizes.at_most(_blocks(tiling, batch, m, n), cores))
+    return next(at_once, None) or (MANY_WAVES[0] if sizes.at_most(k, MAX_DEPTH) else ONE_WAVE[-1])
+
+
+def _blocks(tiling: Tiling, batch: Size, m: Size, n: Size) -> Size:
+    return batch * ceil_div(m, tiling.rows * tiling.cluster) * tiling.cluster * ceil_div(n, tiling.columns)

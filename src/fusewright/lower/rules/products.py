@@ -62,11 +62,10 @@ def scaled_mm(
     *,
     context: Context,
 ) -> Value:
-    """float16 holds every float8 exactly, so the operands are widened as they are read."""
     if scale_result is not None or out_dtype is None or out_dtype.itemsize == 1:
         raise Unsupported("its result is quantised")
     for scale, lines in ((scale_a, (a.sizes[0], 1)), (scale_b, (1, b.sizes[1]))):
         if scale.dtype != torch.float32 or (scale.numel != 1 and scale.sizes != lines):
             raise Unsupported("its scales are for blocks")
-    product = mm(a.to(torch.float16), b.to(torch.float16), context=context) * scale_a * scale_b
+    product = mm(a, b, context=context) * scale_a * scale_b
     return product if bias is None else product + like(product, bias)

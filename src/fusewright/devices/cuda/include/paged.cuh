@@ -2,13 +2,11 @@
 #ifndef FW_PAGED_CUH
 #define FW_PAGED_CUH
 
-#include "body.cuh"
+#include "flash.cuh"
 
 #define FW_METHOD FW_INLINE
 
 namespace fw {
-
-constexpr float LOG2_E = 1.4426950408889634f;
 
 template <class T> FW_INLINE T warp_sum(T x) {
   FW_EACH(i, 5) x += shuffle_xor(x, 1 << i);
@@ -26,11 +24,6 @@ template <class P> FW_INLINE int owner(const P& p, int token) {
   return find_sequence(p, [&](int sequence) { return p.start(sequence) <= token; });
 }
 
-// What to subtract from scores whose highest is `top`, which is minus infinity while there are no keys.
-FW_INLINE float shift_for(float top) { return top == -infinity<float>() ? 0.0f : top; }
-FW_INLINE float inverse_of(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
-
-// One split's sums for a query head, and after them its top score and its total weight.
 template <class P> FW_INLINE float* partial(const P& p, int token, int head, int split) {
   return p.partials + ((i64(token) * P::heads * P::group + head) * p.splits + split) * (P::width + 2);
 }
@@ -59,19 +52,7 @@ template <int Threads, class P> FW_INLINE void paged_combine(const P& p) {
   wait_for_previous_kernel();
   const int token = blockIdx.x / (P::heads * P::group), head = blockIdx.x % (P::heads * P::group);
   if (p.is_padding(token)) return;
-  float top = -infinity<float>();
-#pragma unroll 8
-  for (int split = 0; split < p.splits; ++split) top = ::fmaxf(top, partial(p, token, head, split)[P::width]);
-  for (int column = threadIdx.x; column < P::width; column += Threads) {
-    float sum = 0.0f, total = 0.0f;
-#pragma unroll 8
-    for (int split = 0; split < p.splits; ++split) {
-      const float* part = partial(p, token, head, split);
-      const float factor = fast_exp2(part[P::width] - shift_for(top));
-      sum = ::fmaf(part[column], factor, sum), total = ::fmaf(part[P::width + 1], factor, total);
-    }
-    store_one(p.result(token, head) + column, sum * inverse_of(total));
-  }
+  combine_splits<P::width, Threads>(p.result(token, head), partial(p, token, head, 0), p.splits);
 }
 
 // For float32, which the tensor cores would round, and for rows that are not aligned. A warp for each token and query

@@ -205,15 +205,18 @@ template <int Count, bool Transposed = false> FW_INLINE void load_matrices(u32 (
 
 // C[16][8] += A[16][16] * B[16][8]. a[i] is A[g + 8 * (i % 2)][2t + 8 * (i / 2)] and the next in its row,
 // b[i] is B[2t + 8 * i][g] and the next in its column, and c[i] is C[g + 8 * (i / 2)][2t + i % 2].
+// With e4m3, which needs sm_89, K is 32 and a register has four neighbours. With tf32, K is 8 and it has one.
 template <class T> FW_INLINE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  static_assert(is_half<T>);
-#define FW_MMA(type)                                                                  \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "         \
+  static_assert(is_narrow<T> || same<T, tf32>);
+#define FW_MMA(k, type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k" k ".row.col.f32." type "." type ".f32 "      \
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (same<T, bf16>) FW_MMA("bf16");
-  else FW_MMA("f16");
+  if constexpr (same<T, bf16>) FW_MMA("16", "bf16");
+  else if constexpr (same<T, f16>) FW_MMA("16", "f16");
+  else if constexpr (same<T, e4m3>) FW_MMA("32", "e4m3");
+  else FW_MMA("8", "tf32");
 #undef FW_MMA
 }
 

@@ -1,8 +1,10 @@
-// Products with few rows, on tensor cores. Both operands go through a ring of stages in shared memory.
+// Products on the tensor cores of any card, above all those with few rows.
+// Both operands go through a ring of stages in shared memory.
 // K is shared out among a block's warps, the blocks of a cluster, and groups of clusters that meet in a second launch.
 #ifndef FW_SKINNY_CUH
 #define FW_SKINNY_CUH
 
+#include "mma.cuh"
 #include "product.cuh"
 
 namespace fw {
@@ -23,7 +25,8 @@ template <class T, class S, int Lines, int Depth> struct Panel {
   // copies to lines that are not aligned read their sectors twice.
   static FW_INLINE u32 offset(u32 run, u32 along) {
     const u32 plain = run * length + along;
-    return plain ^ (length < 64 ? plain / 64 % (length / 8) : run % 8) * 8;
+    constexpr int line = 8 * piece<T>;
+    return plain ^ (length < line ? plain / line % (length / piece<T>) : run % 8) * piece<T>;
   }
 
   // Lines from `lines` on, and K from `end` on, become zeros.
@@ -53,11 +56,18 @@ template <class T, class S, int Lines, int Depth> struct Panel {
     }
   }
 
-  // Each lane names one of the 8x8 matrices, by its first line and k.
+  // The fragments of one product: two for 8 lines, or four for 16.
   template <int Count> FW_INLINE void load(u32 (&parts)[Count], int operand, int line, int k) const {
-    const u32 r = threadIdx.x % 8;
-    const u32 row = S::transposed ? offset(k + r, line) : offset(line + r, k);
-    load_matrices<Count, S::transposed>(parts, elements[operand] + row);
+    const u32 lane = threadIdx.x % 32;
+    const auto line_of = [&](u32 matrix) { return line + (Count == 4 ? matrix % 2 * 8 : 0); };
+    const auto k_of = [&](u32 matrix) { return k + (Count == 4 ? matrix / 2 : matrix % 2) * piece<T>; };
+    if constexpr (S::transposed && !is_half<T>) {  // `load_matrices` transposes only 16-bit elements
+      FW_EACH(i, Count) parts[i] = __float_as_uint(elements[operand][offset(k_of(i) + lane % 4, line_of(i) + lane / 4)]);
+    } else {
+      const u32 own_line = line_of(lane / 8), own_k = k_of(lane / 8), r = lane % 8;
+      const u32 row = S::transposed ? offset(own_k + r, own_line) : offset(own_line + r, own_k);
+      load_matrices<Count, S::transposed>(parts, elements[operand] + row);
+    }
   }
 };
 
@@ -84,14 +94,15 @@ template <int Rows, int Columns, class Body> struct Tile {
   }
 };
 
-// Across warps side by side take the columns; Deep such sets take turns along K. If Grouped, the sums go to scratch.
-template <int Rows, int Columns, int Depth, int Stages, int Across, int Deep, int Blocks, bool Grouped, class Body>
+// Down x Across warps share a tile; Deep such sets take turns along K. If Grouped, the sums go to scratch.
+template <int Rows, int Columns, int Depth, int Stages, int Across, int Deep, int Down, int Blocks, bool Grouped,
+          class Body>
 FW_INLINE void skinny(const Body& body, u32 block) {
   using Index = typename Body::Index;
   using T = typename Body::Element;
   using Four = Pack<float, 4>;
-  constexpr int threads = 32 * Across * Deep, products = Body::products, lefts = Body::Left::count;
-  constexpr int row_steps = Rows / 8, column_steps = Columns / 16 / Across;
+  constexpr int threads = 32 * Across * Deep * Down, products = Body::products, lefts = Body::Left::count;
+  constexpr int row_steps = Rows / 8 / Down, column_steps = Columns / 16 / Across, stride = 2 * piece<T>;
   constexpr int owned = Rows * Columns / 4 / Blocks, senders = Blocks * Deep;
   struct Stage {
     Panel<T, typename Body::Left, Rows, Depth> left;
@@ -141,8 +152,8 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   fetch_extras(threadIdx.x);
 
   // The columns are the 16 rows of mma.sync, and the rows its 8 columns.
-  const u32 lane = threadIdx.x % 32, matrix = lane / 8, warp = threadIdx.x / 32;
-  const u32 across = warp % Across, deep = warp / Across;
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const u32 across = warp % Across, deep = warp / Across % Deep, top = Down > 1 ? warp / Across / Deep * row_steps : 0;
   float sums[products][column_steps][row_steps][4] = {};
   int stage = 0;
   for (Index step = 0; step < steps; ++step) {
@@ -152,14 +163,14 @@ FW_INLINE void skinny(const Body& body, u32 block) {
     fill_left(spare, step + Stages - 1);
     fill_right(spare, step + Stages - 1);
     copy_async_commit();
-    FW_EACH(i, Depth / 16 / Deep) {
-      const int own_k = (i * Deep + deep) * 16;
+    FW_EACH(i, Depth / stride / Deep) {
+      const int own_k = (i * Deep + deep) * stride;
       u32 x[lefts][row_steps][2];
-      FW_EACH(p, lefts) FW_EACH(m, row_steps) stages[stage].left.load(x[p][m], p, 8 * m, own_k + matrix % 2 * 8);
+      FW_EACH(p, lefts) FW_EACH(m, row_steps) stages[stage].left.load(x[p][m], p, 8 * (top + m), own_k);
       FW_EACH(p, products) FW_EACH(n, column_steps) {
         u32 w[4];
-        stages[stage].right.load(w, p, (across * column_steps + n) * 16 + matrix % 2 * 8, own_k + matrix / 2 * 8);
-        FW_EACH(m, row_steps) mma<T>(sums[p][n][m], w, x[p % lefts][m]);
+        stages[stage].right.load(w, p, (across * column_steps + n) * 16, own_k);
+        FW_EACH(m, row_steps) multiply_add<T>(sums[p][n][m], w, x[p % lefts][m]);
       }
     }
     stage = stage + 1 == Stages ? 0 : stage + 1;
@@ -169,7 +180,7 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   auto* collected = reinterpret_cast<Four(*)[senders][owned]>(stages + (Blocks > 1 ? Stages : 0));
   if constexpr (Blocks == 1) __syncthreads();
   FW_EACH(p, products) FW_EACH(n, column_steps) FW_EACH(m, row_steps) {
-    const u32 four = (m * (Columns / 16) + across * column_steps + n) * 32 + lane;
+    const u32 four = ((top + m) * (Columns / 16) + across * column_steps + n) * 32 + lane;
     Four* to = &collected[p][rank * Deep + deep][four % owned];
     if constexpr (Blocks > 1) mailbox.send(to, four / owned, pack<float>(sums[p][n][m]));
     else *to = pack<float>(sums[p][n][m]);

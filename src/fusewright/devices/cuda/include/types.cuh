@@ -9,6 +9,7 @@ namespace fw {
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 struct e4m3 { u8 bits; };
+struct tf32 { u32 bits; };  // a float32 of which the tensor cores read the upper 19 bits
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
