@@ -44,7 +44,7 @@ GROUPED_TILINGS = {
     64: Tiling(64, 64, 256, 4, 2, 4),
 }
 # With more rows, the largest of these that fills the card. It is bound by arithmetic, and is not split.
-LARGE_TILINGS = (Tiling(128, 128, 128, 3, 4, 1, down=2), Tiling(64, 64, 128, 4, 2, 1, down=2))
+LARGE_TILINGS = (Tiling(128, 128, 128, 3, 4, 1, resident=2, down=2), Tiling(64, 64, 128, 4, 2, 1, down=2))
 MAX_CLUSTER = 8
 # Each block of a split has at least this much of K.
 MIN_SHARE = 768

@@ -72,9 +72,11 @@ FW_INLINE void attention_tiled(const Body& body, u32 block) {
   own.stream(begin, end, fetch, [&](int stage, int first) {
     if (Slices == 1 && first >= seen.most) return;
     Pack<typename Body::Mask, L> mask[Sets][2][Tiles::run / L];
-    if constexpr (Body::masked) FW_EACH(s, Sets) FW_EACH(r, 2) FW_EACH(j, Tiles::run / L) {
-      const int key = first + own.own_keys() + j * L;
-      mask[s][r][j] = load<L>(body.mask(rows[s][r], key), key < body.keys());
+    if constexpr (Body::masked) {
+      FW_EACH(s, Sets) FW_EACH(r, 2) FW_EACH(j, Tiles::run / L) {
+        const int key = first + own.own_keys() + j * L;
+        mask[s][r][j] = load<L>(body.mask(rows[s][r], key), key < body.keys());
+      }
     }
     typename Tiles::Scores scores = {};
     own.score(stage, scores);

@@ -57,8 +57,11 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
       const int column = reach * c + threadIdx.x % 8 * piece<T>;
       const bool whole = reach * c + reach <= Length;
       if (!whole && column >= columns) continue;
-      if constexpr (P::aligned) copy_async16(to + column, from(column), valid && (whole || column < Length));
-      else FW_EACH(i, piece<T>) to[column + i] = load_one(from(column + i), valid && column + i < Length);
+      if constexpr (P::aligned) {
+        copy_async16(to + column, from(column), valid && (whole || column < Length));
+      } else {
+        FW_EACH(i, piece<T>) to[column + i] = load_one(from(column + i), valid && column + i < Length);
+      }
     }
   }
 
@@ -127,7 +130,7 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
 
   // Turns scores into weights. `scale` is positive, and makes powers of two of them.
   FW_INLINE void weigh(Scores& scores, float scale) {
-    float highest[Sets][2];
+    float highest[Sets][2] = {};
     bool grows = false;
     each(scores, [&](float& score, int s, int r, int j) { highest[s][r] = j ? ::fmaxf(highest[s][r], score) : score; });
     FW_EACH(s, Sets) FW_EACH(r, 2) grows |= (highest[s][r] *= scale) > top[s][r] + MAX_LOG_WEIGHT;
