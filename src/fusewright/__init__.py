@@ -2,11 +2,12 @@
 
 from fusewright import heuristics, ops
 from fusewright.counters import stats
-from fusewright.errors import FusewrightError, FusewrightWarning, LayoutError, ToolchainError
+from fusewright.errors import CheckError, FusewrightError, FusewrightWarning, LayoutError, ToolchainError
 from fusewright.frontend.jit import jit
 from fusewright.runtime.piecewise import capture_piecewise, get_capture_piecewise, set_capture_piecewise
 
 __all__ = [
+    "CheckError",
     "FusewrightError",
     "FusewrightWarning",
     "LayoutError",

@@ -13,6 +13,10 @@ class LayoutError(FusewrightError):
     """An op returned a tensor that differs from what its fake kernel promised."""
 
 
+class CheckError(FusewrightError):
+    """With the option `check`, a kernel stored something other than what the interpreter computes."""
+
+
 class Unsupported(FusewrightError):
     """Something cannot be compiled, for the reason given. Whoever catches this leaves the work to PyTorch."""
 

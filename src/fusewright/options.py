@@ -1,7 +1,7 @@
 """What a user can set: one frozen value, passed down."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -11,12 +11,17 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 class Options:
     autotune: bool = False
     background: bool = False
+    bypass_launch_cache: bool = False
     capture_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+    check: bool = False
     cuda_graphs: bool = True
     signature_cache_size: int = 100
+    skip_launches: bool = False
     skip_layout_checks: frozenset[str] = frozenset()
     split_at: frozenset[str] = frozenset()
     templates: bool = True
+    # Not for users to set. A door hands its Logbook down to the programs here.
+    logbook: Any = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def parse(mode: str | None = None, options: Mapping[str, Any] | None = None) -> "Options":
@@ -30,7 +35,7 @@ class Options:
             "autotune": mode.startswith("max-autotune"),
             "cuda_graphs": not mode.endswith("no-cudagraphs"),
         }
-        defaults = {field.name: field.default for field in fields(Options)}
+        defaults = {option.name: option.default for option in fields(Options) if option.repr}
         for key, value in (options or {}).items():
             name = str(key).strip().lower().replace("-", "_")
             if name not in defaults:

@@ -12,6 +12,7 @@ from fusewright import compat
 from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.frontend import fx
 from fusewright.frontend.background import Background
+from fusewright.frontend.journal import with_logbook
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.frontend.reach import within_reach
 from fusewright.ir.graph import leaves
@@ -31,7 +32,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Runner:
-    settings = Options.parse(mode, options)
+    settings = with_logbook(Options.parse(mode, options))
     if _needs_autograd(module):
         return compat.through_aot_autograd(
             lambda graph, examples: _compile(graph, examples, settings, True), module, inputs

@@ -66,6 +66,7 @@ class Launch(NamedTuple):
     values: Shape  # integer arguments
     geometry: Shape  # the grid and the like, as the device defines it
     scratch: Size = 0  # bytes of uninitialised memory, shared by the launches of one step
+    parameters: tuple[tuple[str, Size | str], ...] = ()  # by name, for reports
 
 
 class Scheduler(Protocol):

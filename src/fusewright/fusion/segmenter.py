@@ -11,6 +11,7 @@ import torch
 
 from fusewright.fusion.costs import CHEAP_INSTRUCTIONS, INLINABLE, estimate
 from fusewright.fusion.indexing import ZERO, Point, address, axes_in, covers, leaves_of, locate
+from fusewright.fusion.notes import RETURNED, why_loaded
 from fusewright.fusion.scheduler import Limits
 from fusewright.fusion.segment import Member, Place, Segment, Use, domain, is_fold
 from fusewright.ir.graph import Graph, Node, View
@@ -28,16 +29,17 @@ WIDE_BROADCAST, LONG_KERNEL = 8, 1 << 20
 MAX_PROLOGUE_INSTRUCTIONS = 40
 # How many nodes to look through for an operand that another segment reads too.
 SIBLING_SEARCH = 8
+_PRODUCT_AGAIN = "it comes from a product, which would be computed more than once"
 
 
-def segment(graph: Graph, limits: Callable[[torch.device], Limits]) -> list[Segment]:
-    """The segments, in the order in which they run."""
-    return _Segmenter(graph, limits).run()
+def segment(graph: Graph, limits: Callable[[torch.device], Limits], reasons: dict[Node, str]) -> list[Segment]:
+    """The segments, in the order in which they run. `reasons` is filled with why each node is stored."""
+    return _Segmenter(graph, limits, reasons).run()
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, limits: Callable[[torch.device], Limits]) -> None:
-        self.graph, self.limits = graph, limits
+    def __init__(self, graph: Graph, limits: Callable[[torch.device], Limits], reasons: dict[Node, str]) -> None:
+        self.graph, self.limits, self.reasons, self.why = graph, limits, reasons, ""
         self.costs = estimate(graph)
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         self.returned = {view.node for view in graph.returned}
@@ -90,9 +92,16 @@ class _Segmenter:
             if not loaded and node not in self.returned:
                 return
         if loaded or node in self.returned or not (self.worth_inlining(node, places) and self.admits(node, places)):
+            why = RETURNED if node in self.returned else why_loaded(loaded[0]) if loaded else self.why
+            self.reasons.setdefault(node, why)
             self.store(node, uses, places)
         else:
             self.compute_at(node, places)
+
+    def no(self, why: str) -> bool:
+        """Refuse, with the reason that `explain` shows if the node is then stored."""
+        self.why = why
+        return False
 
     def places(self, node: Node, uses: list[Use]) -> tuple[dict[Place, list[Use]], list[Use]]:
         """Where each use would have the node computed, and the uses that need it in memory."""
@@ -121,43 +130,46 @@ class _Segmenter:
     def worth_inlining(self, node: Node, places: dict[Place, list[Use]]) -> bool:
         cost, elements = self.costs[node], hint(node.layout.numel)
         if cost.after_plan:
-            return [_distinct(place) for place in places] == [elements]
+            return [_distinct(place) for place in places] == [elements] or self.no(_PRODUCT_AGAIN)
         if cost.after_product:
-            return sum(_distinct(place) for place in places) <= elements
+            return sum(_distinct(place) for place in places) <= elements or self.no(_PRODUCT_AGAIN)
         if cost.cheap and cost.instructions <= 1 and len(places) <= 8 * MAX_PLACES:
             return True
         if len(places) > MAX_PLACES:
-            return False
+            return self.no("it would be computed in too many places")
         if all(place.prologue for place in places):
-            return cost.instructions <= MAX_PROLOGUE_INSTRUCTIONS
+            return cost.instructions <= MAX_PROLOGUE_INSTRUCTIONS or self.no("it costs too much inside a product")
         if cost.cheap:
             return True
         home = next(iter(places)).segment
         if any(place.segment is not home for place in places):
-            return False
+            return self.no("several kernels read it, and computing it again costs more")
         repeated = home.points >= max(LONG_KERNEL, WIDE_BROADCAST * elements) and not home.has_product
-        return not repeated or cost.instructions <= CHEAP_INSTRUCTIONS or cost.after_fold
+        cheap = cost.instructions <= CHEAP_INSTRUCTIONS or cost.after_fold
+        return not repeated or cheap or self.no("it is costly, and broadcast widely")
 
     def admits(self, node: Node, places: dict[Place, list[Use]]) -> bool:
         if is_fold(node) and node.op != "matmul" and len({place.segment for place in places}) < len(places):
-            return False  # the first might change which axes the second can have
+            # The first might change which axes the second can have.
+            return self.no("it is a reduction that one kernel reads in several ways")
         return all(self.fits(node, place) for place in places)
 
     def fits(self, node: Node, place: Place) -> bool:
         home, cost = place.segment, self.costs.get(node)
         if len(home.members) >= MAX_MEMBERS:
-            return False
+            return self.no("the kernel that reads it is full")
         if place.prologue and (home.planned or not self.limits(node.device).takes_prologue(*place.prologue)):
-            return False
+            return self.no("the product that reads it takes its operand from memory")
         if cost and cost.after_product:
             blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
             blocked = blocked or (home.has_product and (home.planned or cost.after_plan))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
-                return False
+                return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
         if is_fold(node) and home.inner_axes_for(node, place) is None:
-            return False
+            return self.no("it is reduced over other axes than the kernel that reads it has")
         operands = node.args[1:] if node.op == "scatter" else node.args
-        return all(self.reads_in_time(node, arg, place) for arg in operands if arg.node in self.overwrites)
+        in_time = all(self.reads_in_time(node, arg, place) for arg in operands if arg.node in self.overwrites)
+        return in_time or self.no("its operand is overwritten before it is read")
 
     def reads_in_time(self, node: Node, arg: View, place: Place) -> bool:
         """Whether a version that is overwritten later is still there when `node` reads it at `place`."""

@@ -40,10 +40,10 @@ def put(memory: torch.Tensor, places: torch.Tensor, values: torch.Tensor, fold: 
 
 def interpret(graph: Graph, inputs: Sequence[Any]) -> tuple[Any, ...]:
     with torch.no_grad(), compat.without_autocast():
-        return _Interpreter(graph, inputs).run()
+        return Interpreter(graph, inputs).run()
 
 
-class _Interpreter:
+class Interpreter:
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         self.graph, self.inputs = graph, inputs
         self.values: dict[Node, Any] = {}

@@ -15,6 +15,7 @@ from fusewright.passes.dead_code import drop_dead_code
 class KeptCopy(NamedTuple):
     source: str  # the line that writes
     reason: str
+    made_at: str  # the line that copies
 
 
 def reinplace(graph: Graph) -> list[KeptCopy]:
@@ -63,12 +64,13 @@ class _Rewrite:
         returned = {view.node for view in self.graph.returned}
         back = self.successors.get(old)
         comes_back = back is not None and versions[-1] not in returned and self.writes_back(back, versions, shift)
+        writer, copier = versions[1].source or "", copy.source or ""
         if reader := self.late_reader(old, versions[1], back if comes_back else None):
-            return KeptCopy(versions[1].source or "", f"{reader.source} reads the old value")
+            return KeptCopy(writer, f"{reader.source} reads the old value", copier)
         if old in returned:
-            return KeptCopy(versions[1].source or "", "the old value is returned")
+            return KeptCopy(writer, "the old value is returned", copier)
         if not comes_back and (back or copy.nbytes != old.nbytes or shift != 0 or not is_owned(self.memories[old])):
-            return KeptCopy(versions[1].source or "", "the old value must stay as it is")
+            return KeptCopy(writer, "the old value must stay as it is", copier)
 
         for version in versions:
             self.redirect(version, old if version is copy else version, shift)

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from fusewright.devices.protocol import Device
 from fusewright.devices.standalone import Standalone
 from fusewright.fusion.emit import Fused
+from fusewright.fusion.notes import Annotator, origin
 from fusewright.fusion.packing import pack
 from fusewright.fusion.segmenter import segment
 from fusewright.heuristics import LIBRARY, Candidate
@@ -25,10 +27,12 @@ from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
 from fusewright.passes.share import share
 from fusewright.passes.split_reductions import split_reductions
+from fusewright.runtime.dump import Dump
 from fusewright.runtime.memory_plan import in_place_pairs, plan_arena
 from fusewright.runtime.program import CallStep, KernelStep, Memory, Program, Stage, Step, Window
 
 Devices = Callable[[torch.device], Device | None]
+_SPLIT = "a long reduction with few results is split in two, to fill the device"
 
 
 class _Libraries:
@@ -61,20 +65,31 @@ def assemble(
             return Standalone(device)
         return device if options.templates or device is None else _Libraries()
 
-    graph = lower(trace, target, chooser, options.splits_at)
+    dump = Dump(options)
+    dump.trace(trace)
+    calls = [call._replace(source=origin(call.source, call.op)) for call in trace.calls]
+    graph = lower(replace(trace, calls=calls), target, chooser, options.splits_at)
+    dump.graph("lowered", graph)
     rearrange_convolutions(graph, preferences)
     drop_dead_code(graph)
     share(graph)
+    dump.graph("simplified", graph)
     copies = reinplace(graph)
+    unsplit = set(graph.nodes)
     split_reductions(graph, lambda node, *sizes: generator(node.device).splits(*sizes))
     verify(graph)
-    steps = pack(graph, segment(graph, generator), generator)
-    return _Assembler(graph, devices, options).program(steps, copies)
+    dump.graph("before-fusion", graph)
+    reasons = {node: _SPLIT for node in graph.nodes if node not in unsplit}
+    segments = segment(graph, generator, reasons)
+    assembler = _Assembler(graph, devices, options, Annotator(segments, reasons, options.check))
+    program = assembler.program(pack(graph, segments, generator), copies)
+    dump.program(program)
+    return program
 
 
 class _Assembler:
-    def __init__(self, graph: Graph, devices: Devices, options: Options) -> None:
-        self.graph, self.devices, self.options = graph, devices, options
+    def __init__(self, graph: Graph, devices: Devices, options: Options, annotate: Annotator) -> None:
+        self.graph, self.devices, self.options, self.annotate = graph, devices, options, annotate
         self.first_versions = graph.memories()
         self.numbers: dict[Node, int] = {}  # by first version
         self.memories: list[Memory] = []
@@ -130,7 +145,8 @@ class _Assembler:
                         dying.remove(old)
                         self.numbers[new] = self.memory(old)
             buffers = tuple(tuple(map(self.memory, fused.nodes)) for fused in step)
-            steps.append(KernelStep(step[0].nodes[0].device, tuple(fused.kernel for fused in step), buffers))
+            kernels, notes = tuple(fused.kernel for fused in step), tuple(map(self.annotate, step))
+            steps.append(KernelStep(step[0].nodes[0].device, kernels, buffers, notes))
         return steps
 
     def replay_device(self, step: Step) -> torch.device | None:

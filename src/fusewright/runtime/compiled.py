@@ -29,6 +29,7 @@ from fusewright.runtime.program_cache import program_for
 from fusewright.runtime.replay import Extent, Replayer, is_launch_bound
 from fusewright.runtime.stage import StageRunner
 from fusewright.runtime.stage_script import Bound
+from fusewright.runtime.tap import Tap
 
 
 class Compiled:
@@ -44,9 +45,10 @@ class Compiled:
         places = {memory.device for memory in program.memories}
         devices = {where: device_for(where) for where in places}
         self._runners = [StageRunner(stage, program.memories, devices, options) for stage in program.stages]
+        self.tap = tap = Tap(program, self._runners, options, restrides, id(trace))
         pinned = _pinned_memories(trace, program) if any(stage.replayable for stage in program.stages) else set()
         # The signature level: for each stage, from the values of its symbols to the bound stage.
-        cached = lru_cache(options.signature_cache_size)
+        cached = lru_cache(0 if options.bypass_launch_cache else options.signature_cache_size)
         binders: Sequence[Callable[..., Bound]]
         self._binders = binders = [
             cached(partial(_bind, r, None if options.split_at else pinned)) for r in self._runners
@@ -54,7 +56,7 @@ class Compiled:
         if options.split_at and any(stage.replayable for stage in program.stages):
             program, binders = _in_pieces(program, devices, binders, pinned, options)
         self.symbols = tuple(symbol_sources(program))
-        self.run, self.symbol_values = write_entry(program, binders, restrides)
+        self.run, self.symbol_values = write_entry(program, binders, restrides, tap.first_lines, tap.last_lines)
 
     def prepare(self, *inputs: Any) -> None:
         """Compile, load and bind all that can be without running anything."""

@@ -35,7 +35,11 @@ def symbol_sources(program: Program) -> dict[Expr, str]:
 
 
 def write_entry(
-    program: Program, binders: Sequence[Callable[..., Bound]], restrides: bool
+    program: Program,
+    binders: Sequence[Callable[..., Bound]],
+    restrides: bool,
+    first_lines: Callable[[Script, str], list[str]] = lambda script, parameters: [],
+    last_lines: Callable[[Script], list[str]] = lambda script: [],
 ) -> tuple[Callable[..., tuple[Any, ...]], Callable[..., tuple[int, ...]]]:
     """The function that runs the program, and one that gives the values of its first symbols."""
     script = Script(increment_versions=compat.increment_versions)
@@ -71,10 +75,11 @@ def write_entry(
             script, names[window.memory], program.memories[window.memory], window, operand, sharing[window.memory] > 1
         )
         lines.append(f"r{operand.position} = {made}")
+    lines += last_lines(script)
     lines.append(f"return {script.argument(program.outputs, lambda operand: f'r{operand.position}', str)}")
 
     parameters = listed(f"i{position}" for position in range(len(program.inputs)))
-    script.lines = [f"def run({parameters}):", *("  " + line for line in lines)]
+    script.lines = [f"def run({parameters}):", *("  " + line for line in first_lines(script, parameters) + lines)]
     script.lines += [f"def symbols({parameters}):", f"  return ({listed(symbols.values())})"]
     return script.function("run"), script.names.pop("symbols")
 

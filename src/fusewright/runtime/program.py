@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.notes import Note
 from fusewright.ir.graph import Fallback
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, Size
@@ -38,6 +39,7 @@ class KernelStep(NamedTuple):
     device: torch.device
     kernels: tuple[Kernel, ...]
     buffers: tuple[tuple[int, ...], ...]
+    notes: tuple[Note, ...] = ()
 
     @property
     def memories(self) -> list[int]:

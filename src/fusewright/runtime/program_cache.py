@@ -17,7 +17,7 @@ from fusewright.ir.sizes import symbols_of
 from fusewright.lower.driver import Chooser
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
-from fusewright.runtime import disk_cache
+from fusewright.runtime import disk_cache, dump
 from fusewright.runtime.assemble import Devices, assemble
 from fusewright.runtime.program import Program
 
@@ -26,7 +26,7 @@ MIN_CALLS = 100
 
 
 def program_for(trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None) -> Program:
-    if len(trace.calls) < MIN_CALLS or heuristics.is_customised():
+    if len(trace.calls) < MIN_CALLS or heuristics.is_customised() or dump.folder():
         return assemble(trace, devices, options, chooser)
     key = _key(trace, devices, options)
     if saved := disk_cache.read(key):

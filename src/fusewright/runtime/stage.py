@@ -3,16 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 
+from fusewright.counters import counters
 from fusewright.devices.protocol import BoundLaunch, Device
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import SCRATCH
+from fusewright.fusion.scheduler import SCRATCH, Launch
 from fusewright.ir.sizes import evaluator
 from fusewright.options import Options
-from fusewright.runtime import kernel_cache
+from fusewright.runtime import dump, kernel_cache
 from fusewright.runtime.kernel_cache import Schedule, Source
+from fusewright.runtime.logbook import logger
 from fusewright.runtime.program import KernelStep, Memory, Stage
 from fusewright.runtime.stage_script import Bound, StageWriter
 
@@ -22,10 +25,15 @@ MAX_ALIGNMENT_PATTERNS = 8
 
 class StageRunner:
     def __init__(
-        self, stage: Stage, memories: Sequence[Memory], devices: dict[torch.device, Device | None], options: Options
+        self,
+        stage: Stage,
+        memories: Sequence[Memory],
+        devices: dict[torch.device, Device | None],
+        options: Options,
+        writer: StageWriter | None = None,
     ) -> None:
-        self.stage, self.memories, self.devices = stage, memories, devices
-        writer = StageWriter(stage, memories, options)
+        self.stage, self.memories, self.devices, self.options = stage, memories, devices, options
+        writer = writer or StageWriter(stage, memories, options)
         self._make = writer.write()
         self._runs, self._allocated = writer.runs, writer.allocated
         placed = tuple(stage.offsets.values()), tuple(stage.arenas.values())
@@ -58,7 +66,7 @@ class StageRunner:
     def bind(self, values: Sequence[int], misaligned: frozenset[int] | None = None) -> tuple[Bound, int]:
         """The function, and how many launches it makes. Without `misaligned` it looks at its inputs' addresses."""
         schedules = self.schedules(values, misaligned or frozenset())
-        functions = kernel_cache.load(self.sources(schedules))
+        functions = self._load(schedules, values, misaligned)
         numbers, offsets, arena_bytes, nbytes = self._numbers(*values)
         offset_of = dict(zip(self.stage.offsets, offsets, strict=True))
         scratch_start = dict(zip(self.stage.arenas, arena_bytes, strict=True))
@@ -78,9 +86,8 @@ class StageRunner:
                         for pointer in launch.pointers
                     )
                     launches.append(BoundLaunch(functions[source], pointers, arguments, geometry, not launches))
-            device = self.device(where)
-            launchers.append(device.launcher(launches, [functions[Source(device, *f)] for f in device.support]))
-            count += len(launches)
+            launchers.append(self.launcher(len(launchers), values, [x for s in run for x in s.launches], launches))
+            count += 0 if self.options.skip_launches else len(launches)
         allocators = [self._allocator(self.memories[m], size) for m, size in zip(self._allocated, nbytes, strict=True)]
         arena_makers = [
             size and partial(self.device(where).allocator(size), (size,), (1,), torch.uint8)
@@ -88,6 +95,30 @@ class StageRunner:
         ]
         realign = self._realigner(values) if misaligned is None else None
         return self._make(values, numbers, launchers, allocators, arena_makers, count, realign), count
+
+    def launcher(
+        self, run: int, values: Sequence[int], launches: Sequence[Launch], bound: Sequence[BoundLaunch]
+    ) -> Callable[..., None]:
+        """For one run of kernel steps."""
+        if self.options.skip_launches:
+            return lambda *addresses: None
+        device = self.device(self._runs[run][0][0].device)
+        support = [Source(device, *function) for function in device.support]
+        return device.launcher(bound, [*map(kernel_cache.load(support).__getitem__, support)])
+
+    def _load(
+        self, schedules: list[list[Schedule]], values: Sequence[int], misaligned: frozenset[int] | None
+    ) -> dict[Source, Any]:
+        if dump.folder():
+            for launch in {launch for run in schedules for schedule in run for launch in schedule.launches}:
+                dump.kernel(launch)
+        before = counters.kernels_compiled
+        functions = kernel_cache.load(self.sources(schedules))
+        if (new := counters.kernels_compiled - before) and (values or misaligned) and self.options.logbook:
+            sizes = ", ".join(f"{symbol} = {value}" for symbol, value in zip(self.stage.symbols, values, strict=True))
+            cause = "inputs that are not aligned to 16 bytes" if misaligned else f"the sizes {sizes}"
+            logger.info("%s compiles %d kernels for %s", self.options.logbook.name, new, cause)
+        return functions
 
     def _allocator(self, memory: Memory, nbytes: int) -> Callable[..., torch.Tensor]:
         if device := self.devices[memory.device]:

@@ -12,7 +12,7 @@ from fusewright.counters import counters
 from fusewright.ir.graph import Operand, leaves
 from fusewright.options import Options
 from fusewright.runtime.fallbacks import DIRECT_CALLS, bind_results, conform
-from fusewright.runtime.program import CallStep, KernelStep, Memory, Stage, Window
+from fusewright.runtime.program import CallStep, KernelStep, Memory, Stage, Step, Window
 from fusewright.runtime.script import Script, is_plain, listed
 
 # Takes the tensors of `Stage.takes`. Returns those of `Stage.gives`, then the values of `Stage.binds`.
@@ -37,12 +37,14 @@ class StageWriter:
     def number(self, sizes: Any) -> str:
         return f"n[{self.numbers.setdefault(sizes, len(self.numbers))}]"
 
+    def groups(self) -> list[list[Step]]:
+        """Each call alone, and runs of kernels on one device, which get one launcher."""
+        grouped = groupby(self.stage.steps, lambda step: step.device if isinstance(step, KernelStep) else id(step))
+        return [list(steps) for _, steps in grouped]
+
     def write(self) -> Callable[..., Bound]:
         stage, script = self.stage, self.script
-        groups = [
-            list(steps)
-            for _, steps in groupby(stage.steps, lambda step: step.device if isinstance(step, KernelStep) else id(step))
-        ]
+        groups = self.groups()
         last_use = {memory: at for at, steps in enumerate(groups) for step in steps for memory in step.memories}
         kept = {*stage.takes, *stage.gives, *stage.offsets}
         for at, steps in enumerate(groups):

@@ -281,4 +281,5 @@ class Function:
         )
         pointers = tuple((0, slot) for slot in range(len(kernel.buffers)))
         geometry = (self._tasks, work, self._workspace)
-        return Launch(self.scheduler, name, source, pointers, tuple(self.arguments.values), geometry)
+        named = (("tasks", self._tasks), ("workspace_bytes", self._workspace))
+        return Launch(self.scheduler, name, source, pointers, tuple(self.arguments.values), geometry, 0, named)

@@ -16,6 +16,7 @@ from fusewright.frontend.jit.structure import tensor_kind
 from fusewright.frontend.jit.traits import stand_in
 from fusewright.lower.trace import tensor_refs
 from fusewright.options import Options
+from fusewright.runtime.tap import Tap
 
 # For one signature: how many aliasing patterns and read values get a recording of their own.
 MAX_CASES = 8
@@ -33,6 +34,7 @@ class Case:
         self.is_confirmed = False
         self.job: Future[None] | None = None
         self.replay: Callable[..., Any] | None = None
+        self.taps: list[Tap] = []  # of its programs
 
     @property
     def is_obsolete(self) -> bool:
@@ -52,14 +54,15 @@ class Case:
                 tensors[recording.names[ref.storage]] = stand_in(ref, ref.device)
 
         def build() -> None:
-            runs = []
+            runs, taps = [], []
             with compat.without_torch_function():
                 for trace in (*(probe.trace for probe in recording.probes), recording.trace):
                     compiled = budget.compile(trace, options)
                     compiled.prepare(*(tensors[recording.names[ref.storage]] for ref in tensor_refs(trace.inputs)))
                     runs.append(compiled.run)
+                    taps.append(compiled.tap)
             replay.connect(runs)
-            self.replay = replay.function
+            self.replay, self.taps = replay.function, taps
 
         return build
 

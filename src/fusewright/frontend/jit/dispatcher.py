@@ -1,7 +1,6 @@
 """Decides for each call that misses the hot path: another replay, a compilation, a recording or plain eager."""
 
 import inspect
-import logging
 import os
 import threading
 import warnings
@@ -9,6 +8,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent import futures
+from dataclasses import replace
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -26,9 +26,11 @@ from fusewright.frontend.jit.refusal import Refusal, Refused, Remedy
 from fusewright.frontend.jit.replay import MISS, miss
 from fusewright.frontend.jit.structure import difference, walk_arguments
 from fusewright.frontend.jit.watch import Watch
+from fusewright.frontend.recorder import caller_line
 from fusewright.options import Options
+from fusewright.runtime.logbook import Logbook, Recompile, logger
 
-logger = logging.getLogger("fusewright")
+_FIRST, _SECOND = "the first call", "a second run, to confirm the first"
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -37,6 +39,7 @@ class Dispatcher:
 
     def __init__(self, function: Callable[..., Any], options: Options, strict: bool) -> None:
         self.function, self.options, self.strict = function, options, strict
+        self.logbook = Logbook(self._name())
         self._lock = threading.RLock()
         self._worker: futures.ThreadPoolExecutor | None = None
         self._signatures: OrderedDict[tuple[Any, ...], Signature] = OrderedDict()
@@ -46,6 +49,7 @@ class Dispatcher:
     def reset(self) -> None:
         with self._lock:
             self.latest: Callable[..., Any] = miss  # the replay that ran last
+            self.latest_case: Case | None = None
             self._latest_key: Any = None
             while self._signatures:
                 self._evict()
@@ -127,13 +131,15 @@ class Dispatcher:
             if case.replay and (result := case.replay(situation.args, situation.kwargs)) is not MISS:
                 with self._lock:
                     if key in self._signatures and not self._failures:
-                        self.latest, self._latest_key = case.replay, key
+                        self.latest, self.latest_case, self._latest_key = case.replay, case, key
                 return result
         return MISS
 
     def _record(self, key: tuple[Any, ...], situation: Situation, sighting: Sighting) -> Any:
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("jit records %s: %s", self._name(), self._cause(key))
+        cause, source = self._cause(key), caller_line()
+        logger.info("jit records %s: %s, called from %s", self._name(), cause, source)
+        if cause not in (_FIRST, _SECOND):
+            self.logbook.recompiles.append(Recompile(self._name(), cause, source))
         known, earlier = len(situation.watched), self._signatures.get(key)
         outcome = record(self.function, situation, has_doubts=bool(earlier and earlier.doubters))
         with self._lock, compat.without_torch_function():
@@ -183,9 +189,8 @@ class Dispatcher:
                     continue
                 self._policy.reward(sighting.family)
                 started.append(case)
-                build = partial(
-                    self._build, signature, case, case.builder(situation, self.options, sighting.family.budget)
-                )
+                options = replace(self.options, logbook=self.logbook)
+                build = partial(self._build, signature, case, case.builder(situation, options, sighting.family.budget))
                 if self.options.background:
                     self._worker = self._worker or futures.ThreadPoolExecutor(1, "fusewright-jit")
                     case.job = self._worker.submit(build)
@@ -224,7 +229,7 @@ class Dispatcher:
             if case.job and self.options.background:
                 case.job.cancel()
         if key == self._latest_key:
-            self.latest, self._latest_key = miss, None
+            self.latest, self.latest_case, self._latest_key = miss, None, None
 
     def forget_threads(self) -> None:
         """In the child of a fork, which has neither the other threads nor their work."""
@@ -254,16 +259,17 @@ class Dispatcher:
     def _cause(self, key: tuple[Any, ...]) -> str:
         if signature := self._signatures.get(key):
             if any(not case.is_confirmed for case in signature.cases):
-                return "a second run, to confirm the first"
+                return _SECOND
             return "a value read from a tensor, a captured tensor or the aliasing of tensors has changed"
-        return f"a change in {self._novelty(key)}" if self._recorded_key else "the first call"
+        return f"a change in {self._novelty(key)}" if self._recorded_key else _FIRST
 
     def _novelty(self, key: tuple[Any, ...]) -> str:
         (old_modes, old_tokens, old_states), (modes, tokens, states) = self._recorded_key or key, key
         if old_modes != modes:
             return mode_difference(old_modes)
         changes = [difference(old_tokens, tokens, ARGUMENT_ROOTS)]
-        changes += [difference(a.tokens, b.tokens, b.roots) for a, b in zip(old_states, states, strict=False)]
+        changed = ((a, b) for a, b in zip(old_states, states, strict=False) if a is not b)
+        changes += [difference(a.tokens, b.tokens, b.roots) for a, b in changed]
         return next(filter(None, changes), "the set of signatures that are cached")
 
 

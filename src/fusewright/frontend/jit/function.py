@@ -12,6 +12,7 @@ from fusewright.frontend.jit.dispatcher import Dispatcher
 from fusewright.frontend.jit.replay import MISS
 from fusewright.frontend.jit.structure import Wrapper
 from fusewright.options import Options
+from fusewright.runtime.tap import Tap
 
 
 class JitFunction(Wrapper):
@@ -36,6 +37,11 @@ class JitFunction(Wrapper):
     def reset(self) -> None:
         """Forget every recording, so that closures and globals are read again."""
         self._dispatcher.reset()
+
+    @property
+    def latest_taps(self) -> list[Tap]:
+        """The programs of the latest call that ran compiled."""
+        return case.taps if (case := self._dispatcher.latest_case) else []
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_bound = instance is None or not hasattr(type(self.__wrapped__), "__get__")

@@ -105,7 +105,7 @@ def _outline(value: Any, seen: set[int]) -> Any:
     return node, [_outline(child, seen) for child in children]
 
 
-class _StateWalk(Walk):
+class StateWalk(Walk):
     """Goes into modules, closures and the user's globals too, and notes how to test each place for a change."""
 
     def __init__(self) -> None:
@@ -252,7 +252,7 @@ class Snapshot:
     """Tensors count by position, so a snapshot with an equal `state` serves the same recordings with its own."""
 
     def __init__(self, root: Any) -> None:
-        walk, roots = _StateWalk(), [getattr(root, "__name__", type(root).__name__)]
+        walk, roots = StateWalk(), [getattr(root, "__name__", type(root).__name__)]
         walk.visit(root)
         for name, value in walk.extra_roots:
             roots.append(name)
@@ -297,7 +297,7 @@ def _release(tests: list[Callable[[], bool]], fixed: dict[str, Any], _: Any) -> 
     fixed.clear()
 
 
-def _tests(walk: _StateWalk) -> list[Callable[[], bool]]:
+def _tests(walk: StateWalk) -> list[Callable[[], bool]]:
     """One test for each way of watching. All but the last loop in C."""
     tests: list[Callable[[], bool]] = []
     version, bindings, outlined = compat.dict_version, walk.bindings, walk.outlined
