@@ -37,7 +37,8 @@ def is_tokenwise(stage: Stage, memories: Sequence[Memory], tokens: Expr | None) 
             if not _call_is_tokenwise(step, rows, tokens):
                 return False
         else:
-            kernels += [(kernel, [rows[m] or 0 for m in buffers]) for kernel, buffers in zip(*step[1:], strict=True)]
+            pairs = zip(step.kernels, step.buffers, strict=True)
+            kernels += [(kernel, [rows[m] or 0 for m in buffers]) for kernel, buffers in pairs]
     # Floats in the padding are arbitrary, so no index may be made of them.
     casts = [(k.ops[op.args[0]].dtype, op.dtype) for k, _ in kernels for op in k.ops if op.kind == "cast"]
     truncates = any(old.is_floating_point and not new.is_floating_point for old, new in casts)
