@@ -109,12 +109,12 @@ def test_a_stride_over_few_channels_becomes_channels(gpu, channels, width, strid
     assert call.operands[0].layout.sizes[1] % 4 == 0
 
 
-def test_group_norm_keeps_eagers_layout_and_takes_the_bias(gpu):
+def test_group_norm_is_one_kernel_between_convolutions_and_takes_the_bias(gpu):
     def fn(x, w, bias):
         return F.conv2d(F.group_norm(F.conv2d(x, w, bias), 2), w)
 
     args = torch.randn(2, 8, 9, 9, device=gpu), weight(gpu, 8, 8, 3), torch.randn(8, device=gpu)
-    assert_matches_eager(fn, *args, fallbacks=2, schedulers=["row"], **CLOSE)
+    assert_matches_eager(fn, *args, fallbacks=2, schedulers=["pointwise", "row", "pointwise"], **CLOSE)
 
 
 def test_depthwise_convolutions_move_on_the_cpu():

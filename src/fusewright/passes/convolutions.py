@@ -35,7 +35,7 @@ def rearrange_convolutions(graph: Graph, preferences: Callable[[Node], Preferenc
     """`preferences` is asked about each call of a two-dimensional convolution, whose operands are input and weight."""
     if calls := {node: preferences(node) for node in graph.nodes if _is_convolution(node)}:
         # All move or none does, because each change of layout costs a pass over the activations.
-        moves = any(wish.channels_last for wish in calls.values()) and not _normalises_planes(graph, list(calls))
+        moves = any(wish.channels_last for wish in calls.values())
         _Rearranger(graph, calls, moves).run()
 
 
@@ -44,13 +44,6 @@ def _is_convolution(node: Node) -> bool:
         return False
     is_plain = all(arg in (Operand(position), None) for position, arg in enumerate(node.attr.args[:3]))
     return is_plain and all(arg.dtype == node.args[0].dtype for arg in node.args) and len(node.args[0].sizes) == 4
-
-
-def _normalises_planes(graph: Graph, calls: list[Node]) -> bool:
-    """Whether a reduction between the convolutions regroups dimensions, as group norm does. It needs eager's layout."""
-    between = graph.nodes[graph.nodes.index(calls[0]) : graph.nodes.index(calls[-1])]
-    reduced = [node.args[0].sizes for node in between if node.op in REDUCTIONS]
-    return any(len(sizes) != 4 or sizes[0] != calls[0].args[0].sizes[0] for sizes in reduced)
 
 
 def _channels_last(layout: Layout) -> Layout:
@@ -107,7 +100,7 @@ class _Rearranger:
             self.graph.nodes.append(node)
 
     def read(self, view: View) -> View:
-        twin = self.moved.get(view.node) if len(view.sizes) == 4 else None
+        twin = self.moved.get(view.node)
         found = None if twin is None else aligned(view, twin.whole)
         return view if found is None else found
 

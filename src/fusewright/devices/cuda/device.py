@@ -36,6 +36,8 @@ SCHEDULERS: tuple[Scheduler, ...] = (attention, scan, tiled, skinny, matvec, tra
 MAX_PACKED_POINTS = 1 << 18
 # A cluster takes a row this long in one pass.
 MAX_UNSPLIT_ROW = 1 << 18
+# A block folds a column this short in about the time that a second launch would take.
+MAX_UNSPLIT_COLUMN = 1024
 # A split aims at this many blocks for each multiprocessor, and leaves each at least this many elements.
 SPLIT_BLOCKS, MIN_BLOCK_ELEMENTS = 4, 1 << 14
 COLUMNS_FOR_A_BLOCK = 256
@@ -77,7 +79,7 @@ class CudaDevice:
         if blocks >= 2 * self.card.multiprocessors:
             return 1
         parts = min(SPLIT_BLOCKS * self.card.multiprocessors, outputs * length // MIN_BLOCK_ELEMENTS) // blocks
-        return parts if parts >= 4 else 1
+        return parts if parts >= 4 and length > MAX_UNSPLIT_COLUMN else 1
 
     def pack(self, kernel: Kernel) -> str | None:
         if kernel.find("matmul"):
