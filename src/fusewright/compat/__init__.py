@@ -180,17 +180,6 @@ def is_static_input(placeholder: torch.fx.Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
-def through_aot_autograd(compiler: Any, module: torch.fx.GraphModule, inputs: Any) -> Any:
-    from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-    from torch._dynamo.backends.common import aot_autograd
-
-    return aot_autograd(
-        fw_compiler=lambda graph, examples: make_boxed_func(compiler(graph, examples)),
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )(module, inputs)
-
-
 def python_dispatcher() -> Any:
     """Fake tensors with symbolic sizes need PyTorch's Python definitions of composite ops."""
     return _C._EnablePythonDispatcher()

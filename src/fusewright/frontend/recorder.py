@@ -10,6 +10,7 @@ import torch
 
 from fusewright import compat
 from fusewright.errors import Unsupported
+from fusewright.frontend.foreach import unrolled
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.ir.layout import Layout
 from fusewright.lower.schema import changes_layout_only
@@ -116,9 +117,9 @@ class Recorder(compat.DispatchMode):
         if _is_composite(op):
             with self:
                 return compat.decompose(op, args, kwargs)
-        if op in _BY_OFFSET:
+        if definition := _BY_OFFSET.get(op) or unrolled(op):
             with self:
-                return _BY_OFFSET[op](*args, **kwargs)
+                return definition(*args, **kwargs)
         if op is aten.lift_fresh.default:
             return self._lift(args[0])
         try:

@@ -1,8 +1,9 @@
 """Puts independent kernels into one step, which a device may run as one launch."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 import torch
 
@@ -16,7 +17,9 @@ from fusewright.ir.sizes import hint
 SMALL_RESULT_BYTES = 1 << 16
 NEAR_STEPS = 4
 # Kernel arguments are limited to 4 KB, and each kernel of a step adds its own.
-MAX_STEP_BUFFERS = 96
+MAX_STEP_BUFFERS = 256
+# A small kernel whose results only the caller reads waits for others like it, until they keep this much memory alive.
+MAX_WAITING_BYTES = 16 << 20
 
 
 def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device], Limits]) -> list[list[Fused] | Node]:
@@ -31,32 +34,66 @@ def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device],
     last_write: dict[Node, int] = {}
     last_use: dict[Node, int] = {}
     packs: defaultdict[tuple[torch.device, str], list[int]] = defaultdict(list)
+    lasting = {memories[view.node] for view in graph.returned} | {node for node in graph.nodes if node.op == "input"}
     barrier = -1  # an effect may be a check that later kernels rely on
-    for segment in segments:
-        root, at = segment.root, len(steps)
-        if root.op == "call":
+    for root, fused in _gathered(graph, segments, overwritten):
+        at = len(steps)
+        if fused is None:
             touched, written = [memories[arg.node] for arg in root.args], by_call[root]
             steps.append(root)
-            barrier = at if root.attr.effectful else barrier
+            barrier = at if root.attr.effectful and not _only_draws(root.attr.op) else barrier
         else:
-            fused = emit(segment, overwritten)
             touched = [memories[node] for node in fused.nodes]
             written = [memory for memory, buffer in zip(touched, fused.kernel.buffers, strict=True) if buffer.written]
             if (family := limits(root.device).pack(fused.kernel)) is not None:
                 after = max(barrier, *(last_write.get(m, -1) for m in touched), *(last_use.get(m, -1) for m in written))
-                if sum(hint(memory.nbytes) for memory in written if memory.op != "input") > SMALL_RESULT_BYTES:
+                if sum(hint(memory.nbytes) for memory in written if memory not in lasting) > SMALL_RESULT_BYTES:
                     after = max(after, at - NEAR_STEPS - 1)
                 known = packs[root.device, family]
                 candidates = known[bisect_left(known, after + 1) :][:NEAR_STEPS]
                 at = next((step for step in candidates if _buffers(steps[step]) + len(touched) <= MAX_STEP_BUFFERS), at)
                 if at == len(steps):
-                    known.append(at)
+                    known[:] = [*(step for step in known if step not in candidates), at]
             if at == len(steps):
                 steps.append([])
             steps[at].append(fused)  # type: ignore[union-attr]
         last_write.update(dict.fromkeys(written, at))
         last_use.update({memory: max(at, last_use.get(memory, at)) for memory in touched + written})
     return steps
+
+
+def _only_draws(op: Any) -> bool:
+    return op.namespace == "aten" and torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _gathered(
+    graph: Graph, segments: list[Segment], overwritten: Container[Node | None]
+) -> Iterator[tuple[Node, Fused | None]]:
+    """Each call, and each kernel with its root. Small kernels that no other waits for are put off and come together."""
+    emitted = [(found.root, None if found.root.op == "call" else emit(found, overwritten)) for found in segments]
+    uses = Counter(
+        node for root, fused in emitted for node in (fused.nodes if fused else [arg.node for arg in root.args])
+    )
+    waiting, held = list[tuple[Node, Fused]](), 0
+    for root, fused in emitted:
+        if fused is None or not _can_wait(fused, uses, overwritten):
+            yield root, fused
+            continue
+        waiting.append((root, fused))
+        held += sum(hint(node.nbytes) for node in fused.nodes)
+        if held > MAX_WAITING_BYTES:
+            yield from waiting
+            waiting, held = [], 0
+    yield from waiting
+
+
+def _can_wait(fused: Fused, uses: Counter[Node], overwritten: Container[Node | None]) -> bool:
+    """The second stage of a gradient's reduction can: nothing else touches what it reads or writes."""
+    is_alone = all(
+        uses[node] == 2 - buffer.written for node, buffer in zip(fused.nodes, fused.kernel.buffers, strict=True)
+    )
+    is_small = sum(hint(node.nbytes) for node in fused.nodes) <= MAX_WAITING_BYTES // 8
+    return is_alone and is_small and not any(node.base or node in overwritten for node in fused.nodes)
 
 
 def _buffers(step: list[Fused] | Node) -> int:

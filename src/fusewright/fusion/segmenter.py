@@ -18,6 +18,7 @@ from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import Size, hint, product, provably_le
+from fusewright.lower.origins import operands_of
 
 # Compile time and register use grow faster than a kernel does.
 MAX_MEMBERS = 192
@@ -34,15 +35,31 @@ _PRODUCT_AGAIN = "it comes from a product, which would be computed more than onc
 
 def segment(graph: Graph, limits: Callable[[torch.device], Limits], reasons: dict[Node, str]) -> list[Segment]:
     """The segments, in the order in which they run. `reasons` is filled with why each node is stored."""
-    return _Segmenter(graph, limits, reasons).run()
+    barred: set[Node] = set()
+    while True:
+        segmenter = _Segmenter(graph, limits, dict(reasons), barred)
+        segments = segmenter.run()
+        stored = ((member, home) for home in segments for member in home.members if member.stored)
+        if not (failed := {x.node for x, home in stored if x.node in segmenter.hopeful and not _visits_once(x, home)}):
+            reasons.update(segmenter.reasons)
+            return segments
+        barred = segmenter.returned if barred else failed  # so there are three sweeps at most
+
+
+def _visits_once(member: Member, home: Segment) -> bool:
+    return any(covers(member.point, member.node.layout.sizes, axes) for axes in (leaves_of(home.axes), home.outer))
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, limits: Callable[[torch.device], Limits], reasons: dict[Node, str]) -> None:
+    def __init__(
+        self, graph: Graph, limits: Callable[[torch.device], Limits], reasons: dict[Node, str], barred: set[Node]
+    ) -> None:
         self.graph, self.limits, self.reasons, self.why = graph, limits, reasons, ""
         self.costs = estimate(graph)
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         self.returned = {view.node for view in graph.returned}
+        # Results such as a norm's statistics. They are stored once a row, in the hope that their fold joins the segment.
+        self.hopeful = {x for x in self.returned - barred if x.op in ELEMENTWISE and self.costs[x].after_fold}
         self.uses: defaultdict[Node, list[Use]] = defaultdict(list)
         self.segments: dict[Node, Segment] = {}  # by root
         # For a version that is overwritten: where, and by which scatter if it is one.
@@ -232,7 +249,7 @@ class _Segmenter:
             fastest = [dim for dim in node.layout.order if sizes[dim] != 1][-1]
             if home.outer[-1] not in axes_in((place.point[fastest],)):
                 return False  # its stores would be scattered, which costs more than reading it back
-        if is_fold(node):
+        if is_fold(node) or (node in self.hopeful and not home.folded):
             kept = axes_in(place.point)
             return covers(place.point, sizes, home.outer if home.folded else list(kept))
         return covers(place.point, sizes, leaves_of(home.axes)) or covers(place.point, sizes, home.outer)
@@ -254,8 +271,11 @@ class _Segmenter:
                     and use.view.layout.same_elements(arg.layout)
                 ):
                     yield Place(use.segment, _without(use.point, node.attr) if is_fold(node) else use.point)
-            if arg.node.op in ELEMENTWISE and arg.layout == arg.node.layout and len(pending) < SIBLING_SEARCH:
-                pending += arg.node.args
+            if arg.node.op in ELEMENTWISE and len(pending) < SIBLING_SEARCH:
+                if arg.layout == arg.node.layout:
+                    pending += arg.node.args
+                elif is_fold(node):  # the first stage of a split reduction regroups its operand
+                    pending += operands_of(arg) or ()
 
 
 def _side_by_side(a: Layout, b: Layout) -> bool:

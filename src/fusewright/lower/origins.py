@@ -5,6 +5,7 @@ from collections.abc import Container
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
 from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import Shape, Size, long_division, provably_le
 
 
@@ -48,6 +49,23 @@ def aligned(x: View, operand: View, start: Shape | None = None) -> Value | None:
         return sum(digit * stride for digit, stride in zip(digits, operand.layout.strides, strict=True))
 
     return Value(*operand).restride(x.sizes, [distance(move) for move in moves], distance(first))
+
+
+def operands_of(x: View) -> list[Value] | None:
+    """What an elementwise node reads for each element of `x`, if those are views. `x` may merge dimensions."""
+    whole, found = x.node.layout, []
+    if x.node.op not in ELEMENTWISE or x.dtype != x.node.dtype or not whole.is_dense:
+        return None
+    for arg in x.node.args:
+        if arg.layout.same_elements(whole._replace(offset=arg.layout.offset)):
+            found.append(Value(*arg).restride(x.sizes, x.layout.strides, x.layout.offset))
+        elif all(stride == 0 for stride in arg.layout.strides):
+            found.append(Value(*arg).restride(x.sizes, [0] * len(x.sizes)))
+        elif (operand := aligned(x, arg)) is not None:
+            found.append(operand)
+        else:
+            return None
+    return found
 
 
 def copied_from(x: Value) -> Value | None:

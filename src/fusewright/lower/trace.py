@@ -61,3 +61,5 @@ class Trace:
     static: set[int] = field(default_factory=set)
     # The storages of results that began off a 16-byte boundary.
     misaligned: set[int] = field(default_factory=set)
+    # The storages of inputs whose tensor objects the caller gives up. The program empties each after its last use.
+    released: set[int] = field(default_factory=set)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fusewright.ir.graph import Graph, Node, View
+from fusewright.ir.primitives import ELEMENTWISE
 
 _UNIQUE = {"input", "constant", "empty", "scatter", "call", "result", "written"}
 
@@ -29,9 +30,17 @@ def share(graph: Graph) -> None:
         else:
             attr = repr(node.attr) if node.op == "full" else node.attr  # 0.0 == -0.0
             twin = seen.setdefault((node.op, node.args, attr, node.dtype, node.layout, node.device), node)
-        if twin is not node and node not in returned:
+        if twin is not node and (node not in returned or _can_stand_in(twin, node, returned)):
             replaced[node] = twin
+            if node in returned:
+                returned.add(twin)
+    graph.returned = [View(replaced.get(view.node, view.node), *view[1:]) for view in graph.returned]
     graph.nodes = [node for node in graph.nodes if node not in replaced]
+
+
+def _can_stand_in(twin: Node, node: Node, returned: set[Node]) -> bool:
+    """Whether the caller may get `twin` instead, such as the mean that a norm both uses and returns."""
+    return twin.op in ELEMENTWISE and twin not in returned and twin.layout.same_elements(node.layout)
 
 
 def _is_plain_copy(node: Node) -> bool:

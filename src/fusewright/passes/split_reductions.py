@@ -4,16 +4,20 @@ from collections.abc import Callable
 
 from fusewright.ir.build import Value, concat, full, reduce
 from fusewright.ir.graph import Graph, Node
-from fusewright.ir.primitives import REDUCTIONS, identity
+from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, identity
 from fusewright.ir.sizes import ceil_div, hint, product
 
 # Parts of the fastest dimension start on multiples of this many elements, so that they can be read as vectors.
 PART_ALIGNMENT = 64
+# How many nodes to look through for a reduction.
+MAX_SEARCH = 64
+# First stages that are this many nodes apart come together, so that they can read a common operand once.
+NEARBY = 16
 
 
 def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]) -> None:
     """`splits(node, outputs, length, contiguous)` gives the number of parts."""
-    nodes, graph.nodes = graph.nodes, []
+    nodes, graph.nodes, first_stages = graph.nodes, [], []
     for node in nodes:
         if node.op in REDUCTIONS:
             x = Value(*node.args[0])
@@ -22,9 +26,46 @@ def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]
             parts = splits(node, hint(node.layout.numel), length, order[-1] in node.attr)
             if parts > 1:
                 partial = _first_stage(node.op, x, [dim for dim in order if dim in node.attr], parts, order[-1])
-                graph.append(partial.node, node.source)
+                first_stages.append(graph.append(partial.node, node.source))
                 node.args, node.attr = (partial,), tuple(dim for dim in node.attr if partial.sizes[dim] != 1)
         graph.nodes.append(node)
+    if first_stages and HOIST:
+        _hoist(graph, first_stages)
+
+
+import os
+
+HOIST = int(os.environ.get("HOIST", 1))
+
+
+def _hoist(graph: Graph, folds: list[Node]) -> None:
+    """A fold of what is stored for a call, as a bias's gradient is, moves before the call. It can then do the storing."""
+    readers, positions = graph.readers(), {node: position for position, node in enumerate(graph.nodes)}
+    for previous, fold in zip([None, *folds], folds, strict=False):
+        chain = [fold]
+        while (source := chain[-1].args[0].node).op == "cast" and len(readers[source]) == 1:
+            chain.append(source)
+        is_stored = any(reader.op == "call" for reader in readers[source])
+        if (
+            is_stored
+            and (source.op in ELEMENTWISE or source.op == "concat")
+            and (HOIST > 1 or not _follows_fold(source, readers))
+        ):
+            positions.update(dict.fromkeys(chain, positions[source]))
+        elif previous and positions[source] < positions[previous] and positions[fold] < positions[previous] + NEARBY:
+            positions.update(dict.fromkeys(chain, positions[previous]))
+    graph.nodes.sort(key=positions.__getitem__)
+
+
+def _follows_fold(node: Node, readers: dict[Node, list[Node]]) -> bool:
+    """Such a node is better stored by the kernel that holds its row."""
+    pending = [node]
+    for found in pending:
+        if found.op in REDUCTIONS or len(pending) > MAX_SEARCH:
+            return True
+        if found.op in ELEMENTWISE or found.op == "concat":
+            pending += [arg.node for arg in found.args if arg.node not in pending and arg.node.op != "full"]
+    return False
 
 
 def _first_stage(op: str, x: Value, dims: list[int], parts: int, fastest: int) -> Value:
@@ -35,6 +76,9 @@ def _first_stage(op: str, x: Value, dims: list[int], parts: int, fastest: int) -
         return reduce(op, x, dims)
     dim, size = dims[0], x.sizes[dims[0]]
     unit = PART_ALIGNMENT if dim == fastest else 1
+    if isinstance(size, int) and dim != fastest:  # equal parts need no mask
+        nearby = sorted(range(max(parts * 2 // 3, 2), parts * 3 // 2 + 1), key=lambda count: abs(count - parts))
+        parts = next((count for count in nearby if size % count == 0), parts)
     part = ceil_div(size, parts * unit) * unit
     if isinstance(size, int):
         parts = hint(ceil_div(size, part))

@@ -20,16 +20,18 @@ from fusewright.ir.verifier import verify
 from fusewright.lower import schema
 from fusewright.lower.driver import Chooser, lower
 from fusewright.lower.registry import Target
-from fusewright.lower.trace import Trace
+from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.passes.convolutions import Preferences, rearrange_convolutions
 from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
+from fusewright.passes.selections import narrow_selections
 from fusewright.passes.share import share
 from fusewright.passes.split_reductions import split_reductions
 from fusewright.runtime.dump import Dump
 from fusewright.runtime.memory_plan import in_place_pairs, plan_arena
 from fusewright.runtime.program import CallStep, KernelStep, Memory, Program, Stage, Step, Window
+from fusewright.runtime.release import release_points
 
 Devices = Callable[[torch.device], Device | None]
 _SPLIT = "a long reduction with few results is split in two, to fill the device"
@@ -71,6 +73,7 @@ def assemble(
     graph = lower(replace(trace, calls=calls), target, chooser, options.splits_at)
     dump.graph("lowered", graph)
     rearrange_convolutions(graph, preferences)
+    narrow_selections(graph)
     drop_dead_code(graph)
     share(graph)
     dump.graph("simplified", graph)
@@ -82,7 +85,8 @@ def assemble(
     reasons = {node: _SPLIT for node in graph.nodes if node not in unsplit}
     segments = segment(graph, generator, reasons)
     assembler = _Assembler(graph, devices, options, Annotator(segments, reasons, options.check))
-    program = assembler.program(pack(graph, segments, generator), copies)
+    released = {at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in trace.released}
+    program = assembler.program(pack(graph, segments, generator), copies, released)
     dump.program(program)
     return program
 
@@ -104,7 +108,7 @@ class _Assembler:
     def window(self, view: View) -> Window:
         return Window(self.memory(view.node), view.layout, view.dtype)
 
-    def program(self, packed: list[list[Fused] | Node], copies: list[KeptCopy]) -> Program:
+    def program(self, packed: list[list[Fused] | Node], copies: list[KeptCopy], released: set[int]) -> Program:
         graph = self.graph
         inputs = tuple(self.window(x.whole) if isinstance(x, Node) else x for x in graph.inputs)
         constants = {self.memory(node): graph.constants[node.attr] for node in graph.nodes if node.op == "constant"}
@@ -113,11 +117,21 @@ class _Assembler:
         returned = tuple(map(self.window, graph.returned))
         described = [(*x.layout.sizes, *x.layout.strides) if isinstance(x, Window) else (x,) for x in inputs]
         symbols = sorted(symbols_of(size for sizes in described for size in sizes), key=str)
-        stages = self.stages(steps, existing, {window.memory for window in returned}, symbols)
+        kept = {window.memory for window in returned}
+        freed = frozenset(x.memory for at, x in enumerate(inputs) if isinstance(x, Window) and at in released) - kept
+        stages = self.stages(steps, existing, kept, symbols, release_points(steps, self.memories, freed))
         bases = {node.base for node in graph.nodes}
         written = tuple(at for at, node in enumerate(graph.inputs) if isinstance(node, Node) and node in bases)
         return Program(
-            tuple(self.memories), inputs, constants, written, stages, returned, tuple(graph.outputs), tuple(copies)
+            tuple(self.memories),
+            inputs,
+            constants,
+            written,
+            stages,
+            returned,
+            tuple(graph.outputs),
+            tuple(copies),
+            freed,
         )
 
     def steps(self, packed: list[list[Fused] | Node]) -> list[Step]:
@@ -167,15 +181,15 @@ class _Assembler:
         return step.device
 
     def stages(
-        self, steps: list[Step], existing: set[int], returned: set[int], symbols: list[Expr]
+        self, steps: list[Step], existing: set[int], returned: set[int], symbols: list[Expr], ends: set[int]
     ) -> tuple[Stage, ...]:
         groups: list[list[Step]] = []
         previous: object = ()
-        for step in steps:
+        for at, step in enumerate(steps):
             if (kind := self.replay_device(step)) != previous:
                 groups.append([])
             groups[-1].append(step)
-            previous = () if isinstance(step, CallStep) and step.fallback.binds else kind
+            previous = () if at in ends or (isinstance(step, CallStep) and step.fallback.binds) else kind
         last_stage = {memory: at for at, group in enumerate(groups) for step in group for memory in step.memories}
         stages = []
         for at, group in enumerate(groups):

@@ -63,6 +63,7 @@ def write_entry(
         lines.append(f"{targets} = {call}" if targets else call)
         done = [m for m in stage.takes if last_stage[m] is stage and m not in needed and names[m] == f"t{m}"]
         lines += [f"del t{memory}" for memory in done]
+        lines += [f"{names[m]}.set_()" for m in stage.takes if last_stage[m] is stage and m in program.released]
     for memory in sorted(needed - names.keys()):  # returned without ever being written
         (sizes, strides, _), dtype, device = program.memories[memory]
         names[memory], keywords = f"t{memory}", f"dtype={script.constant(dtype)}, device={script.constant(device)}"

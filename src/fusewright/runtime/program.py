@@ -99,3 +99,4 @@ class Program:
     returned: tuple[Window, ...]
     outputs: tuple[Any, ...]  # an Operand into `returned`, a size or a Python constant
     copies: tuple[KeptCopy, ...]  # writes that could not be made in place, and why
+    released: frozenset[int] = frozenset()  # memories of inputs whose tensors it empties after their last use

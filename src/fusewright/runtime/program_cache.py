@@ -59,7 +59,7 @@ def _key(trace: Trace, devices: Devices, options: Options) -> str:
         [*kinds, *sorted(trace.misaligned), *sorted(repr(symbol.args) for symbol in symbols_of(sizes))],
         [(at, x.shape, x.stride(), x.dtype, x.numel() == 1 and x.item()) for at, x in trace.constants.items()],
         [target and (type(target).__name__, target.toolchain.identity) for target in targets],
-        (torch.__version__, torch.are_deterministic_algorithms_enabled(), options),
+        (torch.__version__, torch.are_deterministic_algorithms_enabled(), options, sorted(trace.released)),
     )
     return disk_cache.key(_compiler_version(), repr(described), repr(facts))
 

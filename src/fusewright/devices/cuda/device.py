@@ -86,8 +86,11 @@ class CudaDevice:
             return products.family(kernel)
         if all(op.kind in ("load", "store") for op in kernel.ops) and kernel.buffers[0].constant:
             return "small"  # many weights may be copied to another layout at once
-        small = hint(product(kernel.extents)) <= MAX_PACKED_POINTS
-        return "small" if small and not kernel.find("attention") else None
+        if kernel.find("attention"):
+            return None
+        if hint(product(kernel.extents)) <= MAX_PACKED_POINTS:
+            return "small"
+        return " ".join(op.kind for op in kernel.ops)  # the same work on several tensors, as in an optimizer
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         parts = {kernel: self._part(kernel, kernels, sizes) for kernel in dict.fromkeys(kernels)}

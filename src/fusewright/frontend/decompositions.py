@@ -1,0 +1,98 @@
+"""How ops are spelled before a graph is cut into forward and backward.
+
+PyTorch's partitioner saves as few bytes as it can, but recomputes only pointwise ops and a few views. It must see
+through a softmax to save the narrow logits rather than the wide probabilities, and must see a padded product to save
+its operands and its result as they are.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.compat.autograd import pytorch_decompositions
+
+aten: Any = torch.ops.aten
+
+# cuBLAS is several times slower on 16-bit matrices whose rows are not whole 16-byte vectors.
+PADDED_DEVICES, VECTOR = {"cuda"}, 8
+# A long dimension can afford whole cache lines.
+LONG, CACHE_LINE = 4096, 64
+# With a shorter dimension, a product takes little longer than the copies that pad it.
+MIN_PADDED_SIZE = 128
+_MEAN = 1
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    softmaxes = [aten._softmax, aten._log_softmax, aten._softmax_backward_data, aten._log_softmax_backward_data]
+    return pytorch_decompositions([*softmaxes, aten.nll_loss_forward, aten.transpose.int]) | {
+        aten.detach.default: aten.alias.default,
+        aten.nll_loss_backward.default: nll_loss_backward,
+        aten.mm.default: padded_product,
+        aten.addmm.default: padded_addmm,
+    }
+
+
+def nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
+) -> Tensor:
+    """A comparison, which fuses with its readers, where PyTorch's own definition scatters."""
+    target = target.long().reshape(x.shape[:-1])
+    counts = target != ignored
+    share = -(grad / total if reduction == _MEAN else grad)
+    if weight is not None:
+        share = share * weight.gather(0, torch.where(counts, target, 0).reshape(-1)).reshape(target.shape)
+    chosen = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
+    return torch.where(chosen, torch.where(counts, share, 0).unsqueeze(-1), 0)
+
+
+def padded_addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
+    return padded_product(a, b, bias, **factors)
+
+
+def padded_product(a: Tensor, b: Tensor, bias: Tensor | None = None, **factors: Any) -> Any:
+    """Zeros lengthen each ragged dimension that is the fastest of an operand or of the result."""
+    (m, k), n = a.shape, b.shape[1]
+    if a.device.type not in PADDED_DEVICES or a.dtype.itemsize != 2 or any(map(_is_short, (m, k, n))):
+        return NotImplemented
+    more_m = _shortfall(m) if _is_transposed(a) else 0
+    more_k = _shortfall(k) if _is_transposed(b) or not _is_transposed(a) else 0
+    more_n = _shortfall(n)
+    if not (more_m or more_k or more_n):
+        return NotImplemented
+    a, b = _padded(a, more_m, more_k), _padded(b, more_k, more_n)
+    if bias is None:
+        return _corner(torch.mm(a, b), m, n)
+    if bias.shape == (n,):
+        return _corner(torch.addmm(aten.constant_pad_nd(bias, [0, more_n]), a, b, **factors), m, n)
+    return _corner(torch.addmm(_padded(bias.expand(m, n), more_m, more_n), a, b, **factors), m, n)
+
+
+def _is_short(size: Any) -> bool:
+    """By the first call's size. One that depends on data counts as short."""
+    return (size if isinstance(size, int) else size.node.hint or 0) < MIN_PADDED_SIZE
+
+
+def _is_transposed(x: Tensor) -> bool:
+    return isinstance(x.stride(0), int) and x.stride(0) == 1
+
+
+def _shortfall(size: Any) -> int:
+    return -size % (CACHE_LINE if size >= LONG else VECTOR) if isinstance(size, int) and size % VECTOR else 0
+
+
+def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
+    """In the order of its memory, so that a matrix and its transpose share one copy."""
+    if not (rows or columns):
+        return x
+    if _is_transposed(x):
+        return aten.constant_pad_nd(x.t(), [0, rows, 0, columns]).t()
+    return aten.constant_pad_nd(x, [0, columns, 0, rows])
+
+
+def _corner(x: Tensor, rows: Any, columns: Any) -> Tensor:
+    """Later views count on eager's strides. The copy costs nothing where it is fused."""
+    return x[:rows, :columns].contiguous()

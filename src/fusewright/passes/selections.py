@@ -1,0 +1,84 @@
+"""Work on the few elements that indices select, rather than on all. A cross-entropy needs both rewrites."""
+
+from fusewright.ir.build import Value, elementwise, gather, make, where
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.layout import Layout
+from fusewright.ir.sizes import hint
+from fusewright.lower.origins import fill_value, operands_of
+
+# A gather moves ahead of this many ops at most, and only if it takes at most this share of their elements.
+MAX_OVERTAKEN, MAX_SELECTED_SHARE = 8, 1 / 16
+
+
+def narrow_selections(graph: Graph) -> None:
+    overwritten = {node.base for node in graph.nodes}
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        rewrite = _gather_first if node.op == "gather" else _sum_of_one if node.op == "sum" else None
+        if rewrite and (value := rewrite(node, overwritten)) is not None:
+            graph.append(value.node, node.source)
+            node.op, node.args, node.attr = "cast", (value,), None
+        graph.nodes.append(node)
+
+
+def _operands(x: Value, overwritten: set[Node | None]) -> list[Value] | None:
+    return None if any(arg.node in overwritten for arg in x.node.args) else operands_of(x)
+
+
+def _gather_first(node: Node, overwritten: set[Node | None]) -> Value | None:
+    """`f(x)[i]` as `f(x[i])`, for a gather would need all of `f(x)` in memory."""
+    source, *indices = (Value(*arg) for arg in node.args)
+    if len(indices) > 1 or hint(node.layout.numel) > MAX_SELECTED_SHARE * hint(source.node.layout.numel):
+        return None
+    (dim,), budget = node.attr, MAX_OVERTAKEN
+
+    def selected(x: Value) -> Value:
+        """The last dimension of `x` is the indexed one."""
+        nonlocal budget
+        origin = x.squeeze([-1])
+        if x.strides[-1] == 0:
+            return origin
+        if budget == 0 or (operands := _operands(x, overwritten)) is None:
+            return gather(origin, indices, [dim._replace(stride=x.strides[-1])])
+        budget -= 1
+        taken = [*map(selected, operands)]
+        return make(x.node.op, taken, None, x.dtype, Layout.dense(origin.sizes), x.device)
+
+    whole = source.restride((*source.sizes, dim.size), (*source.strides, dim.stride))
+    if dim.stride == 0 or _operands(whole, overwritten) is None:
+        return None
+    value = selected(whole)
+    return value if _checks_an_index(value.node) else None
+
+
+def _checks_an_index(node: Node) -> bool:
+    """Whether a gather is left among the new nodes, so that an index out of range still fails."""
+    return node.source is None and (node.op == "gather" or any(_checks_an_index(arg.node) for arg in node.args))
+
+
+def _sum_of_one(node: Node, overwritten: set[Node | None]) -> Value | None:
+    """A sum along `i` of `where(i == chosen, term, 0)` has one term or none."""
+    x, dim = Value(*node.args[0]), node.attr[0]
+    if len(node.attr) > 1:
+        return None
+    while x.node.op == "cast" and x.node.args[0].dtype.is_floating_point and (found := _operands(x, overwritten)):
+        if found[0].dtype.itemsize > x.dtype.itemsize or not x.dtype.is_floating_point:
+            return None  # it rounds
+        (x,) = found
+    if x.node.op != "where" or not (choice := _operands(x, overwritten)):
+        return None
+    condition, term, other = choice
+    if condition.node.op != "eq" or not (compared := _operands(condition, overwritten)):
+        return None
+    position, chosen = compared
+    while position.node.op == "cast" and position.dtype == position.node.args[0].dtype:
+        if not (found := _operands(position, overwritten)):
+            return None
+        (position,) = found
+    counting = tuple(int(axis == dim) for axis in range(x.ndim))
+    is_iota = position.node.op == "iota" and position.layout.same_elements(Layout(x.sizes, counting))
+    if not (is_iota and fill_value(other) == 0 and chosen.strides[dim] == term.strides[dim] == 0):
+        return None
+    chosen, term = chosen.narrow(dim, 0, 1), term.narrow(dim, 0, 1)
+    # Adding zero is what turns -0.0 into 0.0 in a sum.
+    return elementwise("add", where((chosen >= 0) & (chosen < x.sizes[dim]), term, 0).to(node.dtype), 0)
