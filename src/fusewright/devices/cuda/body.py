@@ -231,13 +231,23 @@ class Body:
             names, later = self.prepare([arg for position in loads for arg in ops[position].operands], known)
             for position in wide:
                 self.out.line(f"held.v{position} = {self.wide_load(ops[position], names)};")
+            # An aligned load whose mask has an edge within some vectors, as where a ragged row is padded.
+            masked = [at for at in loads if at not in wide and ops[at].mask is not None and not ops[at].args]
+            edged = [at for at in masked if is_wide(self.kernel, ops[at], self.lanes, self.sizes)]
+            for position in edged:
+                self.out.line(f"bool wanted{position}[V];")
             if len(wide) < len(loads):
                 with self.each_lane():
                     for position in later:
                         self._define(position, names)
                     for position in loads:
-                        if position not in wide:
+                        if position in edged:
+                            self.out.line(f"wanted{position}[l] = {names[ops[position].operands[-1]]};")
+                        elif position not in wide:
                             self.out.line(f"held.v{position}.v[l] = {self.narrow_load(ops[position], names, True)};")
+            for position in edged:
+                pointer = self.pointer(ops[position], names, False)
+                self.out.line(f"held.v{position} = fw::load_some({pointer}, wanted{position});")
         return {position: self._lane(ops[position], f"held.v{position}") for position in loads}
 
     def each_fold(self, number: int, folds: Sequence[int]) -> None:

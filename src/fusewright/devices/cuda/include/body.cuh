@@ -62,6 +62,14 @@ template <class T> FW_INLINE T load_one(const T* from, bool mask = true) {
   return loaded;
 }
 
+template <int N, class T> FW_INLINE Pack<T, N> load_some(const T* from, const bool (&wanted)[N]) {
+  bool all = true;
+  FW_EACH(l, N) all &= wanted[l];
+  Pack<T, N> loaded = load<N>(from, all);
+  if (!all) FW_EACH(l, N) loaded.v[l] = load_one(from + l, wanted[l]);
+  return loaded;
+}
+
 template <class T, int N> FW_INLINE void store(T* to, const Held<T> (&held)[N]) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack<T>(held);
 }
