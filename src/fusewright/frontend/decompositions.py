@@ -24,13 +24,23 @@ LONG, CACHE_LINE = 4096, 64
 MIN_PADDED_SIZE = 128
 _MEAN = 1
 
+# PyTorch's own definitions serve for these.
+_SEEN_THROUGH = "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data nll_loss_forward"
+# These occur only in training, and have no lowering rule.
+_TRAINING_ONLY = """
+    _native_batch_norm_legit_functional native_batch_norm_backward native_group_norm_backward _fused_rms_norm_backward
+    elu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward log_sigmoid_backward
+    mish_backward softplus_backward huber_loss_backward mse_loss_backward smooth_l1_loss_backward
+"""
+
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    softmaxes = [aten._softmax, aten._log_softmax, aten._softmax_backward_data, aten._log_softmax_backward_data]
-    return pytorch_decompositions([*softmaxes, aten.nll_loss_forward, aten.transpose.int]) | {
+    ops = [getattr(aten, name) for name in f"{_SEEN_THROUGH} {_TRAINING_ONLY}".split()]
+    return pytorch_decompositions([*ops, aten.transpose.int]) | {
         aten.detach.default: aten.alias.default,
         aten.nll_loss_backward.default: nll_loss_backward,
+        aten.nll_loss2d_backward.default: nll_loss_backward,
         aten.mm.default: padded_product,
         aten.addmm.default: padded_addmm,
     }
@@ -40,13 +50,15 @@ def nll_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Tensor:
     """A comparison, which fuses with its readers, where PyTorch's own definition scatters."""
-    target = target.long().reshape(x.shape[:-1])
+    dim = min(x.ndim - 1, 1)
+    target = target.long() if dim else target.long().reshape(())
     counts = target != ignored
     share = -(grad / total if reduction == _MEAN else grad)
     if weight is not None:
         share = share * weight.gather(0, torch.where(counts, target, 0).reshape(-1)).reshape(target.shape)
-    chosen = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
-    return torch.where(chosen, torch.where(counts, share, 0).unsqueeze(-1), 0)
+    classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - dim - 1))
+    chosen = classes == target.unsqueeze(dim)
+    return torch.where(chosen, torch.where(counts, share, 0).unsqueeze(dim), 0).contiguous()
 
 
 def padded_addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
-from typing import Any
 
 import torch
 
@@ -12,6 +11,7 @@ from fusewright.fusion.scheduler import Limits
 from fusewright.fusion.segment import Segment
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.sizes import hint
+from fusewright.passes.collectives import is_barrier
 
 # A kernel's result lives longer the further the kernel is moved up. Small results may move any distance.
 SMALL_RESULT_BYTES = 1 << 16
@@ -35,13 +35,13 @@ def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device],
     last_use: dict[Node, int] = {}
     packs: defaultdict[tuple[torch.device, str], list[int]] = defaultdict(list)
     lasting = {memories[view.node] for view in graph.returned} | {node for node in graph.nodes if node.op == "input"}
-    barrier = -1  # an effect may be a check that later kernels rely on
+    barrier = -1
     for root, fused in _gathered(graph, segments, overwritten):
         at = len(steps)
         if fused is None:
             touched, written = [memories[arg.node] for arg in root.args], by_call[root]
             steps.append(root)
-            barrier = at if root.attr.effectful and not _only_draws(root.attr.op) else barrier
+            barrier = at if is_barrier(root) else barrier
         else:
             touched = [memories[node] for node in fused.nodes]
             written = [memory for memory, buffer in zip(touched, fused.kernel.buffers, strict=True) if buffer.written]
@@ -60,10 +60,6 @@ def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device],
         last_write.update(dict.fromkeys(written, at))
         last_use.update({memory: max(at, last_use.get(memory, at)) for memory in touched + written})
     return steps
-
-
-def _only_draws(op: Any) -> bool:
-    return op.namespace == "aten" and torch.Tag.nondeterministic_seeded in op.tags
 
 
 def _gathered(

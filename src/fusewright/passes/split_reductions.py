@@ -1,11 +1,13 @@
 """A long reduction with few results cannot fill a device. It becomes two: many partial results, then the rest."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 
 from fusewright.ir.build import Value, concat, full, reduce
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, identity
 from fusewright.ir.sizes import ceil_div, hint, product
+from fusewright.passes.collectives import is_barrier
 
 # Parts of the fastest dimension start on multiples of this many elements, so that they can be read as vectors.
 PART_ALIGNMENT = 64
@@ -41,23 +43,24 @@ HOIST = int(os.environ.get("HOIST", 1))
 def _hoist(graph: Graph, folds: list[Node]) -> None:
     """A fold of what is stored for a call, as a bias's gradient is, moves before the call. It can then do the storing."""
     readers, positions = graph.readers(), {node: position for position, node in enumerate(graph.nodes)}
+    barriers = [position for node, position in positions.items() if is_barrier(node)]
     for previous, fold in zip([None, *folds], folds, strict=False):
         chain = [fold]
         while (source := chain[-1].args[0].node).op == "cast" and len(readers[source]) == 1:
             chain.append(source)
-        is_stored = any(reader.op == "call" for reader in readers[source])
-        if (
-            is_stored
-            and (source.op in ELEMENTWISE or source.op == "concat")
-            and (HOIST > 1 or not _follows_fold(source, readers))
-        ):
-            positions.update(dict.fromkeys(chain, positions[source]))
-        elif previous and positions[source] < positions[previous] and positions[fold] < positions[previous] + NEARBY:
-            positions.update(dict.fromkeys(chain, positions[previous]))
+        is_stored = source.op in (*ELEMENTWISE, "concat") and any(reader.op == "call" for reader in readers[source])
+        if is_stored and not _follows_fold(source):
+            place = positions[source]
+        elif previous and positions[source] < positions[previous] > positions[fold] - NEARBY:
+            place = positions[previous]
+        else:
+            continue
+        if bisect_right(barriers, place) == bisect_right(barriers, positions[fold]):
+            positions.update({node: min(place, positions[node]) for node in chain})
     graph.nodes.sort(key=positions.__getitem__)
 
 
-def _follows_fold(node: Node, readers: dict[Node, list[Node]]) -> bool:
+def _follows_fold(node: Node) -> bool:
     """Such a node is better stored by the kernel that holds its row."""
     pending = [node]
     for found in pending:

@@ -22,6 +22,7 @@ from fusewright.lower.driver import Chooser, lower
 from fusewright.lower.registry import Target
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
+from fusewright.passes.collectives import hold_until_waited
 from fusewright.passes.convolutions import Preferences, rearrange_convolutions
 from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
@@ -73,6 +74,7 @@ def assemble(
     graph = lower(replace(trace, calls=calls), target, chooser, options.splits_at)
     dump.graph("lowered", graph)
     rearrange_convolutions(graph, preferences)
+    hold_until_waited(graph)
     narrow_selections(graph)
     drop_dead_code(graph)
     share(graph)

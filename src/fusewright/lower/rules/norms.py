@@ -1,4 +1,4 @@
-"""Softmax and the normalisation layers, as compositions of reductions in the compute type."""
+"""Softmax, its loss and the normalisation layers, as compositions of reductions in the compute type."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, elementwise, where
+from fusewright.ir.build import Value, elementwise, gather, where
+from fusewright.ir.primitives import Indexed
 from fusewright.ir.sizes import Size
 from fusewright.lower.registry import Context, aten, lowers
 from fusewright.lower.rules.activations import exp
+from fusewright.lower.rules.indexing import select_by_indices
 from fusewright.lower.rules.promotion import like
 from fusewright.lower.rules.reductions import average
 from fusewright.lower.rules.shapes import merge_with_next
@@ -36,6 +38,23 @@ def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
     wide = x.to_compute_type()
     shifted = wide - wide.amax(dim)
     return shifted - elementwise("log", exp(shifted).sum(dim))
+
+
+@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ignored: Size) -> tuple[Value, Value]:
+    """The loss, and the sum of the weights. `reduction` is 0 for none, 1 for the mean and 2 for the sum."""
+    if x.ndim == 1 or x.numel == 0:
+        raise Unsupported("it has no batch")
+    target = target.to(torch.int64)
+    counts = target.ne(ignored)
+    index, classes = where(counts, target, 0), x.sizes[1]
+    chosen = gather(x.squeeze([1]), [index], [Indexed(classes, x.strides[1], False)]).to_compute_type()
+    share = like(chosen, 1) if weight is None else like(chosen, select_by_indices(weight, [index], False).read())
+    losses, dims = where(counts, -chosen * share, 0), range(target.ndim)
+    if reduction == 0:
+        return losses, like(chosen, 0)
+    loss, total = losses.sum(*dims).squeeze(dims), where(counts, share, 0).sum(*dims).squeeze(dims)
+    return loss / total if reduction == 1 else loss, total
 
 
 def _inverse_root(variance: Value, eps: float) -> Value:
