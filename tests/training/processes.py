@@ -113,7 +113,14 @@ def a_wait_returns_its_operand():
     assert_like_eager(in_place)
 
 
-CASES = [ddp, fsdp, tensor_parallel, collectives_keep_their_order, operands_last_until_the_wait, a_wait_returns_its_operand]
+CASES = [
+    ddp,
+    fsdp,
+    tensor_parallel,
+    collectives_keep_their_order,
+    operands_last_until_the_wait,
+    a_wait_returns_its_operand,
+]
 
 if __name__ == "__main__":
     warnings.simplefilter("error", fusewright.FusewrightWarning)

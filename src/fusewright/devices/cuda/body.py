@@ -210,7 +210,9 @@ class Body:
             else:
                 operands = f"{self.pointer(op, lane_names, True)}, s{op.args[0]}[l]"
                 if op.kind == "store" or op.attr.fold == "sum":
-                    self.out.line(f"FW_EACH(l, V) fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({operands});")
+                    self.out.line(
+                        f"FW_EACH(l, V) fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({operands});"
+                    )
                 else:
                     self.out.line(f"FW_EACH(l, V) fw::atomic_fold({operands}, {step_of(op.attr.fold)});")
 
