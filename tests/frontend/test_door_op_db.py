@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from tests.fuzz.checking_device import CheckingDevice
 from tests.lower.op_samples import cases, check, operators
 
-OTHER_STRIDES = {"ldexp", "normal", "nn.functional.one_hot"}  # than eager's, on inputs that are not contiguous
+OTHER_STRIDES = {"ldexp", "normal"}  # than eager's, on inputs that are not contiguous
 OPERATORS = [op for op in operators() if torch.float32 in op.supported_dtypes("cpu") and op.name not in OTHER_STRIDES]
 
 

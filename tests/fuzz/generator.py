@@ -5,6 +5,7 @@ Values are small whole numbers, and inexact results are rounded to a coarse grid
 
 import math
 import random
+import re
 
 import torch
 from hypothesis import strategies
@@ -17,7 +18,8 @@ SIZES = (2, 2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 12)
 RARE_SIZES = (0, 1, 1, 1, 16, 17, 33, 64, 70)
 MAX_ELEMENTS = 6000
 DTYPES = (torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
-WEIGHTS = {"view": 5, "pointwise": 6, "write": 5, "reduction": 4, "join": 3, "indexing": 3, "product": 2, "fallback": 1}
+WEIGHTS = {"view": 5, "pointwise": 6, "write": 5, "reduction": 4, "join": 3, "indexing": 3, "product": 2}
+WEIGHTS |= {"scan": 2, "image": 1, "fallback": 1}
 
 
 def programs(statements=14, salt=""):
@@ -264,7 +266,7 @@ class _Writer:
         def index(sizes, kind="index"):
             return self.input(sizes, torch.int64, kind, bounds)
 
-        match self.rng.randrange(9):
+        match self.rng.randrange(11):
             case 0:
                 return f"{x}.index_select({dim}, {index([self.choice(self.sizes)])})"
             case 1:
@@ -279,6 +281,11 @@ class _Writer:
             case 5:
                 part = f"{x}[{colons}1::2]"
                 return f"{x}.slice_scatter({self.exactly_like(part)}, {dim}, 1, None, 2)"
+            case 6:
+                how = f"{self.choice(['amax', 'amin', 'sum'])!r}, include_self={self.chance(0.5)}"
+                return f"{x}.scatter_reduce{suffix}({dim}, {index(shape)}, {self.exactly_like(x)}, {how})"
+            case 7:
+                return f"{x}.masked_scatter{suffix}({self.like(x)} > 0, {self.exactly_like(x)})"
         method = self.choice(["index_copy", "index_add", "index_put", "index_fill"])
         rows = index([few], "index" if method in ("index_add", "index_fill") else "distinct")
         if method == "index_fill":
@@ -298,6 +305,43 @@ class _Writer:
         weight = self.input([other, shape[-1]], dtype)
         return f"F.linear({x}, {weight}, {self.input([other], dtype) if self.chance(0.3) else None})"
 
-    def fallback(self, x):
+    def scan(self, x):
         dim = self.dim(x)
-        return self.choice([f"{x}.cumsum({dim})", f"{x}.sort(dim={dim}, stable=True)[{self.choice([0, 1])}]"])
+        return self.choice(
+            [
+                *[f"{x}.cumsum({dim})"] * 3,
+                f"{x}.flip({dim}).cumsum({dim}).flip({dim})",
+                f"{x}.cumsum({dim}).sub({self.like(x)})",
+                f"{x}.gt(-8).to({self.values(x)[0].dtype}).mul(2).sub(1).cumprod({dim})",
+                f"{x}.{self.choice(['cummax', 'cummin'])}({dim})[{self.choice([0, 1])}]",
+            ]
+        )
+
+    def image(self, x):
+        rank = len(self.shape(x))
+        if not 1 < rank < 5:
+            return None
+        x = f"{x}[{'None, ' * (4 - rank)}...].double().nan_to_num().clamp(-9, 9)"
+        width, stride = ([self.choice([1, 2, 2, 3]) for _ in range(2)] for _ in range(2))
+        padding = [self.choice([0, size // 2]) for size in width]
+        window, ceil = f"{width}, {stride}, {padding}", self.chance(0.3)
+        average, sliding = f"{window}, {ceil}, {self.chance(0.5)}", f"{width}, 1, {padding}, {stride}"
+        size, corners = [self.choice([1, 2, 3, 5, 8]) for _ in range(2)], f"align_corners={self.chance(0.5)}"
+        mode = self.choice(["bilinear", "bilinear", "bicubic"])
+        border = self.choice(["zeros", "border", "reflection"])
+        made = [
+            f"F.avg_pool2d(y, {average})",
+            f"aten.avg_pool2d_backward(F.avg_pool2d(y, {average}), y, {average}, None)",
+            f"F.max_pool2d(y, {window}, 1, {ceil})",
+            f"aten.max_pool2d_with_indices_backward(F.avg_pool2d(y, {average}), y, {window}, [1, 1], {ceil}, "
+            f"F.max_pool2d(y, {window}, 1, {ceil}, True)[1])",
+            f"F.adaptive_avg_pool2d(y, {size})",
+            f"aten._adaptive_avg_pool2d_backward(F.adaptive_avg_pool2d(y, {size}), y)",
+            f"F.interpolate(y, {size}, mode={mode!r}, {corners})",
+            f"F.grid_sample(y, torch.stack([y[:, 0] / 7, y[:, -1] / -5], -1), 'bilinear', {border!r}, {corners})",
+            f"F.fold(F.unfold(y, {sliding}), y.shape[2:], {sliding})",
+        ]
+        return self.rounded(re.sub(r"\by\b", x, self.choice(made))) + ".contiguous()"
+
+    def fallback(self, x):
+        return f"{x}.sort(dim={self.dim(x)}, stable=True)[{self.choice([0, 1])}]"

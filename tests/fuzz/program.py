@@ -14,7 +14,7 @@ def accumulate_(total: torch.Tensor, term: torch.Tensor) -> None:
     total.add_(term)
 
 
-NAMES = {"torch": torch, "F": torch.nn.functional, "inf": math.inf}
+NAMES = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten, "inf": math.inf}
 REJECTIONS = (Undefined, RuntimeError, IndexError, ValueError, TypeError, NameError, ZeroDivisionError)
 
 

@@ -7,9 +7,10 @@ from fusewright import compat
 from fusewright.lower.schema import written_arguments
 
 aten = torch.ops.aten
-_SUMS = {aten.sum, aten.cumsum}
+_SUMS = {aten.sum, aten.cumsum, aten.cumsum_}
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.mv, aten.dot}
 _ACCUMULATING = {aten.index_add, aten.index_add_, aten.scatter_add, aten.scatter_add_, aten.index_put, aten.index_put_}
+_ACCUMULATING |= {aten.scatter_reduce, aten.scatter_reduce_}
 _CASTS = {aten._to_copy: 0, aten.copy_: 1}
 
 

@@ -15,6 +15,7 @@ from fusewright.frontend import fx
 from fusewright.frontend.background import Background
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.journal import with_logbook
+from fusewright.frontend.one_hot import check_classes
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.frontend.reach import within_reach
 from fusewright.ir.graph import leaves
@@ -37,6 +38,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Runner:
     settings = with_logbook(Options.parse(mode, options))
+    check_classes(module)
     if _needs_autograd(module):
         forward, backward = (partial(_compile_half, settings, is_backward) for is_backward in (False, True))
         return through_aot_autograd(module, inputs, decompositions(), forward, backward)

@@ -7,6 +7,7 @@ from fusewright.lower.rules import (  # noqa: F401
     creation,
     elementwise,
     gradients,
+    group_norm,
     indexing,
     norms,
     overlaps,
