@@ -52,11 +52,19 @@ def test_a_scan_over_merged_dimensions_keeps_their_order(target):
 
 @pytest.mark.parametrize(
     ("reduce", "include_self", "dtype"),
-    [("amax", False, torch.float32), ("amin", True, torch.int64), ("prod", True, torch.int32), ("mean", False, torch.float64)],
+    [
+        ("amax", False, torch.float32),
+        ("amin", True, torch.int64),
+        ("prod", True, torch.int32),
+        ("mean", False, torch.float64),
+    ],
 )
 def test_scatters_that_fold(target, reduce, include_self, dtype):
     x, source = (whole_numbers(rows, 12, device=target, dtype=dtype) for rows in (9, 20))
     index = torch.randint(8, source.shape, device=target)
     assert_matches_eager(
-        lambda x, index, source: x.scatter_reduce_(0, index, source, reduce, include_self=include_self), x, index, source
+        lambda x, index, source: x.scatter_reduce_(0, index, source, reduce, include_self=include_self),
+        x,
+        index,
+        source,
     )

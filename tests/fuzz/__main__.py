@@ -52,7 +52,11 @@ def run(way, first, count):
         except Exception as error:
             tally["different"] += 1
             smallest, cause = shrink(program, check, error)
-            print(f"Program {number} differs from eager:{smallest}", *traceback.format_exception(cause, limit=-4), sep="\n")
+            print(
+                f"Program {number} differs from eager:{smallest}",
+                *traceback.format_exception(cause, limit=-4),
+                sep="\n",
+            )
         number += 1
         if tally.total() % REPORT_EVERY == 0 or tally.total() == count:
             launches = fusewright.stats().kernel_launches

@@ -86,7 +86,11 @@ def trials(op, part, device):
     dtypes = [dtype for dtype in DTYPES if op.supports_dtype(dtype, device)]
     turn = zlib.crc32(op.full_name.encode())
     if part != "compiled":
-        found = () if DTYPES[0] not in dtypes else (cases if part == "interpreter" else gradient_cases)(op, DTYPES[0], device=device)
+        found = (
+            ()
+            if DTYPES[0] not in dtypes
+            else (cases if part == "interpreter" else gradient_cases)(op, DTYPES[0], device=device)
+        )
         yield from ((f"{part}, float32", case, interpreted) for case in found)
         return
     for dtype in dtypes if device == "cpu" else dtypes[:2][turn // 2 % len(dtypes[:2]) :][:1]:
@@ -119,11 +123,15 @@ def report(results, excluded):
             totals[row] += counts
         seen = sum((counts for row, counts in rows.items() if not row.startswith("gradients")), Counter())
         left = seen["fallback"] + seen["uncompiled"]
-        verdicts["partly generated" if left and seen["generated"] else "generated" if seen["generated"] else "fallback"] += 1
+        verdicts[
+            "partly generated" if left and seen["generated"] else "generated" if seen["generated"] else "fallback"
+        ] += 1
     print(f"| Cases | {' | '.join(OUTCOMES)} |\n|{'---|' * (len(OUTCOMES) + 1)}")
     for row, counts in sorted(totals.items()):
         print(f"| {row} | {' | '.join(f'{counts[outcome]:,}' for outcome in OUTCOMES)} |")
-    print(f"Operators: {', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())}, {len(excluded)} excluded")
+    print(
+        f"Operators: {', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())}, {len(excluded)} excluded"
+    )
     for name, reason in excluded.items():
         print(f"  {name}: {reason}")
     return sum(counts["wrong"] for counts in totals.values())

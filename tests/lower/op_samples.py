@@ -17,7 +17,11 @@ DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 
 EXCLUDED = {
     **dict.fromkeys(["sparse.mm", "sparse.sampled_addmm", "to_sparse"], "sparse tensors are not recorded"),
-    **{op.name: "it compiles CUDA source of its own, and is no ATen op" for op in op_db if op.name.startswith("jiterator")},
+    **{
+        op.name: "it compiles CUDA source of its own, and is no ATen op"
+        for op in op_db
+        if op.name.startswith("jiterator")
+    },
     **dict.fromkeys(["resize_", "resize_as_"], "ops that change a tensor's memory are not recorded"),
 }
 # In place these change the argument's layout, not its memory. That is a door's business, and no graph's.

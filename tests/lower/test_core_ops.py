@@ -24,7 +24,10 @@ EXCUSED = {name for names in LEFT_TO_PYTORCH.values() for name in names.split()}
 
 def core_ops():
     names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
-    ops = [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in (n.partition(".") for n in names)]
+    ops = [
+        getattr(getattr(aten, packet), overload or "default")
+        for packet, _, overload in (n.partition(".") for n in names)
+    ]
     return [op for op in ops if torch.Tag.core in op.tags]
 
 
@@ -57,7 +60,9 @@ IMAGE_OPS = {
     "grid_sample": lambda x: F.grid_sample(x, x[:, :3, :, :2], align_corners=False),
     "adaptive_avg_pool": lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
     "adaptive_avg_pool_backward": lambda x: aten._adaptive_avg_pool2d_backward(x[..., :3, :4], x),
-    "avg_pool_backward": lambda x: aten.avg_pool2d_backward(x[..., :4, :5], x, [3, 3], [2, 2], [1, 1], False, False, None),
+    "avg_pool_backward": lambda x: aten.avg_pool2d_backward(
+        x[..., :4, :5], x, [3, 3], [2, 2], [1, 1], False, False, None
+    ),
     "max_pool_backward": pooled_gradient,
     "fold": lambda x: F.fold(F.unfold(x, 2, padding=1), x.shape[2:], 2, padding=1),
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 2),

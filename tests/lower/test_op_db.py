@@ -15,7 +15,9 @@ WINDOWED = [op for op in operators() if any(word in op.name for word in ("avg_po
 
 
 def some_pairs(count):
-    return [pytest.param(op, dtype, id=f"{op.full_name}-{dtype}") for op, dtype in random.Random(0).sample(PAIRS, count)]
+    return [
+        pytest.param(op, dtype, id=f"{op.full_name}-{dtype}") for op, dtype in random.Random(0).sample(PAIRS, count)
+    ]
 
 
 @pytest.mark.parametrize(("op", "dtype"), some_pairs(600))

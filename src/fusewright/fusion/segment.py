@@ -5,7 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from fusewright.fusion.indexing import ZERO, Axis, Index, Point, axes_in, combine, covers, flattened, leaves_of, unflatten
+from fusewright.fusion.indexing import (
+    ZERO,
+    Axis,
+    Index,
+    Point,
+    axes_in,
+    combine,
+    covers,
+    flattened,
+    leaves_of,
+    unflatten,
+)
 from fusewright.ir.graph import Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import REDUCTIONS, SCANS

@@ -38,7 +38,7 @@ def pair_of(kernel: Kernel, op: Op, axis: int) -> tuple[Op, Op] | None:
         return None
 
     def all_but_offset(x: Op) -> tuple[object, ...]:
-        (buffer, (_, strides), steps), follows = x.attr, kernel.buffers[x.attr.buffer].follows
+        (buffer, (_, strides), steps, _), follows = x.attr, kernel.buffers[x.attr.buffer].follows
         return x.kind, x.args[x.kind == "store" :], x.mask, buffer if follows is None else follows, strides, steps
 
     for other in accesses(kernel):
