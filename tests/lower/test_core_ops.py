@@ -15,7 +15,7 @@ LEFT_TO_PYTORCH = {
     "a sort": "sort topk",
     "random, and must draw what eager draws": "rand randn randperm native_dropout",
     "a size, or the length of a loop, depends on data": "nonzero _embedding_bag",
-    "a Python number, and no tensor": "_local_scalar_dense sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous",
+    "a Python number": "_local_scalar_dense sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous",
     "it updates running statistics": "_native_batch_norm_legit",
     "it runs over a triangle, and a kernel over a box": "_pdist_forward",
 }
