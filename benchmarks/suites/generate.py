@@ -27,6 +27,19 @@ LONGEST_PROMPT = max(map(max, REQUESTS))
 CHECKED_BATCH = WARM_UP_REQUESTS[1]
 
 
+class FirstTokenClock:
+    """A logits processor. It is no plain function, whose signature `generate()` would parse anew for each token."""
+
+    def __init__(self) -> None:
+        self.start, self.seconds = time.perf_counter(), 0.0
+
+    def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        if not self.seconds:
+            scores[0, 0].item()  # waits for the device
+            self.seconds = time.perf_counter() - self.start
+        return scores
+
+
 class GenerateTrial(Trial):
     """Each round is one request, and gives its share of the ms a token."""
 
@@ -81,18 +94,10 @@ class GenerateTrial(Trial):
         self.counters_before = peers.counters(self.peer)
 
     def sample(self, round_index: int) -> float:
-        prompts, waits = self._prompts(REQUESTS[round_index]), []
-
-        def note_first_token(tokens: Tensor, scores: Tensor) -> Tensor:
-            if not waits:
-                scores[0, 0].item()  # waits for the device
-                waits.append(time.perf_counter() - start)
-            return scores
-
-        request = partial(self._generate, prompts, self.settings.new_tokens, logits_processor=[note_first_token])
-        start = time.perf_counter()
+        prompts, clock = self._prompts(REQUESTS[round_index]), FirstTokenClock()
+        request = partial(self._generate, prompts, self.settings.new_tokens, logits_processor=[clock])
         seconds = measure.wall_seconds(partial(request, **self.compiling), self.settings)
-        self.first_token_seconds += waits
+        self.first_token_seconds.append(clock.seconds)
         return seconds * 1e3 / (PROMPTS * self.settings.new_tokens)
 
     def observe(self) -> Cell:

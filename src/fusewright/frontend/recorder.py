@@ -22,11 +22,17 @@ LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.
 _REBINDING = {aten.set_, aten.resize_, aten.resize_as_}
 
 
+@cache
+def _is_library(file: str | None) -> bool:
+    return str(file).startswith(LIBRARY_FOLDERS)
+
+
 def caller_line() -> str:
     """The innermost line of the running code that is neither PyTorch's nor ours."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
-        frame = frame.f_back
+    # Each read of `f_code` is an audit event, and some common packages install a hook that makes those slow.
+    while _is_library(frame.f_globals.get("__file__")) and (outer := frame.f_back):
+        frame = outer
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

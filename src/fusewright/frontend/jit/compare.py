@@ -1,5 +1,6 @@
 """Whether two recordings say the same."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,9 +37,14 @@ def outline(trace: Trace, with_numbers: bool) -> int:
     if with_numbers:
         steps += [repr(constant.tolist()) for constant in trace.constants.values()]
         for call in trace.calls:
-            kinds = (int, float) if torch.Tag.pointwise in call.op.tags else float
+            kinds = (int, float) if _is_pointwise(call.op) else float
             steps += [repr(leaf) for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, kinds)]
     return hash(tuple(steps))
+
+
+@cache
+def _is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags
 
 
 def _interface(recording: Recording) -> tuple[Any, ...]:
