@@ -85,7 +85,8 @@ def test_a_heuristic_sees_the_problem_and_decides(target, register):
         ((16384, 4096, 8192), {"activation": True}, False),
         ((1 << 18, 72, 1024), {"activation": True}, False),  # half of each tile would be idle
         ((128, 1024, 1024), {}, True),
-        ((128, 1024, 1024), {"dynamic": True}, False),
+        ((128, 1024, 1024), {"dynamic": True}, True),
+        ((128, 8192, 1024), {"dynamic": True}, False),
         ((128, 128, 8192), {}, False),
         ((8192, 96, 2048), {}, False),
         ((128, 128, 64), {"batch": 12}, False),
@@ -96,7 +97,7 @@ def test_hopper_tiles_only_where_that_beats_the_library(sizes, changes, tiled):
     found = heuristics.candidates(
         "tiled", "sm_90", "mm", replace(PROBLEM, **dict(zip("mnk", sizes, strict=True)), **changes)
     )
-    assert (found[0] != LIBRARY) == tiled and LIBRARY in found and len(set(found)) == len(found) > 2
+    assert (found[0] != LIBRARY) == tiled and LIBRARY in found and len(set(found)) == len(found) >= 2
 
 
 def layers(x, first, second):

@@ -9,7 +9,7 @@ asked while a program is compiled, so it changes no program that is compiled alr
 
 template   is asked about a product that                          its candidates, besides LIBRARY
 "skinny"   has few rows or columns, and is bound by memory        GENERATED
-"tiled"    is any other on Hopper, of aligned 16-bit floats       a Tiling
+"tiled"    is any other on Hopper, of aligned 16-bit floats       a Tiling, or a tuple of them
 """
 
 import re
@@ -65,12 +65,13 @@ class Tiling:
             raise ValueError(f"{self} is not a tiling: in one, {broken[0]}.")
 
 
-Candidate: TypeAlias = str | Tiling
+# Of several tilings, each call takes the first that leaves every core at most one tile, or else the last.
+Candidate: TypeAlias = str | Tiling | tuple[Tiling, ...]
 Heuristic: TypeAlias = Callable[[Problem], Sequence[Candidate]]
 
 _TEMPLATES: dict[str, Callable[[Any], bool]] = {
     "skinny": lambda candidate: candidate == GENERATED,
-    "tiled": lambda candidate: isinstance(candidate, Tiling),
+    "tiled": lambda candidate: {*map(type, candidate if type(candidate) is tuple else [candidate])} == {Tiling},
 }
 _OPS = ("mm", "bmm")
 

@@ -75,6 +75,17 @@ def test_a_product_whose_rows_become_many_goes_to_the_library(gpu):
         assert fusewright.stats().fallback_calls == before + calls
 
 
+def test_dynamic_rows_by_a_small_weight_take_the_tiling_of_their_size(gpu):
+    weight = torch.randn(2048, 64, device=gpu).bfloat16() / 8
+    fn, before = torch.compile(lambda x: (x @ weight.t()).relu(), backend="fusewright"), fusewright.stats()
+    for rows in (100, 3, 700):
+        x = torch.randn(rows, 64, device=gpu).bfloat16()
+        torch._dynamo.mark_dynamic(x, 0)
+        torch.testing.assert_close(fn(x), (x @ weight.t()).relu(), rtol=2e-2, atol=2e-2)
+    after = fusewright.stats()
+    assert (after.fallback_calls, after.kernel_launches) == (before.fallback_calls, before.kernel_launches + 3)
+
+
 def test_templates_can_be_turned_off():
     x, weight, before = torch.randn(1, 64), torch.randn(64, 256), fusewright.stats().fallback_calls
     for templates in (True, False):

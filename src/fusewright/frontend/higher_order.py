@@ -105,7 +105,9 @@ class _Function:
     def __init__(self, run: Any, fixed: list[Any], structure: Any, places: list[int], devices: set[str]) -> None:
         self._run, self._fixed, self._structure, self._places = run, fixed, structure, places
         # A program runs its calls without autocast, but a body that PyTorch runs has not been cast yet.
-        casting = [kind for kind in devices if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)]
+        casting = [
+            kind for kind in devices if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        ]
         self._autocasts = [(kind, torch.get_autocast_dtype(kind)) for kind in casting]
 
     def __call__(self, *operands: Any) -> list[Any]:

@@ -324,7 +324,9 @@ class _Lowering:
             if isinstance(result, TensorRef):
                 aliased = result in self.storages or fresh.setdefault(result.storage, position) != position
                 # PyTorch's own fake kernels are sometimes wrong about strides, and users cannot correct those.
-                exact = call.op.namespace not in ("aten", "higher_order") and result.storage not in self.trace.misaligned
+                exact = (
+                    call.op.namespace not in ("aten", "higher_order") and result.storage not in self.trace.misaligned
+                )
                 promises.append(Promise(result.layout, result.dtype, result.device, None, aliased, exact, result.conj))
             else:
                 promises.append(Promise(None, number=result) if isinstance(result, Expr) and result in new else None)

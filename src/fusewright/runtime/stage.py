@@ -36,6 +36,12 @@ class StageRunner:
         writer = writer or StageWriter(stage, memories, options)
         self._make = writer.write()
         self._runs, self._allocated = writer.runs, writer.allocated
+        # Equal steps are scheduled once. For each run, each step's place among the distinct ones:
+        distinct: dict[tuple[torch.device, tuple[Kernel, ...]], int] = {}
+        self._kinds = [
+            [distinct.setdefault((x.device, x.kernels), len(distinct)) for x in run] for run, _ in self._runs
+        ]
+        self._distinct = list(distinct)
         placed = tuple(stage.offsets.values()), tuple(stage.arenas.values())
         nbytes = tuple(memories[memory].nbytes for memory in writer.allocated)
         self._numbers = evaluator((tuple(writer.numbers), *placed, nbytes), stage.symbols)
@@ -47,15 +53,14 @@ class StageRunner:
 
     def schedules(self, values: Sequence[int], misaligned: frozenset[int]) -> list[list[Schedule]]:
         """For each run of kernel steps, each step's schedule."""
-        found: dict[tuple[torch.device, tuple[Kernel, ...]], Schedule] = {}
 
-        def find(step: KernelStep) -> Schedule:
-            key = step.device, _with_alignment(step, misaligned) if misaligned else step.kernels
-            if key not in found:
-                found[key] = kernel_cache.schedule(self.device(step.device), key[1], self.stage.symbols, values)
-            return found[key]
+        def find(where: torch.device, kernels: tuple[Kernel, ...]) -> Schedule:
+            return kernel_cache.schedule(self.device(where), kernels, self.stage.symbols, values)
 
-        return [[find(step) for step in steps] for steps, _ in self._runs]
+        if misaligned:
+            return [[find(x.device, _with_alignment(x, misaligned)) for x in steps] for steps, _ in self._runs]
+        found = [find(*step) for step in self._distinct]
+        return [[found[kind] for kind in kinds] for kinds in self._kinds]
 
     def sources(self, schedules: list[list[Schedule]]) -> list[Source]:
         devices = {self.device(steps[0].device) for steps, _ in self._runs}
@@ -71,13 +76,16 @@ class StageRunner:
         offset_of = dict(zip(self.stage.offsets, offsets, strict=True))
         scratch_start = dict(zip(self.stage.arenas, arena_bytes, strict=True))
         arenas = dict(scratch_start)
-        launchers, count = [], 0
+        launchers, count, evaluated = [], 0, dict[int, Any]()
         for (steps, bases), run in zip(self._runs, schedules, strict=True):
             where, launches = steps[0].device, list[BoundLaunch]()
             for step, schedule in zip(steps, run, strict=True):
-                described = zip(schedule.launches, schedule.sources, schedule.numbers(*values), strict=True)
-                for launch, source, (arguments, geometry, scratch) in described:
-                    arenas[where] = max(arenas[where], scratch_start[where] + (scratch + 15) // 16 * 16)
+                if id(schedule) not in evaluated:
+                    loaded = map(functions.__getitem__, schedule.sources)
+                    evaluated[id(schedule)] = [*zip(schedule.launches, loaded, schedule.numbers(*values), strict=True)]
+                for launch, function, (arguments, geometry, scratch) in evaluated[id(schedule)]:
+                    if scratch:
+                        arenas[where] = max(arenas[where], scratch_start[where] + (scratch + 15) // 16 * 16)
                     # The arena is the launcher's argument 0.
                     pointers = tuple(
                         (0, scratch_start[where])
@@ -85,7 +93,7 @@ class StageRunner:
                         else (bases.get(memory := step.buffers[pointer[0]][pointer[1]], 0), offset_of.get(memory, 0))
                         for pointer in launch.pointers
                     )
-                    launches.append(BoundLaunch(functions[source], pointers, arguments, geometry, not launches))
+                    launches.append(BoundLaunch(function, pointers, arguments, geometry, not launches))
             launchers.append(self.launcher(len(launchers), values, [x for s in run for x in s.launches], launches))
             count += 0 if self.options.skip_launches else len(launches)
         allocators = [self._allocator(self.memories[m], size) for m, size in zip(self._allocated, nbytes, strict=True)]

@@ -25,7 +25,7 @@ from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
-from fusewright.ir.sizes import hint, product
+from fusewright.ir.sizes import hint, product, symbols_of
 from fusewright.passes.convolutions import Preferences
 
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
@@ -56,7 +56,9 @@ class CudaDevice:
         if not (small := self.multiplies(a, b)) and not can_tile(a, b, card.capability):
             return [LIBRARY]
         architecture = f"sm_{card.capability[0]}{card.capability[1]}"
-        return ask("skinny" if small else "tiled", architecture, card.multiprocessors, a, b, activation)
+        found = ask("skinny" if small else "tiled", architecture, card.multiprocessors, a, b, activation)
+        # Tilings follow the rows. Only the library splits a sum that has grown long.
+        return [x for x in found if not (type(x) is tuple and symbols_of(a.sizes[-1:]))] or [LIBRARY]
 
     def multiplies(self, a: Value, b: Value) -> bool:
         return products.multiplies(a, b)

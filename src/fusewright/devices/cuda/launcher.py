@@ -20,6 +20,8 @@ from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import FusewrightError
 
 MAX_ARGUMENT_BYTES = 4096
+# Equal layers make equal launches, so a new shape needs few descriptions.
+MAX_DESCRIPTIONS = 64
 
 # A CUlaunchConfig is the dimensions of grid and block and the shared bytes, the stream, the address of the
 # attributes, and their number. A CUlaunchAttribute is an id and a union of 64 bytes.
@@ -64,6 +66,13 @@ def _attributes(cluster: int, dependent: bool) -> bytes:
     return _ATTRIBUTE_COUNT.pack(len(chosen)) + b"".join(chosen)
 
 
+@functools.lru_cache(MAX_DESCRIPTIONS)
+def _packed(pointers: int, values: tuple[int, ...], geometry: tuple[int, ...]) -> tuple[Any, bytes, bytes]:
+    blocks, threads, _, shared, *maps = geometry
+    pack = with_maps(_packer, pointers, len(values), maps_in(maps)) if maps else _packer(pointers, len(values))
+    return pack, _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared), struct.pack(f"={len(values)}q", *values)
+
+
 def _picker(pointers: Sequence[tuple[int, int]]) -> Callable[[tuple[int, ...]], Iterable[int]]:
     """A function from the launcher's addresses to one launch's pointers."""
     if len(pointers) < 2:
@@ -79,14 +88,10 @@ def launcher(
     steps = []
     first = False
     for launch in launches:
-        blocks, threads, cluster, shared, *maps = launch.geometry
         first = first or launch.first  # a skipped launch hands this on
-        if blocks:
-            counts = len(launch.pointers), len(launch.values)
-            pack = with_maps(_packer, *counts, maps_in(maps)) if maps else _packer(*counts)
-            dimensions = _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared)
-            attributes = _attributes(cluster, dependent_launch and not first)
-            values = struct.pack(f"={len(launch.values)}q", *launch.values)
+        if launch.geometry[0]:
+            pack, dimensions, values = _packed(len(launch.pointers), launch.values, launch.geometry)
+            attributes = _attributes(launch.geometry[2], dependent_launch and not first)
             pick = _picker(launch.pointers)
             steps.append((pack, dimensions, attributes, pick, values, launch.function.handle, launch))
             first = False

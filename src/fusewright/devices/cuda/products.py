@@ -1,6 +1,5 @@
 """Which matrix products are generated rather than left to cuBLAS, and what is fused into them. All by hints."""
 
-
 from fusewright.devices.cuda import skinny
 from fusewright.devices.cuda.operands import Product, find_product
 from fusewright.fusion.kernel import FOLDS, Kernel

@@ -11,7 +11,8 @@ from fusewright.ir.sizes import Size
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 # Encoding takes longer than a launch, and PyTorch's allocator hands out the same few addresses again and again.
-MAX_ENCODED_MAPS, MAX_ADDRESSES_OF_A_LAUNCH = 4096, 8
+# Equal layers share one launch's description.
+MAX_ENCODED_MAPS, MAX_ADDRESSES_OF_A_LAUNCH = 4096, 256
 _NONE, _UINT16, _SWIZZLE_128_BYTES, _PROMOTE_256_BYTES = 0, 1, 3, 3  # the driver's enumerations
 
 

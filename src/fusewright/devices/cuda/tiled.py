@@ -13,7 +13,7 @@ from fusewright.devices.cuda.lanes import MAX_INT32_INDEX, MAX_LANES, Lanes
 from fusewright.devices.cuda.parts import Part, part
 from fusewright.devices.cuda.products import MAX_ROWS
 from fusewright.devices.cuda.tensor_maps import TensorMap
-from fusewright.devices.cuda.tilings import DTYPES, by_size
+from fusewright.devices.cuda.tilings import DTYPES, by_size, every_tiling
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Refusal
@@ -66,12 +66,14 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         return Refusal("an operand is not a batch of matrices")
     if not all(sizes.at_most(size, MAX_INT32_INDEX) for size in (a.lines, b.lines, a.length)):
         return Refusal("a dimension needs 64 bits")
-    if not isinstance(tiling := kernel.ops[folds[0]].attr, Tiling):
+    if not isinstance(tiling := kernel.ops[folds[0]].attr, Tiling | tuple):
         if any(sizes.at_most(side.lines, MAX_ROWS) or not _feed(kernel, sizes, side, 64, 1)[1] for side in (a, b)):
             return Refusal("it has few rows or columns, or the copy engine cannot read an operand")
         if any(map(kernel.is_inner, kernel.stores)):
             return Refusal("it stores along the product's inner axes")
-        tiling = by_size(a.batches, a.lines, b.lines, a.length, card.multiprocessors, sizes)
+        tiling = every_tiling(a.length, sizes)
+    if isinstance(tiling, tuple):
+        tiling = by_size(tiling, a.batches, a.lines, b.lines, card.multiprocessors, sizes)
     return _write(kernel, sizes, card, axes, a, b, tiling)
 
 

@@ -1,6 +1,7 @@
 """When the tiled template is used, and with which tiles."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -32,6 +33,9 @@ MAX_SMALL_TILE, MAX_SMALL_LEFT = 128 * 64, 1 << 20
 # An activation on a result that L2 cannot keep costs cuBLAS a trip through memory. Elements of the result, and the
 # share of all waves' tiles that they must fill.
 LARGE_RESULTS = ((1 << 23, 0.95), (1 << 24, 0.88))
+# At each new size, cuBLAS takes the host as long as the card needs for thousands of rows by a weight this small. Three
+# tilings then cover all sizes, with few compilations.
+MAX_DYNAMIC_WEIGHT = 1 << 22
 
 
 def can_tile(a: Value, b: Value, capability: tuple[int, int]) -> bool:
@@ -55,6 +59,8 @@ def _hopper(problem: Problem) -> list[Candidate]:
     shape = problem.batch, problem.m, problem.n
     at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
     tilings = at_once[:3] if len(at_once) >= 3 else [*at_once, *(x for x in MANY_WAVES if x not in at_once)]
+    if problem.dynamic and problem.batch == 1 and problem.n * problem.k <= MAX_DYNAMIC_WEIGHT:
+        return [(ONE_WAVE[1], ONE_WAVE[3], _many_waves(problem.k <= MAX_DEPTH)), LIBRARY]
     best = tilings[0]
     if at_once:
         small = best.rows * best.columns <= MAX_SMALL_TILE and problem.m * problem.k <= MAX_SMALL_LEFT
@@ -66,10 +72,16 @@ def _hopper(problem: Problem) -> list[Candidate]:
     return [*tilings, LIBRARY] if wins and problem.k <= MAX_DEPTH else [LIBRARY, *tilings]
 
 
-def by_size(batch: Size, m: Size, n: Size, k: Size, cores: int, sizes: Assumptions) -> Tiling:
-    """For a product whose sizes were not known when its way was chosen."""
-    at_once = (tiling for tiling in ONE_WAVE if sizes.at_most(_blocks(tiling, batch, m, n), cores))
-    return next(at_once, None) or (MANY_WAVES[0] if sizes.at_most(k, MAX_DEPTH) else ONE_WAVE[-1])
+def by_size(tilings: Sequence[Tiling], batch: Size, m: Size, n: Size, cores: int, sizes: Assumptions) -> Tiling:
+    return next((x for x in tilings[:-1] if sizes.at_most(_blocks(x, batch, m, n), cores)), tilings[-1])
+
+
+def every_tiling(k: Size, sizes: Assumptions) -> tuple[Tiling, ...]:
+    return (*ONE_WAVE, _many_waves(sizes.at_most(k, MAX_DEPTH)))
+
+
+def _many_waves(is_shallow: bool) -> Tiling:
+    return MANY_WAVES[0] if is_shallow else ONE_WAVE[-1]
 
 
 def _blocks(tiling: Tiling, batch: Size, m: Size, n: Size) -> Size:
