@@ -16,3 +16,11 @@ def test_a_result_whose_elements_overlap_is_left_to_eager():
 def test_a_split_reduction_leaves_no_axis_of_one_element():
     with CheckingDevice(parts=3).installed():
         assert_matches_eager(lambda x: x.sum(), torch.randn(3, 9)[:, :8], kernels=2)
+
+
+def test_an_empty_view_of_a_computed_tensor_is_written(target):
+    def patch_nothing(x):
+        nothing = x.sum([1, 2], True).diagonal(-1, 2, 1)
+        return x[0, 0, :1].slice_scatter(nothing.reshape(0), 0, 1, None, 2)
+
+    assert_matches_eager(patch_nothing, torch.randn(3, 3, 3, device=target))

@@ -45,8 +45,9 @@ def test_every_core_op_is_generated_or_has_a_reason():
 
 
 def pooled_gradient(x):
-    pooled, chosen = F.max_pool2d(x, 3, 2, 1, return_indices=True)
-    return aten.max_pool2d_with_indices_backward(pooled, x, [3, 3], [2, 2], [1, 1], [1, 1], False, chosen)
+    window = [3 if x.is_cuda else 2] * 2, [2, 2], [1, 1], [1, 1], False
+    pooled, chosen = aten.max_pool2d_with_indices(x, *window)
+    return aten.max_pool2d_with_indices_backward(pooled, x, *window, chosen)
 
 
 def group_norm_gradients(x):

@@ -153,7 +153,7 @@ def _digits(distance: Size, dims: Sequence[int], layout: Layout) -> dict[int, Si
 @lru_cache(maxsize=1 << 12)
 def _view_map(view: Layout, producer: Layout) -> tuple[dict[int, Size], list[list[_Factor]]] | None:
     """Where the view starts in the producer, and the factors of each of its dimensions, slowest first."""
-    if not producer.is_dense:
+    if not producer.is_dense or 0 in view.sizes:
         return None
     dims = [dim for dim in producer.order if producer.sizes[dim] != 1]
     start, factored = _digits(view.offset, dims, producer), []

@@ -78,6 +78,8 @@ def _max_pool_backward(
     chosen: Value,
 ) -> Value:
     axes = sliding_axes(x.sizes[-rank:], grad.sizes[-rank:], width, stride or width, padding, dilation)
+    if x.device.type == "cpu" and any(axis.width > axis.stride for axis in axes):
+        raise Unsupported("its windows overlap, and on the CPU eager's one write for each window is then faster")
     places = [_along(axis, _blocks(axis), False, x) * axis.stride + _phases(axis, x) for axis in axes]
     place = reduce(operator.add, map(operator.mul, places, Layout.dense(x.sizes[-rank:]).strides))
     terms = [

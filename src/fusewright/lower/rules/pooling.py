@@ -11,8 +11,9 @@ import torch
 
 from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, elementwise, full, iota, where
+from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import identity
-from fusewright.ir.sizes import Size, ceil_div, divide, maximum, product
+from fusewright.ir.sizes import Size, ceil_div, divide, hint, maximum, product
 from fusewright.lower.registry import Context, aten, lowers
 from fusewright.lower.rules.elementwise import isnan
 from fusewright.lower.rules.indexing import select_by_indices
@@ -21,6 +22,8 @@ from fusewright.lower.rules.shapes import constant_pad, repeat_each
 
 # A window is unrolled, so a kernel's source grows with its area.
 MAX_WINDOW_AREA = 27
+# A longer adaptive window is summed by a loop.
+MAX_UNROLLED_WIDTH = 4
 
 
 class Axis(NamedTuple):
@@ -157,19 +160,32 @@ def _adaptive_counts(old: Sequence[Size], new: Sequence[Size], like: Value) -> V
 
 def _adaptive_sums(x: Value, sizes: Sequence[Size]) -> Value:
     """Element i is in window j just where j would be in window i with the sizes swapped, so this is its own adjoint."""
-    for dim, windows in enumerate(sizes, x.ndim - len(sizes)):
-        size, trailing = x.sizes[dim], x.ndim - 1 - dim
-        if (width := divide(size, windows)) is not None:
-            x = x.unflatten(dim, [windows, width]).to_compute_type().sum(dim + 1).squeeze([dim + 1])
-        elif (count := divide(windows, size)) is not None:
-            x = repeat_each(x, dim, count)
-        else:
-            start, end = _adaptive_bounds(size, windows, 1, x.device)
-            places = start + iota([ceil_div(size, windows) + 1], 0, x.device)
-            inside = (places < end).unflatten(1, [places.sizes[1]] + [1] * trailing)
-            terms = select_by_indices(x, [*[None] * dim, elementwise("minimum", places, size - 1)], wraps=False).read()
-            x = where(inside, terms.to_compute_type(), 0).sum(dim + 1).squeeze([dim + 1])
-    return x.to_compute_type()
+    order, steps = x.layout.order, list(enumerate(sizes, x.ndim - len(sizes)))
+    # The last dimension is picked element by element, so its turn comes while the tensor is small.
+    for dim, windows in steps if hint(product(sizes)) < hint(product(x.sizes[-len(sizes) :])) else reversed(steps):
+        x = _adaptive_sums_along(x, dim, windows)
+        x = x.copy(Layout.dense(x.sizes, order))
+    return x
+
+
+def _adaptive_sums_along(x: Value, dim: int, windows: Size) -> Value:
+    size, trailing = x.sizes[dim], [1] * (x.ndim - 1 - dim)
+    if (width := divide(size, windows)) is not None:
+        return x.unflatten(dim, [windows, width]).to_compute_type().sum(dim + 1).squeeze([dim + 1])
+    if (count := divide(windows, size)) is not None:
+        return repeat_each(x, dim, count).to_compute_type()
+
+    def elements(places: Value, end: Value) -> Value:
+        read = select_by_indices(x, [*[None] * dim, elementwise("minimum", places, size - 1)], wraps=False).read()
+        return where((places < end).unflatten(-1, [places.sizes[-1], *trailing]), read.to_compute_type(), 0)
+
+    longest = ceil_div(size, windows) + 1
+    start, end = _adaptive_bounds(size, windows, 0, x.device)
+    if isinstance(longest, int) and longest <= MAX_UNROLLED_WIDTH:
+        return reduce(operator.add, (elements(start + step, end) for step in range(longest)))
+    terms = elements(start.unsqueeze(1) + iota([longest], 0, x.device), end.unsqueeze(1))
+    order = [each + (each > dim) for each in x.layout.order]
+    return terms.copy(Layout.dense(terms.sizes, [dim + 1, *order])).sum(dim + 1).squeeze([dim + 1])
 
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)

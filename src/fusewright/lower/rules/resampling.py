@@ -11,7 +11,7 @@ from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, elementwise, full, iota, where
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import Size, provably_le
+from fusewright.ir.sizes import Size, hint, provably_le
 from fusewright.lower.registry import aten, lowers
 from fusewright.lower.rules.elementwise import absolute, clamp
 from fusewright.lower.rules.indexing import select_by_indices
@@ -133,10 +133,11 @@ def _interpolate(cubic: bool, x: Value, sizes: Sequence[Size], corners: bool, *s
         raise Unsupported("it interpolates integers")
     wanted = enumerate(zip(sizes, _all_scales(sizes, scales), strict=True), 2)
     axes = {dim: _interpolation_taps(x, dim, *new, corners, cubic) for dim, new in wanted}
-    if x.device.type != "cpu":
+    order = x.layout.order
+    pays = cubic or (order[-1] == x.ndim - 1 and hint(sizes[0]) * 2 > hint(x.sizes[2]))
+    if x.device.type != "cpu" or not pays:
         return _weighted_sum(list(axes.values()), partial(_read, x, 2))
     # One dimension at a time, the last first. Only that one then needs its elements picked lane by lane.
-    order = x.layout.order
     for dim, taps in reversed(axes.items()):
         x = _weighted_sum([taps], partial(_read, x, dim))
         x = x.copy(Layout.dense(x.sizes, order))
