@@ -1,8 +1,10 @@
 """Generates the hot path of one recording: a function that checks all it depended on, runs it and builds the result."""
 
 import builtins
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import compress, count
+from operator import ne
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -52,13 +54,18 @@ class OverlapTest:
         used = {storage: extent for storage, extent in recording.extents.items() if extent[0] < extent[1]}
         self.names = [recording.names[storage] for storage in used]
         self.spans = [(low, high, storage in recording.written) for storage, (low, high) in used.items()]
+        self._written = {at for at, span in enumerate(self.spans) if span[2]}
         self._passed: list[int] = []
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> bool:
         addresses = list(map(_data_ptr, tensors))
         if addresses == self._passed:
             return True
-        placed = zip(addresses, self.spans, strict=True)
+        placed: Iterable[tuple[int, tuple[int, int, bool]]] = zip(addresses, self.spans, strict=True)
+        if passed := self._passed:
+            moved = list(compress(count(), map(ne, addresses, passed)))
+            if self._written.isdisjoint(moved):  # the rest, such as weights, are still clear of what is written
+                placed = [(addresses[at], self.spans[at]) for at in (*moved, *self._written)]
         if writes_overlap((at + low, at + high, flag) for at, (low, high, flag) in placed):
             return False
         self._passed = addresses
