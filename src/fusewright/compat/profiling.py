@@ -31,6 +31,10 @@ def without_dynamo_wrapper(function: Any) -> Any:
     return vars(function)["_modules"].get("_orig_mod", function) if isinstance(function, torch.nn.Module) else function
 
 
+def is_dynamo_wrapper(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") or without_dynamo_wrapper(function) is not function
+
+
 def compiling() -> tuple[CodeType, str | None] | None:
     """The code that Dynamo is compiling, and the guard that failed if it has compiled that code before."""
     from torch._dynamo import symbolic_convert, utils

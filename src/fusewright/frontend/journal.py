@@ -34,7 +34,9 @@ def with_logbook(options: Options) -> Options:
         return options
     (code, cause), (root, frame) = compiling, profiling.compiled_call()
     kind, owner = _owner(root)
-    name = type(owner).__name__ if code.co_filename.startswith(LIBRARY_FOLDERS) else code.co_qualname
+    name = code.co_qualname
+    if code.co_filename.startswith(LIBRARY_FOLDERS):
+        name = getattr(owner, "__qualname__", type(owner).__name__)
     earlier = (book for book, entry in list(_entries.items()) if cause and entry.code is code and entry.kind == kind)
     logbook = Logbook(name, next((book.recompiles for book in earlier), None), notes_runs=True)
     _entries[logbook] = _Entry(next(_numbers), code, kind, id(owner))

@@ -1,5 +1,6 @@
 """What is kept about a kernel for reports and checks: the ops in it, and why it stores what it stores."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -21,7 +22,9 @@ class Origin(str):
 @lru_cache(maxsize=4096)
 def origin(line: str, op: Any) -> Origin:
     made = Origin(line or "PyTorch's own code")
-    made.op = str(getattr(op, "overloadpacket", op)).removeprefix("aten.")
+    name = str(getattr(op, "overloadpacket", op)).removeprefix("aten.")
+    # By the time it is recorded, attention is one back end's private op.
+    made.op = re.sub(r"^_scaled_dot_product_.*?(_backward)?$", r"scaled_dot_product_attention\1", name)
     return made
 
 
@@ -29,7 +32,7 @@ class Cut(NamedTuple):
     """A value that goes through memory."""
 
     op: str
-    source: str
+    line: str
     reason: str
     is_copy: bool = False  # the kernel only moves it
 
@@ -66,12 +69,16 @@ class Annotator:
         stored = [node for node, buffer in zip(fused.nodes, fused.kernel.buffers, strict=True) if buffer.written]
         home = self.homes[stored[0]]
         members = dict.fromkeys(member.node for member in reversed(home.members)) or {home.root: None}
-        ops = dict.fromkeys((_op(node), str(node.source)) for node in members)
+        numbers: set[Node] = set()  # ops all over the graph share these, so their lines would mislead
+        for node in members:
+            if node.op != "iota" and node not in stored and numbers.issuperset(arg.node for arg in node.args):
+                numbers.add(node)
+        ops = dict.fromkeys((_op(node), str(node.source)) for node in members if node not in numbers)
         cuts = tuple(Cut(_op(node), str(node.source), self.reason(node), _only_moves(node, members)) for node in stored)
         return Note(tuple(ops), cuts, _definition(members, fused) if self.with_definitions else None)
 
     def reason(self, node: Node) -> str:
-        return self.reasons.get(node) or ("it is written in place" if node.base else f"{node.op} ends its kernel")
+        return self.reasons.get(node) or ("it is written in place" if node.base else f"{node.op} takes no epilogue")
 
 
 def _op(node: Node) -> str:

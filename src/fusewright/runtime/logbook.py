@@ -16,7 +16,7 @@ MAX_RECOMPILES = 32
 class Recompile(NamedTuple):
     function: str
     cause: str
-    source: str  # the line that made the call
+    line: str  # that made the call
 
 
 class Logbook:
@@ -36,7 +36,7 @@ def copies_of(program: Program) -> Iterator[Cut]:
     explained = {kept.made_at for kept in program.copies}
     steps = (step for stage in program.stages for step in stage.steps if isinstance(step, KernelStep))
     cuts = (cut for step in steps for note in step.notes for cut in note.cuts)
-    yield from (cut for cut in cuts if cut.is_copy and cut.source not in explained)
+    yield from (cut for cut in cuts if cut.is_copy and cut.line not in explained)
 
 
 def log_program(name: str, program: Program) -> None:
@@ -45,4 +45,4 @@ def log_program(name: str, program: Program) -> None:
         for op, source, reason in dict.fromkeys((c.fallback.op, c.source, c.fallback.reason) for c in calls):
             logger.info("%s leaves %s to PyTorch (%s): %s", name, op, source, reason)
         for copy in dict.fromkeys(copies_of(program)):
-            logger.info("%s makes a copy for %s (%s): %s", name, copy.op, copy.source, copy.reason)
+            logger.info("%s makes a copy for %s (%s): %s", name, copy.op, copy.line, copy.reason)

@@ -31,6 +31,11 @@ class Action(NamedTuple):
     sizes: dict[Expr, int]
     step: Step
     launch: Launch | None
+    position: int = 0  # of the launch in its step
+
+    @property
+    def is_first(self) -> bool:
+        return self.step is self.program.stages[0].steps[0] and not self.position
 
 
 Observer = Callable[[Action], AbstractContextManager[Any]]
@@ -101,7 +106,7 @@ class Tap:
             schedules = (schedule for run in runner.schedules(values, frozenset()) for schedule in run)
             for step in runner.stage.steps:
                 launches = [None] if isinstance(step, CallStep) else next(schedules).launches
-                yield from (Action(self.program, self.options, sizes, step, launch) for launch in launches)
+                yield from (Action(self.program, self.options, sizes, step, x, at) for at, x in enumerate(launches))
 
 
 def _bind(runner: StageRunner, *values: int) -> Bound:
@@ -153,7 +158,7 @@ class StepRunner(StageRunner):
     ) -> Callable[..., None]:
         (step,), places = self._runs[run]
         sizes = dict(zip(self.stage.symbols, values, strict=True))
-        actions = [Action(self._program, self.options, sizes, step, launch) for launch in launches]
+        actions = [Action(self._program, self.options, sizes, step, x, at) for at, x in enumerate(launches)]
         make = super().launcher
         starts = [make(run, values, [x], [b._replace(first=True)]) for x, b in zip(launches, bound, strict=True)]
 

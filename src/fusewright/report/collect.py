@@ -1,0 +1,100 @@
+"""Builds a report from what a call did."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from fusewright.devices.render import banner
+from fusewright.ir.sizes import Expr, evaluate
+from fusewright.report import work
+from fusewright.report.model import Entry, Fallback, Kernel, Report, Visit
+from fusewright.runtime.logbook import copies_of
+from fusewright.runtime.program import CallStep, KernelStep
+from fusewright.runtime.tap import Action
+
+_BANNER = re.compile(r"\A// ops:.*\n(//.*\n)*")
+
+
+def collect(name: str, actions: Iterable[Action]) -> Report:
+    report, entries = Report(name), dict[Any, Entry]()
+    writers: dict[tuple[int, int], int] = {}  # by program and memory
+    programs, logbooks = {}, {}
+    for action in actions:
+        number, step, program = len(entries) + 1, action.step, id(action.program)
+        made = _fallback(number, action, step) if isinstance(step, CallStep) else _kernel(number, action, step)
+        rest = (made.source, repr(made.parameters)) if isinstance(made, Kernel) else made.reason
+        entry = entries.setdefault((made.name, made.device, tuple(made.fused), made.bytes_moved, rest), made)
+        entry.launches += 1
+        read, written = _memories(action)
+        reads = frozenset(writers[program, memory] for memory in read if (program, memory) in writers)
+        writers |= {(program, memory): len(report.timeline) for memory in written}
+        report.timeline.append(Visit(entry, reads, action.is_first))
+        programs[program] = action.program
+        if logbook := action.options.logbook:
+            logbooks[id(logbook.recompiles)] = logbook
+    report.kernels = [entry for entry in entries.values() if isinstance(entry, Kernel)]
+    report.fallbacks = [entry for entry in entries.values() if isinstance(entry, Fallback)]
+    report.copies = list(dict.fromkeys(copy for program in programs.values() for copy in copies_of(program)))
+    report.recompiles = [recompile for logbook in logbooks.values() for recompile in logbook.recompiles]
+    return report
+
+
+def _parts(action: Action) -> list[int]:
+    """Which kernels of its step a launch works on."""
+    assert action.launch
+    return sorted({which for which, _ in action.launch.pointers if which >= 0})
+
+
+def _memories(action: Action) -> tuple[list[int], list[int]]:
+    """Those that it reads, and those that it writes."""
+    step = action.step
+    if isinstance(step, CallStep):
+        return [window.memory for window in step.operands], [*step.results.values(), *step.written]
+    pairs = [pair for at in _parts(action) for pair in zip(step.buffers[at], step.kernels[at].buffers, strict=True)]
+    return [m for m, buffer in pairs if not buffer.written], [m for m, buffer in pairs if buffer.written]
+
+
+def _kernel(number: int, action: Action, step: KernelStep) -> Kernel:
+    launch, memories, parts = action.launch, action.program.memories, _parts(action)
+    assert launch
+
+    def known(value: Any) -> Any:
+        return evaluate(value, action.sizes) if isinstance(value, Expr) else value
+
+    kernels, notes = [step.kernels[at] for at in parts], [step.notes[at] for at in parts if step.notes]
+    works = [work.of_kernel(step.kernels[at], [memories[m] for m in step.buffers[at]], action.sizes) for at in parts]
+    shapes = (" × ".join(str(known(extent)) for extent in kernel.extents) for kernel in kernels)
+    named = {name: known(value) for name, value in launch.parameters or [("grid", tuple(map(known, launch.geometry)))]}
+    return Kernel(
+        number=number,
+        name=launch.name,
+        line=notes[-1].cuts[-1].line if notes else "",
+        device=step.device,
+        dtype=max(works, key=lambda part: part.flops).dtype,
+        fused=list(dict.fromkeys(pair for note in notes for pair in note.ops)),
+        bytes_moved=sum(part.bytes_moved for part in works),
+        flops=sum(part.flops for part in works),
+        scheduler=launch.scheduler,
+        parameters={"sizes": ", ".join(shapes), **named},
+        cuts=list(dict.fromkeys(cut for note in notes for cut in note.cuts)),
+        # Equal kernels share one source, whose banner names the lines of whichever came first.
+        source=_BANNER.sub(lambda _: banner(kernels), launch.source),
+    )
+
+
+def _fallback(number: int, action: Action, step: CallStep) -> Fallback:
+    op, line = step.fallback.op, str(step.source)
+    moved, flops, dtype = work.of_call(step, action.program.memories, action.sizes)
+    name = str(getattr(op, "overloadpacket", op))
+    return Fallback(
+        number=number,
+        name=name,
+        device=step.device,
+        dtype=dtype,
+        fused=[(getattr(step.source, "op", name), line)],
+        bytes_moved=moved,
+        flops=flops,
+        op=str(op),
+        reason=step.fallback.reason,
+        line=line,
+    )

@@ -1,0 +1,112 @@
+"""What `explain`, `profile` and `last_run` return."""
+
+from dataclasses import dataclass, field
+from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fusewright.fusion.notes import Cut
+from fusewright.runtime.logbook import Recompile
+
+
+@dataclass(eq=False, kw_only=True)
+class Entry:
+    """A kernel or a fallback. Equal work from the same source lines, as in each layer of a model, is one entry."""
+
+    number: int
+    name: str
+    line: str  # the user's file and line that makes its result
+    device: torch.device
+    dtype: torch.dtype  # of its arithmetic
+    fused: list[tuple[str, str]]  # (op, the user's file and line)
+    bytes_moved: int  # by one launch, as are the flops and the seconds
+    flops: int
+    launches: int = 0
+    # From `profile`. The shares are of what the device was measured to do at best.
+    seconds: float | None = None
+    bandwidth_share: float | None = None
+    flop_share: float | None = None
+
+    @property
+    def ops(self) -> list[str]:
+        return list(dict.fromkeys(op for op, _ in self.fused))
+
+    @property
+    def lines(self) -> list[str]:
+        return list(dict.fromkeys(line for _, line in self.fused))
+
+    @property
+    def total_seconds(self) -> float:
+        return (self.seconds or 0) * self.launches
+
+
+@dataclass(eq=False, kw_only=True)
+class Kernel(Entry):
+    scheduler: str
+    parameters: dict[str, object]
+    cuts: list[Cut]  # each value that it stores, and why
+    source: str = field(repr=False)  # generated
+
+
+@dataclass(eq=False, kw_only=True)
+class Fallback(Entry):
+    op: str
+    reason: str
+
+
+class Visit(NamedTuple):
+    """One launch or call."""
+
+    entry: Entry
+    reads: frozenset[int]  # the positions of the visits whose results it reads
+    begins_graph: bool
+
+
+class Limit(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+
+@dataclass(eq=False, repr=False)
+class Report:
+    name: str
+    remark: str = ""  # how the function was compiled and run, where that was not the user's choice
+    kernels: list[Kernel] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    copies: list[Cut] = field(default_factory=list)
+    recompiles: list[Recompile] = field(default_factory=list)
+    timeline: list[Visit] = field(default_factory=list)
+    # From `profile`: for an ordinary call, and for the part of it that the host needs.
+    seconds: float | None = None
+    host_seconds: float | None = None
+    limits: dict[tuple[torch.device, torch.dtype], Limit] = field(default_factory=dict)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Kernels and fallbacks, in the order in which they first ran."""
+        return sorted([*self.kernels, *self.fallbacks], key=lambda entry: entry.number)
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return [cut for kernel in self.kernels for cut in kernel.cuts]
+
+    def html(self, path: str | PathLike[str]) -> Path:
+        """Write one page that needs no network, and return its path."""
+        from fusewright.report.page import render
+
+        (file := Path(path).expanduser()).write_text(render(self), encoding="utf-8", errors="replace")
+        return file
+
+    def _repr_html_(self) -> str:
+        from fusewright.report.page import render
+
+        frame = 'sandbox="allow-scripts" style="width: 100%; height: 800px; border: 0"'
+        return f'<iframe {frame} srcdoc="{escape(render(self))}"></iframe>'
+
+    def __repr__(self) -> str:
+        from fusewright.report.text import render
+
+        return render(self)
