@@ -38,7 +38,7 @@ def test_reductions_over_different_axes_do_not():
 def test_a_costly_value_is_stored_rather_than_computed_twice():
     def fn(x):
         y = x.tanh().erf()
-        return (y + 1).cumsum(0) * y
+        return (y + 1).logcumsumexp(0) * y
 
     assert_matches_eager(fn, torch.randn(9, 40), kernels=2, fallbacks=1)
 

@@ -136,7 +136,7 @@ def test_gradients(name):
     ("fn", "reason"),
     [
         (lambda x: torch.cat([x] * 9), "more than 8"),
-        (lambda x: x.half().index_add(0, x[0].long() * 0, x.half()), "no atomic addition"),
+        (lambda x: x.half().index_add(0, x[0].long() * 0, x.half()), "no atomic operations"),
         (lambda x: x.long() ** x.long().abs(), "exponent"),
         (lambda x: F.avg_pool2d(x[None], 6), "window"),
     ],

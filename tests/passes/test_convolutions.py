@@ -61,7 +61,7 @@ READERS = {
     "flattened": lambda y: y.flatten(1) * 2,
     "tokens": lambda y: y.flatten(2).mT + 1,
     "group norm": lambda y: F.silu(F.group_norm(y, 2)),
-    "fallback": lambda y: y.tanh().cumsum(2) + y,
+    "fallback": lambda y: y.tanh().logcumsumexp(2) + y,
     "indexed": lambda y: y.relu()[:, torch.tensor([3, 0])],
     "joined": lambda y: torch.cat([y, y[:, 2:4].flip(3)], 1).permute(0, 2, 3, 1).softmax(-1),
     "upsampled": lambda y: F.interpolate(y, scale_factor=2),

@@ -46,7 +46,7 @@ def test_results_keep_their_own_buffers():
 
 def test_dead_code_goes_but_random_ops_stay():
     assert_becomes(
-        lowered(lambda x: (x.cumsum(0).sin(), torch.rand(2), x.cos())[2], torch.ones(4)),
+        lowered(lambda x: (x.logcumsumexp(0).sin(), torch.rand(2), x.cos())[2], torch.ones(4)),
         drop_dead_code,
         """
         %0: float32[4] = input(0)

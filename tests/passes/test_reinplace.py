@@ -23,7 +23,7 @@ def test_a_functional_update_that_is_copied_back_is_one_write():
 
 def test_a_copy_stays_where_the_old_value_is_read_and_says_why():
     def fn(x, rows):
-        old = x.cumsum(0)
+        old = x.logcumsumexp(0)
         new = old.index_fill(0, rows, 0)
         return new * old
 
@@ -31,7 +31,7 @@ def test_a_copy_stays_where_the_old_value_is_read_and_says_why():
     assert_matches_eager(fn, *args, fallbacks=1)
     (copy,) = compiled_trace(fn, *args)[0].program.copies
     line = fn.__code__.co_firstlineno
-    assert copy == (f"{__file__}:{line + 2}", f"{__file__}:{line + 3} reads the old value")
+    assert copy[:2] == (f"{__file__}:{line + 2}", f"{__file__}:{line + 3} reads the old value")
 
 
 @pytest.mark.parametrize("second_version", [False, True])

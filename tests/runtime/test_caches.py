@@ -21,7 +21,7 @@ torch.set_num_threads(2)
 
 def check(extra=0):
     def f(x):
-        return (x * 2 + 1).softmax(-1).cumsum(0).exp() if extra else (x * 2 + 1).softmax(-1)
+        return (x * 2 + 1).softmax(-1).logcumsumexp(0).exp() if extra else (x * 2 + 1).softmax(-1)
     compiled, x = fusewright.jit(f, strict=True), torch.randn(300, 400)
     results = [compiled(x) for _ in range(4)]
     torch.testing.assert_close(results[-1], results[0])
@@ -162,7 +162,7 @@ def test_a_large_program_is_read_back_only_for_the_same_trace(monkeypatch):
     def chain(scale, offsets):
         def fn(x):
             for _ in range(40):
-                x = (x * scale + torch.tensor(offsets)).cumsum(0).tanh()
+                x = (x * scale + torch.tensor(offsets)).logcumsumexp(0).tanh()
             return x
 
         return fn
@@ -195,7 +195,7 @@ def test_new_sizes_compile_nothing(target, fresh_dynamo):
 
 def test_eight_threads_call_one_function(fresh_dynamo):
     def fn(x):
-        return (x.softmax(-1).cumsum(0) * x).sum(0).tanh()
+        return (x.softmax(-1).logcumsumexp(0) * x).sum(0).tanh()
 
     compiled, results = torch.compile(fn, backend="fusewright", dynamic=True), {}
     inputs = [torch.randn(40 + number, 500 + 7 * number) for number in range(8)]

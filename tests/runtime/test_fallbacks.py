@@ -62,7 +62,7 @@ def test_lists_optionals_complex_scalars_and_text(device):
 def test_a_cpu_scalar_is_read_on_every_call(device):
     def layers(x, scale):
         for _ in range(8):
-            x = (x * scale).cumsum(0).softmax(0)
+            x = (x * scale).logcumsumexp(0).softmax(0)
         return x, scale + 1
 
     fn, x, scale = compiled(layers), torch.randn(64, device=device), torch.tensor(0.0)

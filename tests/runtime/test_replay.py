@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 def layers(x, weight):
     for _ in range(6):
-        x = (x @ weight).softmax(-1).cumsum(-1) + x
+        x = (x @ weight).softmax(-1).logcumsumexp(-1) + x
     return x
 
 

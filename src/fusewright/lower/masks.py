@@ -11,7 +11,6 @@ from fusewright.ir.graph import Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Shape, Size, provably_le
 from fusewright.lower.origins import aligned, fill_value, original, path
-from fusewright.lower.registry import aten
 
 # The lowest float16. Added to a score, it leaves no weight beside a key that is not masked.
 HIDING_BIAS = -65504
@@ -113,6 +112,8 @@ class _Prover:
                 found = _constant(node.attr, sizes)
             case "iota":
                 found = Linear(0, (1,))
+            case "cast" if node.args[0].dtype == torch.bool and self.never_holds(node.args[0]):
+                found = _constant(0, sizes)
             case "cast":
                 found = self.integer(node.args[0])
             case "add" | "sub":
@@ -121,7 +122,7 @@ class _Prover:
                 found = self.integer(self.gathered(node))
             case "concat":
                 found = self.joined(node)
-            case "result" if self.counts_nothing(node.args[0].node):
+            case "cumsum" if self.integer(node.args[0]).is_zero(sizes):
                 found = _constant(0, sizes)
             case _:
                 raise _Unknown
@@ -153,11 +154,9 @@ class _Prover:
                 raise _Unknown
         return whole
 
-    def counts_nothing(self, call: Node) -> bool:
-        """Whether a call is the running count of a condition that never holds, such as "a new sequence starts"."""
-        if call.attr.op is not aten.cumsum.default:
-            return False
-        return any(provably_le(1, f.times(-1).lowest(call.args[0].sizes)) for f in self.conditions(call.args[0]))
+    def never_holds(self, x: View) -> bool:
+        """As "a new sequence starts" does not, whose running count numbers the sequences."""
+        return any(provably_le(1, f.times(-1).lowest(x.sizes)) for f in self.conditions(x))
 
 
 def _compared(node: Node, excess: Linear) -> list[Linear] | None:

@@ -21,9 +21,9 @@ def test_schedulers_stay_inside_their_buffers():
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)])
 def test_every_scheduler_on_every_architecture(capability):
     def fn(x, long):
-        y = (x.t() + x).bfloat16().cumsum(0).float()
-        return y.softmax(0).cumsum(0).sigmoid(), long.softmax(-1)
+        y = (x.t() + x).bfloat16().logcumsumexp(0).float()
+        return y.softmax(0).logcumsumexp(0).sigmoid(), long.softmax(-1), long.flatten().cumsum(0)
 
     with devices.override(torch.device("cpu"), CudaDevice(EmulatedCard(capability, nvrtc=[capability]))):
-        schedulers = ["transpose", "reduction", "row", "pointwise"]
+        schedulers = ["transpose", "row", "scan", "scan", "reduction", "pointwise"]
         assert_matches_eager(fn, torch.randn(128, 128), torch.randn(3, 50_001), fallbacks=2, schedulers=schedulers)

@@ -197,7 +197,7 @@ def test_random_numbers_of_another_thread_do_not_count(compiled):
 
 def test_many_shapes_stay_within_a_budget_of_kernels(gpu):
     weight = torch.randn(64, 64, device=gpu).bfloat16() / 8
-    fn = jit(lambda x: ((x @ weight).tanh() @ weight.t()).float().cumsum(0), strict=True)
+    fn = jit(lambda x: ((x @ weight).tanh() @ weight.t()).float().logcumsumexp(0), strict=True)
     counts = [stats().kernels_compiled + stats().disk_hits]
     for rows in (70, 80, 90, 100, 1, 8, 16, 24, 48, 64):
         x = torch.randn(rows, 64, device=gpu).bfloat16()
