@@ -10,6 +10,7 @@ asked while a program is compiled, so it changes no program that is compiled alr
 template   is asked about a product that                          its candidates, besides LIBRARY
 "skinny"   has few rows or columns, and is bound by memory        GENERATED
 "tiled"    is any other on Hopper, of aligned 16-bit floats       a Tiling, or a tuple of them
+"blocked"  is any other on the CPU, of floats up to 32 bits       GENERATED
 """
 
 import re
@@ -72,6 +73,7 @@ Heuristic: TypeAlias = Callable[[Problem], Sequence[Candidate]]
 _TEMPLATES: dict[str, Callable[[Any], bool]] = {
     "skinny": lambda candidate: candidate == GENERATED,
     "tiled": lambda candidate: {*map(type, candidate if type(candidate) is tuple else [candidate])} == {Tiling},
+    "blocked": lambda candidate: candidate == GENERATED,
 }
 _OPS = ("mm", "bmm")
 

@@ -17,7 +17,7 @@ def test_a_gated_mlp_with_its_norm_is_two_products():
     assert_matches_eager(gated_mlp, torch.randn(2, 72), torch.randn(72), *weights, schedulers=["product"] * 2)
 
 
-def test_many_rows_stay_with_the_library():
+def test_small_products_of_many_rows_stay_with_the_library():
     assert_matches_eager(lambda x, w: (x @ w).relu(), torch.randn(64, 32), torch.randn(32, 256), kernels=1, fallbacks=1)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from fusewright.devices.choice import ask
+from fusewright.devices.cpu import products
 from fusewright.devices.cpu.allocator import Allocator, allocator
 from fusewright.devices.cpu.attention import attention
+from fusewright.devices.cpu.blocked import blocked
 from fusewright.devices.cpu.column import column
 from fusewright.devices.cpu.generic import generic
 from fusewright.devices.cpu.launcher import RUNNER, launcher
@@ -22,17 +23,17 @@ from fusewright.devices.paged import Paged
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
-from fusewright.heuristics import LIBRARY, Candidate
+from fusewright.heuristics import Candidate
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
-from fusewright.ir.primitives import SCANS, compute_type
-from fusewright.ir.sizes import hint, product, provably_le
+from fusewright.ir.primitives import SCANS
+from fusewright.ir.sizes import product, provably_le
 from fusewright.passes.convolutions import Preferences
 
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (attention, scan, small_product, column, row, transpose, pointwise)
+SCHEDULERS: tuple[Scheduler, ...] = (attention, scan, blocked, small_product, column, row, transpose, pointwise)
 # So few points gain nothing from vectors, and scalar loops compile sooner.
 MAX_SCALAR_POINTS = 4
 # A reduction is split until it has this many tasks, which keeps a large machine busy...
@@ -42,14 +43,6 @@ MIN_PART_ELEMENTS = 32 * 1024
 MIN_PARTS = 8
 # The columns that a thread needs side by side in order to stream through memory.
 COLUMNS_FOR_A_TASK = 512
-# With more rows a product is bound by arithmetic, and the vendor's blocked kernels win.
-MAX_ROWS = 16
-# They win sooner if the matrix is not contiguous along the summed axis.
-MAX_ROWS_ACROSS = 8
-# Each thread copies the rows, which pays only if the matrix is much larger.
-MIN_COLUMNS_A_ROW = 4
-# Each block of queries reads the keys again, so longer ones go to PyTorch's tiled kernel.
-MAX_QUERIES = 8
 
 
 class CpuDevice:
@@ -61,15 +54,10 @@ class CpuDevice:
         self.toolchain: Toolchain = CppToolchain()
 
     def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
-        return ask("skinny", "cpu", torch.get_num_threads(), a, b, activation) if self.multiplies(a, b) else [LIBRARY]
-
-    def multiplies(self, a: Value, b: Value) -> bool:
-        transposed = (value.permute([*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]) for value in (b, a))
-        return compute_type(a.dtype) == torch.float32 and (_has_few_rows(a, b) or _has_few_rows(*transposed))
+        return products.candidates(a, b, activation)
 
     def attends(self, q: Value, k: Value, v: Value) -> bool:
-        streams = k.strides[-1] == 1 and v.strides[-1] == 1
-        return compute_type(q.dtype) == torch.float32 and streams and provably_le(q.sizes[-2], MAX_QUERIES)
+        return products.attends(q, k, v)
 
     def convolves(self, x: View, weight: View) -> Preferences:
         """Channels-last pays for narrow floats and for groups of channels. Dense float32 runs as fast either way."""
@@ -81,7 +69,7 @@ class CpuDevice:
         return parts if parts >= MIN_PARTS else 1
 
     def takes_prologue(self, product: Node, side: int) -> bool:
-        return True
+        return products.takes_prologue(product, side)
 
     def pack(self, kernel: Kernel) -> str | None:
         return None
@@ -101,13 +89,6 @@ class CpuDevice:
 
     def allocator(self, nbytes: int) -> Allocator:
         return allocator(nbytes)
-
-
-def _has_few_rows(a: Value, b: Value) -> bool:
-    rows, columns = a.sizes[-2], b.sizes[-1]
-    limit = MAX_ROWS if b.strides[-2] == 1 else MAX_ROWS_ACROSS
-    # A proof, since a graph that was traced with few rows may be called with thousands.
-    return provably_le(rows, limit) and hint(columns) >= MIN_COLUMNS_A_ROW * hint(rows)
 
 
 def _schedule(kernel: Kernel, sizes: Assumptions) -> Launch:

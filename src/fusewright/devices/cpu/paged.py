@@ -1,6 +1,6 @@
-"""Paged attention: a launch that appends to the cache, and one that attends."""
+"""Paged attention: a launch that appends to the cache, one that attends for few tokens, and one for many."""
 
-from fusewright.devices.cpu.attention import ELEMENT_COST
+from fusewright.devices.cpu.attention import ELEMENT_COST, FLASH_QUERIES, MAX_QUERIES, flash_floats
 from fusewright.devices.cpu.function import ACCESS_COST, padded
 from fusewright.devices.cpu.product import row_block
 from fusewright.devices.paged import POINTERS, Paged, declarations
@@ -21,7 +21,9 @@ def paged_attention(problem: Paged) -> list[Launch]:
     block, rows = row_block(c.group), problem.tokens * c.heads
     workspace = 4 * (block * (padded(c.depth) + padded(c.width) + padded(keys)) + padded(keys))
     work = rows * c.group * keys * (c.depth + c.width) * ELEMENT_COST
+    tiles = 4 * (flash_floats(c.depth, c.width) + FLASH_QUERIES * padded(c.width))
     return [
         launch("append", "Args", (problem.tokens, rows * (c.k_width + c.v_width) * ACCESS_COST, 0)),
         launch("attend", f"Args, {block}", (rows * ceil_div(c.group, block), work, workspace)),
+        launch("prefill", "Args", (rows * c.group * (problem.tokens > MAX_QUERIES), work // ELEMENT_COST, tiles)),
     ]

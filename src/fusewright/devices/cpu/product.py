@@ -16,6 +16,8 @@ from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.ir.sizes import Size, ceil_div, minimum, product
 
+# With more rows a product is bound by arithmetic, and blocked kernels win.
+MAX_ROWS = 16
 # The rows multiplied at once. Their sums fill most of 16 registers.
 MAX_ROW_BLOCK = 4
 # The columns of a tile: enough that memory is read in long runs in either layout.
@@ -55,19 +57,29 @@ def define_matrix(
 
 
 def small_product(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
-    roles = _roles(kernel, sizes)
+    roles = find_roles(kernel, sizes)
     if isinstance(roles, Refusal):
         return roles
     if not set(serial_axes(kernel)) <= set(roles.rows):
         return Refusal("indexed stores must keep their order, and one thread walks only the rows")
-    matrices = [matrix for _, matrix in roles.factors.values()]
-    for op in (kernel.ops[p] for p in kernel.needed(matrices) if not kernel.axes[p] <= set(roles.batch)):
-        if op.kind in ("checked", "quotient", "rest"):
-            return Refusal("computing the matrix may fail")
+    if may_fail(kernel, [matrix for _, matrix in roles.factors.values()], roles):
+        return Refusal("computing the matrix may fail")
     return _Product(kernel, roles, sizes).launch()
 
 
-def _roles(kernel: Kernel, sizes: Assumptions) -> Roles | Refusal:
+def may_fail(kernel: Kernel, operands: Sequence[int], roles: Roles) -> bool:
+    """Whether an op can fail inside the function that gives an operand, which has no way to say so."""
+    inside = (kernel.ops[p] for p in kernel.needed(operands) if not kernel.axes[p] <= set(roles.batch))
+    return any(op.kind in ("checked", "quotient", "rest") for op in inside)
+
+
+def streams(kernel: Kernel, operands: Sequence[int], axis: int) -> int:
+    """How much of the operands' loads is contiguous along an axis. One that repeats, as a scale does, counts less."""
+    places = [op.attr.place.strides for p in kernel.needed(operands) if (op := kernel.ops[p]).kind == "load"]
+    return sum(sum(stride != 0 for stride in strides) ** 2 for strides in places if strides[axis] == 1)
+
+
+def find_roles(kernel: Kernel, sizes: Assumptions) -> Roles | Refusal:
     matmuls, outer = kernel.find("matmul"), range(len(kernel.outer))
     if not matmuls or kernel.rounds[-1] != matmuls or any(kernel.ops[p].dtype != torch.float32 for p in matmuls):
         return Refusal("the last folds are not products in float32")
@@ -98,16 +110,10 @@ class _Product:
     def __init__(self, kernel: Kernel, roles: Roles, sizes: Assumptions) -> None:
         self.kernel, self.roles, self.sizes = kernel, roles, sizes
         self.matrices = [matrix for _, matrix in roles.factors.values()]
-        loads = [kernel.ops[p] for p in kernel.needed(self.matrices) if kernel.ops[p].kind == "load"]
-
-        def streams(axis: int) -> int:
-            """One that repeats, as a scale does, counts for less."""
-            places = [op.attr.place.strides for op in loads if op.attr.place.strides[axis] == 1]
-            return sum(sum(stride != 0 for stride in strides) ** 2 for strides in places)
-
-        self.k = max(inner_axes(kernel), key=lambda axis: (streams(axis), axis))
-        self.column = max(roles.columns, key=lambda axis: (streams(axis), axis))
-        self.lanes = self.column if streams(self.column) > streams(self.k) else self.k
+        along = [streams(kernel, self.matrices, axis) for axis in range(len(kernel.extents))]
+        self.k = max(inner_axes(kernel), key=lambda axis: (along[axis], axis))
+        self.column = max(roles.columns, key=lambda axis: (along[axis], axis))
+        self.lanes = self.column if along[self.column] > along[self.k] else self.k
         self.segments = [axis for axis in inner_axes(kernel) if axis != self.k]
         self.segment_count = product(kernel.extents[axis] for axis in self.segments)
         self.row_count = product(kernel.outer[axis] for axis in roles.rows)

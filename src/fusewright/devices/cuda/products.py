@@ -2,11 +2,11 @@
 
 from fusewright.devices.cuda import skinny
 from fusewright.devices.cuda.operands import Product, find_product
+from fusewright.devices.prologues import may_follow, own_lines
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.ir.build import Value, broadcast_sizes
 from fusewright.ir.graph import Node
-from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import ELEMENTWISE, FLOAT8S
+from fusewright.ir.primitives import FLOAT8S
 from fusewright.ir.sizes import hint, product, symbols_of
 
 # Past this many rows, a product is no longer bound by reading its other operand. Several rows of float32 stay with
@@ -20,15 +20,13 @@ SMALL_ELEMENTS = 1 << 18
 MIN_DEPTH, MIN_COLUMNS = 256, 8
 # A vector's sum is not split over the card, so a long one needs enough columns to fill it.
 SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
-# How many nodes to look through for a reduction.
-PROLOGUE_SEARCH = 16
 
 
 def multiplies(a: Value, b: Value) -> bool:
     if any(symbol.args[2] is None for symbol in symbols_of((*a.sizes, *b.sizes))):
         return False  # a size depends on data
     left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
-    rows, columns = sorted((_own_lines(left.layout, right.layout), _own_lines(right.layout, left.layout)))
+    rows, columns = sorted(map(hint, (own_lines(left.layout, right.layout), own_lines(right.layout, left.layout))))
     depth, outputs = hint(a.sizes[-1]), hint(product(broadcast_sizes(left.sizes, right.sizes)[:-1]))
     if rows == 1:
         longest = min(max(SHORT_VECTOR, DEPTH_FOR_A_COLUMN * outputs), LONG_VECTOR)
@@ -39,12 +37,6 @@ def multiplies(a: Value, b: Value) -> bool:
     if max(hint(a.numel), hint(b.numel), outputs) <= SMALL_ELEMENTS:
         return True
     return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)
-
-
-def _own_lines(own: Layout, other: Layout) -> int:
-    """How many lines of one operand meet the same line of the other."""
-    dims = zip(own.sizes[:-1], own.strides, other.sizes, other.strides, strict=False)
-    return hint(product(size for size, step, theirs, their_step in dims if step != 0 and 0 in (theirs - 1, their_step)))
 
 
 def _is_aligned(operand: Value) -> bool:
@@ -58,20 +50,10 @@ def _is_aligned(operand: Value) -> bool:
 def takes_prologue(node: Node, side: int) -> bool:
     """Every block computes the smaller operand again, which pays only for a vector. The larger is computed once."""
     own, other = node.args[side].layout, node.args[1 - side].layout
-    lines, other_lines = _own_lines(own, other), _own_lines(other, own)
+    lines, other_lines = hint(own_lines(own, other)), hint(own_lines(other, own))
     if lines == 1:
         return True
-    return lines > other_lines and other_lines <= MAX_ROWS and not _follows_fold(node.args[side].node)
-
-
-def _follows_fold(node: Node) -> bool:
-    pending = [node]
-    for found in pending:
-        if found.op in FOLDS or len(pending) > PROLOGUE_SEARCH:
-            return True
-        if found.op in ELEMENTWISE or found.op == "concat":
-            pending += [arg.node for arg in found.args if arg.node not in pending]
-    return False
+    return lines > other_lines and other_lines <= MAX_ROWS and not may_follow(node.args[side].node, FOLDS)
 
 
 def family(kernel: Kernel) -> str | None:

@@ -1,0 +1,99 @@
+// Attention of a block of queries that share their keys and values, with the softmax kept up as the keys come.
+//
+// The queries are the columns of both products. So keys and values are multiplied as they lie, and each lane has the
+// softmax of one query.
+#pragma once
+#include "attention.h"
+#include "blocked.h"
+
+namespace fw {
+
+// As in attention.py. Both are whole tiles and whole vectors on every target.
+constexpr int FLASH_QUERIES = 128, FLASH_KEYS = 96;
+
+struct Unmasked {};
+
+namespace {  // kernels differ in their vectors, so they must not share these functions
+
+// Lies in a thread's workspace. Keys, values and biases are read through functions, as in attention.h.
+template <int Depth, int Width> struct Flash {
+  static constexpr int depth = (Depth + 15) / 16 * 16, width = (Width + 15) / 16 * 16, panels = FLASH_QUERIES / PANEL;
+  static constexpr int pitch = depth > FLASH_KEYS ? depth : FLASH_KEYS;
+
+  float keys[FLASH_KEYS][depth], values[FLASH_KEYS][width], strip[PANEL][pitch];
+  floats queries[panels][depth][TILE_VECTORS], sums[panels][width][TILE_VECTORS];
+  floats scores[FLASH_KEYS][TILE_VECTORS], terms[FLASH_KEYS][TILE_VECTORS];
+  floats top[panels][TILE_VECTORS], total[panels][TILE_VECTORS];
+
+  enum class Sight { none, some, all };
+
+  // Leaves the biases of some queries in `terms`, unless all are 0 or all hide their keys.
+  template <class Bias> __attribute__((always_inline)) Sight look(const Patch& patch, Bias bias) {
+    mask seen{}, biased{};
+    fill<true>(strip[0], pitch, patch, [&](i64 row, i64 segment, i64 key, auto live) FW_LAMBDA {
+      const floats term = bias(row, segment, key, live);
+      seen |= lanes(live) & (mask)(term != MASKED), biased |= lanes(live) & (mask)(term != 0);
+      return term;
+    });
+    if (!any(seen) || !any(biased)) return any(seen) ? Sight::all : Sight::none;
+    transpose((float*)terms, PANEL, strip[0], pitch, PANEL, whole_vectors(patch.end - patch.k));
+    return Sight::some;
+  }
+
+  __attribute__((noinline)) void step(int panel, i64 count, float scale, bool biased) {
+    multiply_panel<depth, 1>({(float*)scores, count, PANEL}, keys[0], (float*)queries[panel], Depth, false, [] {});
+    for (int v = 0; v < TILE_VECTORS; v++) {
+      floats highest = top[panel][v], weights{};
+      for (i64 key = 0; key < count; key++) {
+        floats score = scores[key][v] * scale;
+        if (biased) score = terms[key][v] == MASKED ? terms[key][v] : score + terms[key][v];
+        scores[key][v] = score;
+        highest = score > highest ? score : highest;
+      }
+      const floats shift = highest == MASKED ? floats{} : highest, fade = exp(top[panel][v] - shift);
+      for (i64 key = 0; key < count; key++) weights += scores[key][v] = exp(scores[key][v] - shift);
+      top[panel][v] = highest, total[panel][v] = fma(total[panel][v], fade, weights);
+      for (int column = 0; column < Width; column++) sums[panel][column][v] *= fade;
+    }
+    multiply_panel<1, width>({(float*)sums[panel], Width, PANEL}, values[0], (float*)scores, count, true, [] {});
+  }
+
+  // For the rows of `out`, whose memory reaches to a whole panel. No query sees a key from `end` on.
+  template <class Query, class Key, class Value, class Bias>
+  __attribute__((always_inline)) void attend(Rows out, i64 end, float scale, Query query, Key key, Value value, Bias bias) {
+    const int used = (out.count + PANEL - 1) / PANEL;
+    const auto rows_of = [&](int panel) { return minimum(out.count - panel * PANEL, i64(PANEL)); };
+    for (int panel = 0; panel < used; panel++) {
+      clear({strip[0], PANEL, pitch});
+      fill<true>(strip[0], pitch, {panel * PANEL, rows_of(panel), 0, Depth, Depth}, query);
+      transpose((float*)queries[panel], PANEL, strip[0], pitch, PANEL, depth);
+      clear({(float*)sums[panel], width, PANEL});
+      for (int v = 0; v < TILE_VECTORS; v++) top[panel][v] = all(MASKED), total[panel][v] = floats{};
+    }
+    for (i64 first = 0; first < end; first += FLASH_KEYS) {
+      const i64 last = minimum(first + FLASH_KEYS, end);
+      bool filled = false;
+      for (int panel = 0; panel < used; panel++) {
+        Sight sight = Sight::all;
+        if constexpr (!same<Bias, Unmasked>) sight = look({panel * PANEL, rows_of(panel), first, last, end}, bias);
+        if (sight == Sight::none) continue;
+        if (!filled) {
+          fill<true>(keys[0], depth, {first, last - first, 0, Depth, Depth}, key);
+          fill<false>(values[0], width, {0, Width, first, last, end}, value);
+          filled = true;
+        }
+        step(panel, last - first, scale, sight == Sight::some);
+      }
+    }
+    for (int panel = 0; panel < used; panel++) {
+      for (int v = 0; v < TILE_VECTORS; v++) {
+        const floats factor = total[panel][v] == 0 ? floats{} : 1 / total[panel][v];
+        for (int column = 0; column < Width; column++) sums[panel][column][v] *= factor;
+      }
+      transpose(out[panel * PANEL], out.pitch, (float*)sums[panel], PANEL, width, PANEL);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace fw
