@@ -128,13 +128,6 @@ template <class T> void store_to_block(T* shared, int rank, T x) {
   __builtin_memcpy(emulation::in_block(shared, sizeof x, rank), &x, sizeof x);
 }
 
-template <class T> T load_from_block(const T* shared, int rank) {
-  twin::require_aligned(shared, alignof(T));
-  T x;
-  __builtin_memcpy(&x, emulation::in_block(shared, sizeof x, rank), sizeof x);
-  return x;
-}
-
 struct Mailbox {
   u64 state;
 
@@ -142,7 +135,7 @@ struct Mailbox {
 
   template <class T> void send(T* shared, int rank, T x) {
     store_to_block(shared, rank, x);
-    store_to_block(&state, rank, load_from_block(&state, rank) + sizeof x);
+    *static_cast<u64*>(emulation::in_block(&state, sizeof state, rank)) += sizeof x;
   }
 
   void receive(u32 bytes) {
@@ -157,11 +150,6 @@ template <class T = u8> T* dynamic_shared() { return static_cast<T*>(emulation::
 template <class T, int N> __attribute__((noipa)) Pack<T, N> load_streaming(const Pack<T, N>* global) { return *global; }
 
 inline void prefetch_l2(const void*) {}
-
-inline void prefetch_l2_bulk(const void* global, u32 bytes) {
-  twin::require_aligned(global, 16);
-  if (bytes % 16) emulation::fail("a bulk prefetch of %u bytes, which is no multiple of 16", bytes);
-}
 
 inline void copy_async16(void* shared, const void* global, bool valid) {
   twin::require_aligned(shared, 16);

@@ -58,6 +58,30 @@ def test_a_barrier_orders_several_phases(gpu):
     assert torch.equal(out, torch.arange(512, device=gpu).view(4, 128).flip(1).short())
 
 
+def test_a_barrier_in_another_block(gpu):
+    body = """barrier_arrive_at(barrier + 1, cluster_rank() ^ 1);
+    barrier_wait(barrier + 1, 0);
+    ((u16*)args.p[1])[128 * blockIdx.x + t] = t;"""
+    out = numbers(gpu, 2, 128)
+    run(body, out, out, out, blocks=2)
+    assert torch.equal(out, torch.arange(128, device=gpu).short().expand(2, -1))
+
+
+@pytest.mark.parametrize("words", [1, 2, 4])
+def test_a_mailbox_takes_what_all_blocks_send(gpu, words):
+    body = f"""using Letter = Pack<u32, {words}>;
+    Mailbox& mailbox = *(Mailbox*)(barrier + 2);
+    Letter* inbox = (Letter*)tile;
+    if (t == 0) mailbox.open();
+    cluster_sync();
+    mailbox.send(inbox + 32 * cluster_rank() + t % 32, t / 32, ((Letter*)args.p[0])[128 * blockIdx.x + t]);
+    mailbox.receive(128 * sizeof(Letter));
+    ((Letter*)args.p[1])[128 * blockIdx.x + t] = inbox[t];"""
+    x, out = (numbers(gpu, 16, 64 * words) for _ in range(2))
+    run(body, x, out, out, blocks=4)
+    assert torch.equal(out.view(4, 4, -1), x.view(4, 4, -1).transpose(0, 1))
+
+
 @pytest.mark.parametrize(("eviction", "blocks"), [("normal", 1), ("first", 1), ("last", 1), ("normal", 2)])
 def test_a_loaded_tile_has_zeros_beyond_the_ends(gpu, eviction, blocks):
     body = f"""if (t == 0) barrier_arrive_expecting(barrier, 8192);

@@ -211,23 +211,20 @@ def test_clusters(card, size):
     if size > 1 and card.capability[0] not in (9, 10):
         pytest.skip("needs clusters of 16")
     x = torch.randn(2, size, 64)
-    pushed, pulled = torch.zeros(2, 2, size, 64)
+    near, far = torch.zeros(2, 2, size, 64)
     body = f"""
     __shared__ float inbox[64];
-    float* outbox = fw::dynamic_shared<float>() + 16384;
+    float* dynamic = fw::dynamic_shared<float>() + 16384;
     fw::cluster_arrive_relaxed();
-    const int next = (fw::cluster_rank() + 1) % {size};
-    outbox[t] = x[i];
     fw::cluster_wait();
-    fw::store_to_block(inbox + 63 - t, next, x[i]);
+    fw::store_to_block(inbox + 63 - t, (fw::cluster_rank() + 1) % {size}, x[i]);
+    fw::store_to_block(dynamic + t, (fw::cluster_rank() + 3) % {size}, x[i]);
     fw::cluster_sync();
-    pushed[i] = inbox[t], pulled[i] = fw::load_from_block(outbox + 63 - t, next);
-    fw::cluster_arrive();
-    fw::cluster_wait();
+    near[i] = inbox[t], far[i] = dynamic[t];
     """
-    run(card, body, (2 * size, 64, size, 65536 + 256), x=x, pushed=pushed, pulled=pulled)
-    assert_same(pushed, x.roll(1, 1).flip(2))
-    assert_same(pulled, x.roll(-1, 1).flip(2))
+    run(card, body, (2 * size, 64, size, 65536 + 256), x=x, near=near, far=far)
+    assert_same(near, x.roll(1, 1).flip(2))
+    assert_same(far, x.roll(3, 1))
 
 
 def test_loads_and_copies(card):
@@ -241,7 +238,6 @@ def test_loads_and_copies(card):
     """
     body = f"""
     fw::prefetch_l2(x + t);
-    if (t == 0) fw::prefetch_l2_bulk(x, 2048);
     fw::launch_dependents();
     fw::wait_for_previous_kernel();
     {" ".join(f"stream<{2**k}>(x, streamed + {k} * 2048);" for k in range(6))}

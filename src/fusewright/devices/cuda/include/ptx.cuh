@@ -73,7 +73,6 @@ FW_INLINE void cluster_sync() {
 }
 
 template <class T> FW_INLINE void store_to_block(T* shared, int rank, T x) { *in_block(shared, rank) = x; }
-template <class T> FW_INLINE T load_from_block(const T* shared, int rank) { return *in_block(shared, rank); }
 
 // ---- Memory.
 
@@ -156,13 +155,6 @@ template <class T, int N> FW_INLINE Pack<T, N> load_streaming(const Pack<T, N>* 
 
 FW_INLINE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
-}
-
-// The address and the size are multiples of 16. Does nothing below sm_90.
-FW_INLINE void prefetch_l2_bulk(const void* global, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(global)), "r"(bytes));
-#endif
 }
 
 // Unless `valid`, reads nothing and writes zeros.
