@@ -9,7 +9,7 @@ from pathlib import Path
 import fusewright
 
 ROOT = Path(fusewright.__file__).parent
-STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend", "ops", "testing", "report"]
+STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend", "ops", "aot", "testing", "report"]
 FILES = sorted(path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py")
 
 

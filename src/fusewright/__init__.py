@@ -1,6 +1,7 @@
 """Fusewright: a compiler for PyTorch programs that fuses ops into generated CPU and CUDA kernels."""
 
 from fusewright import heuristics, ops
+from fusewright.aot import export, load
 from fusewright.counters import stats
 from fusewright.errors import CheckError, FusewrightError, FusewrightWarning, LayoutError, ToolchainError
 from fusewright.frontend.jit import jit
@@ -13,9 +14,11 @@ __all__ = [
     "LayoutError",
     "ToolchainError",
     "capture_piecewise",
+    "export",
     "get_capture_piecewise",
     "heuristics",
     "jit",
+    "load",
     "ops",
     "set_capture_piecewise",
     "stats",

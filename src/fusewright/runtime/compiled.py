@@ -38,7 +38,7 @@ class Compiled:
     def __init__(self, trace: Trace, options: Options, restrides: bool = False, chooser: Chooser | None = None) -> None:
         """With `restrides`, an input whose strides are not the trace's is copied."""
         if options.autotune:
-            chooser = Tuner(trace, _with_candidate)
+            chooser = Tuner(trace, with_candidate)
         with collector_paused():
             self.program = program = program_for(trace, device_for, options, chooser)
         self.written = program.written
@@ -51,7 +51,7 @@ class Compiled:
         cached = lru_cache(0 if options.bypass_launch_cache else options.signature_cache_size)
         binders: Sequence[Callable[..., Bound]]
         self._binders = binders = [
-            cached(partial(_bind, r, None if options.split_at else pinned)) for r in self._runners
+            cached(partial(bind_stage, r, None if options.split_at else pinned)) for r in self._runners
         ]
         if options.split_at and any(stage.replayable for stage in program.stages):
             program, binders = _in_pieces(program, devices, binders, pinned, options)
@@ -75,7 +75,7 @@ class Compiled:
         return [source for runner in self._runners for source in runner.sources(runner.schedules((), frozenset()))]
 
 
-def _with_candidate(trace: Trace, candidate: Candidate) -> Compiled:
+def with_candidate(trace: Trace, candidate: Candidate) -> Compiled:
     return Compiled(trace, Options(cuda_graphs=False), chooser=lambda position, candidates: candidate)
 
 
@@ -119,11 +119,11 @@ def _in_pieces(
         warnings.warn(f"A graph runs without piecewise CUDA graphs, because {reason}.", FusewrightWarning, stacklevel=1)
         return program, binders
     runners = [StageRunner(stage, program.memories, devices, options) for stage in plan.in_block]
-    block_binders = [lru_cache(options.signature_cache_size)(partial(_bind, runner, None)) for runner in runners]
+    block_binders = [lru_cache(options.signature_cache_size)(partial(bind_stage, runner, None)) for runner in runners]
     return replace(program, stages=(plan.whole,)), [Piecewise(program, plan, binders, runners, block_binders).bind]
 
 
-def _bind(runner: StageRunner, pinned: set[int] | None, *values: int) -> Bound:
+def bind_stage(runner: StageRunner, pinned: set[int] | None, *values: int) -> Bound:
     """With no `pinned` memories, the stage is not replayed."""
     stage = runner.stage
     run, launches = runner.bind(values)

@@ -45,6 +45,10 @@ def _unlock_in_child() -> None:
 os.register_at_fork(after_in_child=_unlock_in_child)
 
 
+def source_of(device: Device, launch: Launch) -> Source:
+    return Source(device, launch.name, _BANNER.sub("", launch.source))
+
+
 @lru_cache(maxsize=4096)
 def _schedules(device: Device, kernels: tuple[Kernel, ...], symbols: tuple[Expr, ...]) -> list[Schedule]:
     return []
@@ -57,7 +61,7 @@ def schedule(device: Device, kernels: tuple[Kernel, ...], symbols: tuple[Expr, .
             return candidate
     sizes = Assumptions(dict(zip(symbols, values, strict=True)))
     launches = device.schedule(kernels, sizes)
-    sources = [Source(device, launch.name, _BANNER.sub("", launch.source)) for launch in launches]
+    sources = [source_of(device, launch) for launch in launches]
     numbers = tuple((tuple(launch.values), tuple(launch.geometry), launch.scratch) for launch in launches)
     made = Schedule(launches, sources, evaluator(tuple(sizes.conditions), symbols), evaluator(numbers, symbols))
     known.append(made)
@@ -68,25 +72,32 @@ def load(sources: Iterable[Source]) -> dict[Source, Any]:
     """Makes sure that these are among the loaded functions, and returns all of those."""
     if missing := [source for source in dict.fromkeys(sources) if source not in _loaded]:
         with _compiling:
-            _load_missing([source for source in missing if source not in _loaded])
+            for source, binary in binaries([source for source in missing if source not in _loaded]).items():
+                provide(source, binary)
     return _loaded
 
 
-def _load_missing(sources: list[Source]) -> None:
+def provide(source: Source, binary: bytes) -> None:
+    """Load a function that was compiled elsewhere."""
+    if source not in _loaded:
+        _loaded[source] = source.device.toolchain.load(binary, source.name)
+
+
+def binaries(sources: Sequence[Source]) -> dict[Source, bytes]:
+    """From the disk, or else compiled side by side."""
     keys = {source: disk_cache.key(source.device.toolchain.identity, source.text) for source in sources}
-    binaries = {source: binary for source in sources if (binary := disk_cache.read(keys[source])) is not None}
-    counters.disk_hits += _count_kernels(binaries)
-    if absent := sorted(set(sources) - binaries.keys(), key=lambda source: -len(source.text)):
+    found = {source: binary for source in sources if (binary := disk_cache.read(keys[source])) is not None}
+    counters.disk_hits += _count_kernels(found)
+    if absent := sorted(set(sources) - found.keys(), key=lambda source: -len(source.text)):
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "fusewright-compile")
         try:
             built = pool.map(lambda source: source.device.toolchain.compile(source.text, source.name), absent)
-            binaries |= zip(absent, built, strict=True)
+            found |= zip(absent, built, strict=True)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for the compilers
         counters.kernels_compiled += _count_kernels(absent)
-        disk_cache.write({keys[source]: binaries[source] for source in absent})
-    for source, binary in binaries.items():
-        _loaded[source] = source.device.toolchain.load(binary, source.name)
+        disk_cache.write({keys[source]: found[source] for source in absent})
+    return found
 
 
 def _count_kernels(sources: Iterable[Source]) -> int:

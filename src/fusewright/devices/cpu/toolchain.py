@@ -25,20 +25,30 @@ FLAGS = (
     *("-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing"),
     # Kernels are vectorised already and throw nothing, so these would only cost time to compile.
     *("-fno-tree-vectorize", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
-    "-mcpu=native" if platform.machine() in ("aarch64", "arm64", "ppc64le") else "-march=native",
 )
+_NATIVE = "-mcpu=native" if platform.machine() in ("aarch64", "arm64", "ppc64le") else "-march=native"
 # Reading the standard libraries would take most of the linker's time. Python has loaded those that kernels call.
 LINK_FLAGS = ("-nostdlib", "-lgcc") if sys.platform == "linux" else ()
 # The lines of /proc/cpuinfo that decide what `native` means.
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "cpu")
+# The x86 instruction sets that a compiler may use, as /proc/cpuinfo names them, with their macros.
+_X86_FEATURES = {"pni": "SSE3", "bmi1": "BMI", "abm": "LZCNT", "sse4_1": "SSE4_1", "sse4_2": "SSE4_2"}
+_X86_FEATURES |= {name: name.upper() for name in ("amx_tile", "amx_bf16", "amx_int8")} | {
+    name: name.upper().replace("_", "")
+    for name in (
+        *("ssse3", "sse4a", "popcnt", "movbe", "bmi2", "avx", "avx2", "fma", "fma4", "f16c", "xop", "gfni"),
+        *("avx_vnni", "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl", "avx512ifma", "avx512vbmi"),
+        *("avx512_vbmi2", "avx512_vnni", "avx512_bitalg", "avx512_vpopcntdq", "avx512_bf16", "avx512_fp16"),
+    )
+}
 
 
 class CppToolchain:
-    def __init__(self, extra_flags: Sequence[str] = ()) -> None:
-        self._flags = (*FLAGS, *extra_flags)
+    def __init__(self, extra_flags: Sequence[str] = (), march: str | None = None) -> None:
+        self._flags = (*FLAGS, f"-march={march}" if march else _NATIVE, *extra_flags)
 
     @cached_property
-    def _command(self) -> list[str]:
+    def command(self) -> list[str]:
         named = shlex.split(os.environ.get("CXX", ""))
         for program in named[:1] or COMPILERS:
             if path := shutil.which(program):
@@ -48,14 +58,23 @@ class CppToolchain:
 
     @cached_property
     def identity(self) -> str:
-        compiler = os.stat(self._command[0])
+        compiler = os.stat(self.command[0])
         headers = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(INCLUDE.glob("*.h")))).hexdigest()
-        return repr((self._command, compiler.st_mtime_ns, compiler.st_size, self._flags, headers, _processor()))
+        return repr((self.command, compiler.st_mtime_ns, compiler.st_size, self._flags, headers, _processor()))
+
+    @cached_property
+    def features(self) -> set[str]:
+        """The instruction sets that its binaries may use. On processors other than x86, all that this one has."""
+        if platform.machine() != "x86_64":
+            return processor_features()
+        command = [*self.command, *self._flags, "-dM", "-E", "-xc++", os.devnull]
+        macros = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+        return {name for name, macro in _X86_FEATURES.items() if f"__{macro}__" in macros}
 
     def compile(self, source: str, name: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="fusewright-") as folder:
             library = Path(folder, "kernel.so")
-            command = [*self._command, *self._flags, f"-I{INCLUDE}", "-xc++", "-", "-o", str(library), *LINK_FLAGS]
+            command = [*self.command, *self._flags, f"-I{INCLUDE}", "-xc++", "-", "-o", str(library), *LINK_FLAGS]
             try:
                 done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
             except OSError as error:
@@ -88,6 +107,11 @@ class CppToolchain:
             return ctypes.cast(library[name], ctypes.c_void_p).value or 0
         except (OSError, AttributeError) as error:
             raise ToolchainError(f"The compiled kernel {name} could not be loaded: {error}") from error
+
+
+def processor_features() -> set[str]:
+    fields = (line.partition(":") for line in _processor())
+    return {name for field, _, names in fields if field.strip() in ("flags", "Features") for name in names.split()}
 
 
 def _processor() -> list[str]:

@@ -1,6 +1,7 @@
 """One GPU: what it has, and how to load kernels, launch them and allocate on it."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 
@@ -21,12 +22,24 @@ def largest_cluster(capability: tuple[int, int]) -> int:
     return 16 if capability[0] in _LARGE_CLUSTERS else 8 if capability[0] > 9 else 1
 
 
-class CardToolchain(Compiler):
+class CardToolchain:
+    """NVRTC is loaded only when something is compiled, so a saved program runs without it."""
+
     def __init__(self, context: Context, capability: tuple[int, int], shared_memory: int) -> None:
-        super().__init__(capability)
-        self._context = context
+        self._context, self._capability = context, capability
         self._shared_memory = shared_memory
         self._large_clusters = capability[0] in _LARGE_CLUSTERS
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(self._capability)
+
+    @property
+    def identity(self) -> str:
+        return self._compiler.identity
+
+    def compile(self, source: str, name: str) -> bytes:
+        return self._compiler.compile(source, name)
 
     def load(self, binary: bytes, name: str) -> Function:
         """The module is never unloaded, because a captured graph may outlive whatever refers to its kernels."""

@@ -1,0 +1,35 @@
+"""Ahead of time: `export` writes a .fw file, and `load` runs one. docs/export.md describes the format."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fusewright.aot.loaded import Loaded
+
+
+def export(
+    model: Any,
+    args: Sequence[Any] | None,
+    path: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    mode: str | None = None,
+    march: str | None = None,
+) -> None:
+    """Compile a module, a function or a `torch.export` program for inference, and save it with its weights.
+
+    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`; a program takes None for them all.
+    `march` is the C++ compiler's name for the oldest CPU that must run the file, by default this one.
+    """
+    from fusewright.aot import saving
+
+    saving.save(saving.exported(model, args, kwargs, dynamic_shapes), path, mode, march)
+
+
+def load(path: str | os.PathLike[str]) -> "Loaded":
+    """The function in a .fw file. The file holds native code, so load only one that you would trust as a library."""
+    from fusewright.aot.loaded import Loaded
+
+    return Loaded(path)

@@ -1,0 +1,182 @@
+"""A .fw file as a function: checks each new signature against the exported range, and picks its program."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright import compat
+from fusewright.aot import archive, structure, weights
+from fusewright.aot.decoding import Decoder, Json
+from fusewright.aot.notation import integer, range_text
+from fusewright.errors import FusewrightError
+from fusewright.frontend.overlap import writes_overlap
+from fusewright.ir.layout import Layout
+from fusewright.ir.sizes import Expr, Size, evaluate
+from fusewright.options import Options
+from fusewright.runtime.compiled import bind_stage, collector_paused
+from fusewright.runtime.entry_script import write_entry
+from fusewright.runtime.program import Memory, Program
+from fusewright.runtime.stage import StageRunner
+
+_OPTIONS = Options()
+_Tensor = torch.Tensor
+
+
+class _Plan(NamedTuple):
+    """How to run calls of one signature."""
+
+    run: Callable[..., tuple[Any, ...]]  # takes the tensors
+    strides: list[tuple[int, ...]]  # that the program wants of each
+    nbytes: list[int]
+    fits: bool  # whether they have those strides
+
+
+class Loaded:
+    """Call it like the model. `state` holds the weights and buffers by name, which may be changed in place."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        with archive.opened(path) as opened, collector_paused(), torch.inference_mode(False):
+            file = opened.program
+            try:
+                decoder = Decoder(opened)
+            except FusewrightError as reason:
+                raise FusewrightError(f"{opened.path} cannot be loaded here: {reason}.") from reason
+            decoder.load_binaries()
+            state = weights.read(opened, decoder.places)
+            self._cases = [
+                (decoder.size.each(saved["conditions"]), _runner(decoder.program(saved, state), decoder.devices))
+                for saved in file["programs"]
+            ]
+            self._read_signature(file, decoder)
+            pairs = list(zip(file["state"], state, strict=True))
+            self.state: Mapping[str, torch.Tensor] = MappingProxyType({n: x for e, x in pairs for n in e["names"]})
+            self._written_state = {compat.storage_identity(x) for entry, x in pairs if entry["written"]}
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def _read_signature(self, file: Json, decoder: Decoder) -> None:
+        self._parameters, self._positional = dict(file["parameters"]), integer(file["positional"])
+        is_flat = all(isinstance(tree, int) for tree in self._parameters.values())
+        self._flat_count = self._positional if is_flat and len(self._parameters) == self._positional else None
+        self._names = [entry["name"] for entry in file["inputs"]]
+        self._inputs = [decoder.value(x["value"], []) if "value" in x else decoder.memory(x) for x in file["inputs"]]
+        self._tensors = [at for at, wanted in enumerate(self._inputs) if isinstance(wanted, Memory)]
+        self._written = [bool(file["inputs"][at]["written"]) for at in self._tensors]
+        self._writes = any(self._written)
+        self._symbols = dict(zip(decoder.symbols, file["symbols"].values(), strict=True))
+        self._conditions = decoder.size.each(file["conditions"])
+        self._build = structure.builder(file["results"])
+        outputs = file["programs"][0]["outputs"]
+        self._truths = {at for at, output in enumerate(outputs) if isinstance(output, dict) and "truth" in output}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves = args if len(args) == self._flat_count and not kwargs else self._flatten(args, kwargs)
+        key = tuple([
+            (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg())
+            if isinstance(x, _Tensor) else repr(x) for x in leaves
+        ])  # fmt: skip
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plan(leaves)
+            # Threads share the table, so it is replaced rather than changed.
+            self._plans = dict([*list(self._plans.items())[1 - _OPTIONS.signature_cache_size :], (key, plan)])
+        tensors, fits = [leaves[at] for at in self._tensors], plan.fits
+        for x in tensors:
+            if x.data_ptr() & 15 or (self._written_state and compat.storage_identity(x) in self._written_state):
+                fits = False
+        if self._writes:
+            self._refuse_overlap(tensors, plan)
+        outputs = plan.run(*tensors) if fits else self._run_on_copies(plan, tensors)
+        if self._truths:
+            outputs = tuple(bool(x) if at in self._truths else x for at, x in enumerate(outputs))
+        return self._build(outputs)
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        if len(args) > self._positional or len(args) + len(kwargs) > len(given) or given.keys() != self._parameters.keys():
+            names = list(self._parameters)
+            wanted = names[: self._positional] + [f"{name}=" for name in names[self._positional :]]
+            raise TypeError(
+                f"The exported function takes ({', '.join(wanted)}), and was given {len(args)} positional arguments"
+                f" and the keywords {list(kwargs)}."
+            )
+        return [leaf for name, tree in self._parameters.items() for leaf in structure.flatten(tree, given[name], name)]
+
+    def _plan(self, leaves: Sequence[Any]) -> _Plan:
+        for name, wanted, x in zip(self._names, self._inputs, leaves, strict=True):
+            _check_kind(name, wanted, x)
+        values = {symbol: self._read_symbol(source, leaves) for symbol, source in self._symbols.items()}
+        strides, nbytes, fits = [], [], True
+        for name, wanted, x in zip(self._names, self._inputs, leaves, strict=True):
+            if isinstance(wanted, Memory):
+                sizes, steps = (tuple(evaluate(size, values) for size in part) for part in wanted.layout[:2])
+                if x.shape != sizes:
+                    raise ValueError(f"{name} has sizes {list(x.shape)}, where the export needs {list(sizes)}.")
+                strides.append(steps)
+                given = Layout(sizes, x.stride())
+                nbytes.append(evaluate(given.span, {}) * x.itemsize)
+                fits &= given.same_elements(Layout(sizes, steps)) and not (x.is_conj() or x.is_neg())
+            elif isinstance(wanted, Expr) and x != evaluate(wanted, values):
+                raise ValueError(f"{name} is {x}, where the export needs {evaluate(wanted, values)}.")
+
+        def hold(conditions: Sequence[Size]) -> bool:
+            return all(evaluate(condition, values) >= 0 for condition in conditions)
+
+        for conditions, run in self._cases if hold(self._conditions) else ():
+            if hold(conditions):
+                return _Plan(partial(run, *values.values()), strides, nbytes, fits)
+        sizes_given = ", ".join(f"{self._names[at]} {list(leaves[at].shape)}" for at in self._tensors)
+        raise ValueError(f"The sizes {sizes_given} are outside the exported range: the model was traced for others.")
+
+    def _read_symbol(self, source: Json, leaves: Sequence[Any]) -> int:
+        x, dim, scale, shift = leaves[source["input"]], source["dim"], source["scale"], source["shift"]
+        size = x if dim is None else x.shape[dim]
+        value, rest = divmod(size - shift, scale)
+        if rest or value < source["min"] or (source["max"] is not None and value > source["max"]):
+            name = self._names[source["input"]]
+            what = name if dim is None else f"Dimension {dim} of {name}"
+            raise ValueError(f"{what} is {size}, which is outside the exported range, {range_text(source)}.")
+        return value
+
+    def _refuse_overlap(self, tensors: Sequence[torch.Tensor], plan: _Plan) -> None:
+        placed = zip(map(_Tensor.data_ptr, tensors), plan.nbytes, self._written, strict=True)
+        if writes_overlap((start, start + nbytes, written) for start, nbytes, written in placed):
+            raise ValueError("An input that the model writes to shares its memory with another input.")
+
+    def _run_on_copies(self, plan: _Plan, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        """The file's kernels take only aligned tensors with the example's order of dimensions."""
+        copies = list(tensors)
+        with torch.no_grad():
+            for at, (x, strides) in enumerate(zip(tensors, plan.strides, strict=True)):
+                if compat.storage_identity(x) in self._written_state:
+                    raise ValueError(f"{self._names[self._tensors[at]]} is a buffer that the model writes to. Clone it.")
+                if x.stride() != strides or x.data_ptr() & 15 or x.is_conj() or x.is_neg():
+                    copies[at] = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+            outputs = plan.run(*copies)
+            for x, copy, written in zip(tensors, copies, self._written, strict=True):
+                if written and copy is not x:
+                    x.copy_(copy)
+        return outputs
+
+
+def _check_kind(name: str, wanted: Any, x: Any) -> None:
+    if isinstance(wanted, Memory):
+        if not isinstance(x, _Tensor) or compat.is_subclass(x):
+            raise TypeError(f"{name} must be a plain tensor, not {type(x).__name__}.")
+        described = [("dtype", x.dtype, wanted.dtype), ("device", x.device, wanted.device)]
+        for what, given, needed in *described, ("rank", x.ndim, len(wanted.layout.sizes)):
+            if given != needed:
+                raise ValueError(f"{name} has {what} {given}, where the export needs {needed}.")
+    elif isinstance(wanted, Expr):
+        if type(x) is not int:
+            raise TypeError(f"{name} must be an int, not {type(x).__name__}.")
+    elif repr(x) != repr(wanted):
+        raise ValueError(f"{name} was fixed at {wanted!r} by the export, and cannot be {x!r}.")
+
+
+def _runner(program: Program, devices: dict[torch.device, Any]) -> Callable[..., tuple[Any, ...]]:
+    runners = [StageRunner(stage, program.memories, devices, _OPTIONS) for stage in program.stages]
+    cached = lru_cache(_OPTIONS.signature_cache_size)
+    return write_entry(program, [cached(partial(bind_stage, r, set(program.constants))) for r in runners], False)[0]

@@ -1,0 +1,122 @@
+"""Compiles for a whole range of sizes: programs that cover it, and for each of their steps the variants that do."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fusewright.aot.coverage import Points
+from fusewright.aot.tracing import Traced, Tracer
+from fusewright.devices.protocol import Device
+from fusewright.errors import Unsupported
+from fusewright.frontend.reach import FEW_ROWS
+from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.scheduler import Assumptions, Launch
+from fusewright.heuristics import LIBRARY, Candidate
+from fusewright.ir.sizes import Size, hint, product, symbols_of
+from fusewright.lower.trace import Trace
+from fusewright.options import Options
+from fusewright.runtime.assemble import Devices, assemble
+from fusewright.runtime.autotune import Tuner
+from fusewright.runtime.compiled import with_candidate
+from fusewright.runtime.program import KernelStep, Program, Stage
+
+MAX_PROGRAMS, MAX_VARIANTS = 16, 1024
+# Sizes at which one tensor would be larger than this need no kernels.
+MAX_TENSOR_BYTES = 1 << 38
+_NARROW = "Give the dynamic dimensions narrower ranges, with torch.export.Dim(name, min=..., max=...)"
+
+
+class Variant(NamedTuple):
+    conditions: tuple[Size, ...]  # each is at least 0
+    launches: tuple[Launch, ...]
+
+
+class Case(NamedTuple):
+    """A program, for the sizes that meet its conditions and those of no earlier case."""
+
+    traced: Traced
+    program: Program
+    conditions: tuple[Size, ...]
+    variants: dict[tuple[torch.device, tuple[Kernel, ...]], list[Variant]]
+
+
+def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) -> list[Case]:
+    traced = first = tracer.trace()
+    ranges = {name: (dimension.low, dimension.high) for name, dimension in first.dimensions.items()}
+    example = {name: dimension.example for name, dimension in first.dimensions.items()}
+    points, cases = Points(ranges, example), list[Case]()
+
+    def unclaimed(points: Points) -> torch.Tensor:
+        mask = points.where(first.required)
+        for case in cases:
+            mask &= ~points.where(case.conditions)
+        return mask
+
+    while True:
+        program = _assemble(traced.recording.trace, devices, options, libraries)
+        case = Case(traced, program, (*traced.assumed, *_reach(program, points)), {})
+        limits = _limits(program)
+        for stage in program.stages:
+            # The ranges of sizes that depend on data are those that the program's own checks enforce.
+            later = {s.text: traced.ranges.get(s.text, (None, None)) for s in stage.symbols if s.text not in ranges}
+            own = Points(ranges | later, example) if later else points
+            wanted = unclaimed(own) & own.where(filter(own.knows, (*case.conditions, *limits)))
+            _add_variants(case, stage, own, wanted, devices)
+        cases.append(case)
+        values = points.take_nearest(unclaimed(points) & points.where(filter(points.knows, limits)))
+        if values is None:
+            return cases
+        if len(cases) == MAX_PROGRAMS:
+            raise Unsupported(f"its range of sizes needs more than {MAX_PROGRAMS} different programs. {_NARROW}")
+        traced = tracer.trace(list(values.values()))
+
+
+def _assemble(trace: Trace, devices: Devices, options: Options, libraries: bool) -> Program:
+    tuner = Tuner(trace, with_candidate)
+
+    def tuned(position: int, candidates: Sequence[Candidate]) -> Candidate:
+        winner = tuner(position, candidates)
+        return winner if libraries or winner != LIBRARY else candidates[0]
+
+    return assemble(trace, devices, options, tuned if options.autotune else None, libraries=libraries)
+
+
+def _reach(program: Program, points: Points) -> list[Size]:
+    """A product that was generated for few rows is left to another program once they are many."""
+    steps = [step for stage in program.stages for step in stage.steps if isinstance(step, KernelStep)]
+    outers = {kernel.outer for step in steps for kernel in step.kernels if kernel.find("matmul")}
+    rows = {product(sorted(outer, key=hint)[:-1]) for outer in outers}
+    return sorted((FEW_ROWS - n for n in rows if symbols_of([n]) and points.knows(n) and hint(n) <= FEW_ROWS), key=str)
+
+
+def _limits(program: Program) -> set[Size]:
+    """Conditions that hold wherever the program can run at all."""
+    sizes = {size for memory in program.memories for size in memory.layout.sizes}
+    return sizes | {MAX_TENSOR_BYTES - memory.nbytes for memory in set(program.memories)}
+
+
+def _add_variants(
+    case: Case, stage: Stage, points: Points, wanted: torch.Tensor, devices: Callable[[torch.device], Device | None]
+) -> None:
+    for where, kernels in dict.fromkeys((s.device, s.kernels) for s in stage.steps if isinstance(s, KernelStep)):
+        device, variants = devices(where), case.variants.setdefault((where, kernels), [])
+        assert device is not None
+        left = wanted & points.where({extent for kernel in kernels for extent in kernel.extents})
+        for variant in variants:
+            left &= ~points.where(variant.conditions)
+        while (values := points.take_nearest(left)) is not None:
+            if len(variants) == MAX_VARIANTS:
+                lines = ", ".join(kernels[0].sources)
+                raise Unsupported(f"the kernel of {lines} needs more than {MAX_VARIANTS} variants. {_NARROW}")
+            sizes = Assumptions(_ByName(values))
+            launches = tuple(device.schedule(kernels, sizes))
+            variants.append(Variant(tuple(sizes.conditions), launches))
+            left &= ~points.where(sizes.conditions)
+
+
+class _ByName(dict):  # type: ignore[type-arg]
+    """The values of symbols, whatever their hints and bounds."""
+
+    def get(self, symbol, default=None):  # type: ignore[no-untyped-def]
+        return super().get(symbol.text, default)

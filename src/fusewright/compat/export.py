@@ -1,0 +1,84 @@
+"""The private PyTorch names that reading a `torch.export` program takes. Importing this is slow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental import _config
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fusewright import compat
+
+aten: Any = torch.ops.aten
+# These only run a subgraph under another grad mode or autocast.
+_MODE_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def unlifted(program: torch.export.ExportedProgram) -> tuple[torch.fx.GraphModule, Callable[..., None] | None]:
+    """A graph that reads its weights as attributes and writes in place, and the check of its flat arguments.
+
+    The graph can be recorded with other symbols than it was traced with. Its generated code is out of date.
+    """
+    module, check = program.module(), None
+    for node in list(module.graph.nodes):
+        if node.op == "call_module" and node.target == "_guards_fn":
+            check = module._guards_fn
+            module.graph.erase_node(node)
+        elif node.target is aten._assert_tensor_metadata.default:  # true of the examples, and so of every call
+            module.graph.erase_node(node)
+        elif node.target is aten._assert_scalar.default:
+            node.target = _assert_and_assume
+        elif isinstance(node.target, compat.HigherOrderOperator) and node.target.name() in _MODE_WRAPPERS:
+            node.args, node.target = (node.target, *node.args), _call
+    for node in module.graph.find_nodes(op="get_attr"):
+        if not node.users:
+            module.graph.erase_node(node)
+    return module, check  # type: ignore[return-value]
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def _assert_and_assume(condition: Any, message: str) -> None:
+    if condition is not True:
+        aten._assert_scalar.default(condition, message)
+        torch._check(condition)
+
+
+class _Sizes(ShapeEnv):
+    ignores_ones = False
+
+    def evaluate_expr(self, expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        asks = isinstance(expr, sympy.Eq | sympy.Ne) and expr.rhs == 1 and expr.lhs.is_positive
+        if self.ignores_ones and asks and (expr.lhs.is_Symbol or expr.lhs.is_Mul) and hint is isinstance(expr, sympy.Ne):
+            return sympy.sympify(hint)
+        return super().evaluate_expr(expr, hint, *args, **kwargs)
+
+
+def new_shape_env() -> Any:
+    return _Sizes(specialize_zero_one=False, duck_shape=False)
+
+
+def new_size(env: Any, label: str, value: int, low: int, high: int | None) -> Any:
+    """A SymPy symbol. Its name depends on the label alone."""
+    made = env.create_symbol(value, ConstantSource(label), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    env.constrain_symbol_range(made, compiler_min=low, compiler_max=high)
+    return made
+
+
+@contextmanager
+def tracing_with(mode: Any) -> Iterator[None]:
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        yield
+
+
+@contextmanager
+def ignoring_ones(env: Any) -> Iterator[None]:
+    """Meanwhile an op that has a shortcut for a size of 1 takes its general path, with no guard."""
+    env.ignores_ones = True
+    with _config.patch(backed_size_oblivious=True):
+        yield
