@@ -14,7 +14,7 @@ import torch
 from benchmarks.runner import Runner
 from benchmarks.spec import PEERS, Settings
 
-SUITES = ("fusions", "products", "models", "overhead", "shapes", "scaling", "generate", "serving", "training")
+SUITES = ("fusions", "products", "models", "overhead", "shapes", "scaling", "generate", "serving", "training", "export")
 
 
 def positive(text: str) -> int:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 INDUCTOR = ("inductor", "reduce-overhead", "max-autotune")
 RIVALS = ("eager", *INDUCTOR)
 OURS = ("fusewright", "jit")
-PEERS = ("eager", "dynamo", *INDUCTOR, *OURS)
+PEERS = ("eager", "dynamo", *INDUCTOR, "aot-inductor", *OURS, "export")
 
 # What is known of one peer on one workload, by metric key.
 Cell = dict[str, Any]

@@ -50,6 +50,13 @@ def test_a_cache_is_updated_in_place_and_can_be_reset(saved, device):
         loaded(loaded.state["cache"][:1])
 
 
+def test_exporting_leaves_captured_tensors_as_they_were(tmp_path):
+    count = torch.zeros((), dtype=torch.int64)
+    fusewright.export(lambda x: x + count.add_(1), (torch.zeros(2),), tmp_path / "f.fw")
+    loaded = fusewright.load(tmp_path / "f.fw")
+    assert count == 0 and [loaded(torch.zeros(2))[0] for _ in range(2)] == [1, 2]
+
+
 def test_a_functionalised_program_still_writes_its_buffers(saved):
     program = torch.export.export(Memo(), (torch.randn(1, 16),)).run_decompositions({})
     loaded, check = saved(program)

@@ -65,7 +65,9 @@ class Decoder:
         self._archive, self._file = archive, archive.program
         self.size = SizeReader(self._file["sizes"])
         self.symbols = tuple(self.size.symbol(name, integer(x["min"])) for name, x in self._file["symbols"].items())
-        calls = [step for p in self._file["programs"] for stage in p["stages"] for step in stage["steps"] if "op" in step]
+        calls = [
+            step for p in self._file["programs"] for stage in p["stages"] for step in stage["steps"] if "op" in step
+        ]
         self._ops = {name: op_named(name, schema) for name, schema in {c["op"]: c["schema"] for c in calls}.items()}
         for name in (name for call in calls for name in call["binds"]):
             self.size.symbol(name)
@@ -98,7 +100,9 @@ class Decoder:
         return Launch(launch["scheduler"], *self._binary(launch["binary"]), pointers, *numbers)
 
     def layout(self, entry: Json) -> Layout:
-        return Layout(self.size.each(entry["sizes"]), self.size.each(entry["strides"]), self.size(entry.get("offset", 0)))
+        return Layout(
+            self.size.each(entry["sizes"]), self.size.each(entry["strides"]), self.size(entry.get("offset", 0))
+        )
 
     def memory(self, entry: Json) -> Memory:
         return Memory(self.layout(entry), dtype_named(entry["dtype"]), self.places[entry["device"]])

@@ -95,7 +95,11 @@ class Loaded:
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         given = dict(zip(self._parameters, args, strict=False)) | kwargs
-        if len(args) > self._positional or len(args) + len(kwargs) > len(given) or given.keys() != self._parameters.keys():
+        if (
+            len(args) > self._positional
+            or len(args) + len(kwargs) > len(given)
+            or given.keys() != self._parameters.keys()
+        ):
             names = list(self._parameters)
             wanted = names[: self._positional] + [f"{name}=" for name in names[self._positional :]]
             raise TypeError(
@@ -151,7 +155,9 @@ class Loaded:
         with torch.no_grad():
             for at, (x, strides) in enumerate(zip(tensors, plan.strides, strict=True)):
                 if compat.storage_identity(x) in self._written_state:
-                    raise ValueError(f"{self._names[self._tensors[at]]} is a buffer that the model writes to. Clone it.")
+                    raise ValueError(
+                        f"{self._names[self._tensors[at]]} is a buffer that the model writes to. Clone it."
+                    )
                 if x.stride() != strides or x.data_ptr() & 15 or x.is_conj() or x.is_neg():
                     copies[at] = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
             outputs = plan.run(*copies)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -10,14 +11,17 @@ from typing import Any
 
 import torch
 
+from fusewright import compat
 from fusewright.aot import archive, structure, targets, weights
 from fusewright.aot.encoding import Encoder, Json
 from fusewright.aot.planning import Case, plan
 from fusewright.aot.tracing import Tracer
 from fusewright.errors import FusewrightError, Unsupported
 from fusewright.frontend.overlap import writes_overlap
+from fusewright.ir.graph import leaves
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import hint
+from fusewright.lower.schema import written_arguments
 from fusewright.options import Options
 from fusewright.runtime import kernel_cache
 from fusewright.runtime.assemble import Devices
@@ -38,8 +42,26 @@ def exported(
         module = torch.nn.Module()
         module.forward = model
     given = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    with torch.no_grad(), collector_paused():
+    with torch.no_grad(), collector_paused(), ExitStack() as undo, _RealWrites(undo):
         return torch.export.export(module, given, dict(kwargs or {}), dynamic_shapes=dynamic_shapes, strict=False)
+
+
+class _RealWrites(compat.DispatchMode):
+    """`torch.export` really runs a write to a tensor that is no buffer, such as the counter of a cache object."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, undo: ExitStack) -> None:
+        super().__init__()
+        self._undo = undo
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not types and isinstance(op, compat.OpOverload):  # no operand is fake
+            for x in leaves(written_arguments(op, args, kwargs or {})):
+                if isinstance(x, torch.Tensor):
+                    with compat.without_modes(), compat.without_torch_function():
+                        self._undo.callback(x.copy_, x.clone())
+        return op(*args, **(kwargs or {}))
 
 
 def save(
@@ -83,7 +105,7 @@ class _State:
             self.entries.append(self._encoder.tensor(layout, tensor.dtype, tensor.device))
             self.entries[-1] |= {"names": [], "written": False}
         entry = self.entries[position]
-        entry["names"] += [name] * (name not in entry["names"])
+        entry["names"] = sorted(dict.fromkeys([*entry["names"], name]), key=lambda name: "lifted_tensor" in name)
         entry["written"] |= written
         return position
 
@@ -115,7 +137,10 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _members(tracer: Tracer, cases: Sequence[Case], devices: Devices) -> Iterator[tuple[str, bytes]]:
     encoder, first = Encoder(devices), cases[0].traced
-    state, arguments = _State(tracer, encoder), range(len(first.dimensions), len(first.dimensions) + len(first.arguments))
+    state, arguments = (
+        _State(tracer, encoder),
+        range(len(first.dimensions), len(first.dimensions) + len(first.arguments)),
+    )
     if any(at in arguments for case in cases for at in case.traced.recording.at_offset_zero):
         raise Unsupported("it addresses an input by its offset in a storage, with as_strided")
     described: Json = {

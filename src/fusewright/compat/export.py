@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.numbers import int_oo
 
 from fusewright import compat
 
@@ -54,7 +55,12 @@ class _Sizes(ShapeEnv):
 
     def evaluate_expr(self, expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
         asks = isinstance(expr, sympy.Eq | sympy.Ne) and expr.rhs == 1 and expr.lhs.is_positive
-        if self.ignores_ones and asks and (expr.lhs.is_Symbol or expr.lhs.is_Mul) and hint is isinstance(expr, sympy.Ne):
+        if (
+            self.ignores_ones
+            and asks
+            and (expr.lhs.is_Symbol or expr.lhs.is_Mul)
+            and hint is isinstance(expr, sympy.Ne)
+        ):
             return sympy.sympify(hint)
         return super().evaluate_expr(expr, hint, *args, **kwargs)
 
@@ -66,7 +72,7 @@ def new_shape_env() -> Any:
 def new_size(env: Any, label: str, value: int, low: int, high: int | None) -> Any:
     """A SymPy symbol. Its name depends on the label alone."""
     made = env.create_symbol(value, ConstantSource(label), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-    env.constrain_symbol_range(made, compiler_min=low, compiler_max=high)
+    env.constrain_symbol_range(made, compiler_min=low, compiler_max=int_oo if high is None else high)
     return made
 
 

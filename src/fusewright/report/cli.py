@@ -7,10 +7,11 @@ from importlib import metadata
 from typing import Any
 
 from fusewright.errors import FusewrightError
+from fusewright.report import saved
 
 # Each adds its subcommands, with `set_defaults(run=function)`. That function takes the parsed arguments and may return
 # an exit status. A FusewrightError or an OSError from it is shown as a message, without a traceback.
-COMMANDS: tuple[Callable[[Any], None], ...] = ()
+COMMANDS: tuple[Callable[[Any], None], ...] = (saved.add_commands,)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
