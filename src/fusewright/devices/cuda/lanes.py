@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fusewright.fusion.kernel import Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
-from fusewright.ir.sizes import Size, hint, product
+from fusewright.ir.sizes import Size, product
 
 ACCESS_BYTES = 16
 MAX_LANES = 8
@@ -54,8 +54,7 @@ def choose_lanes(kernel: Kernel, axis: int, sizes: Assumptions, may_be_ragged: b
     main = [op for op in running if spans(kernel, op)] or running
     if not main:
         return Lanes(axis)
-    step = max(op.dtype.itemsize * hint(op.attr.place.strides[axis]) for op in main)
-    width = min(ACCESS_BYTES // step, MAX_LANES)
+    width = min(ACCESS_BYTES // max(op.dtype.itemsize for op in main), MAX_LANES)
     plain = Lanes(axis, width)
     unbroken = (op for op in reversed(main) if not op.attr.steps and op.attr.place.strides[axis] == 1)
     lead = next((op for op in unbroken if kernel.buffers[op.attr.buffer].aligned), None)

@@ -22,6 +22,8 @@ from fusewright.errors import FusewrightError
 MAX_ARGUMENT_BYTES = 4096
 # Equal layers make equal launches, so a new shape needs few descriptions.
 MAX_DESCRIPTIONS = 64
+# Bindings share what they can. Objects of their own would soon make Python collect its whole heap.
+MAX_PICKERS = 4096
 
 # A CUlaunchConfig is the dimensions of grid and block and the shared bytes, the stream, the address of the
 # attributes, and their number. A CUlaunchAttribute is an id and a union of 64 bytes.
@@ -73,13 +75,10 @@ def _packed(pointers: int, values: tuple[int, ...], geometry: tuple[int, ...]) -
     return pack, _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared), struct.pack(f"={len(values)}q", *values)
 
 
-def _picker(pointers: Sequence[tuple[int, int]]) -> Callable[[tuple[int, ...]], Iterable[int]]:
-    """A function from the launcher's addresses to one launch's pointers."""
-    if len(pointers) < 2:
-        return lambda addresses: [addresses[which] + offset for which, offset in pointers]
-    positions, offsets = zip(*pointers, strict=True)
-    pick = operator.itemgetter(*positions)
-    return (lambda addresses: map(operator.add, pick(addresses), offsets)) if any(offsets) else pick
+@functools.lru_cache(MAX_PICKERS)
+def _picker(positions: tuple[int, ...]) -> Callable[[tuple[int, ...]], Iterable[int]]:
+    """A function from the launcher's addresses to those of one launch."""
+    return operator.itemgetter(*positions) if len(positions) > 1 else lambda given: [given[at] for at in positions]
 
 
 def launcher(
@@ -92,8 +91,9 @@ def launcher(
         if launch.geometry[0]:
             pack, dimensions, values = _packed(len(launch.pointers), launch.values, launch.geometry)
             attributes = _attributes(launch.geometry[2], dependent_launch and not first)
-            pick = _picker(launch.pointers)
-            steps.append((pack, dimensions, attributes, pick, values, launch.function.handle, launch))
+            positions, offsets = zip(*launch.pointers, strict=True) if launch.pointers else ((), ())
+            pick, name, handle = _picker(positions), *launch.function
+            steps.append((pack, dimensions, attributes, pick, any(offsets) and offsets, values, handle, name))
             first = False
 
     index, own_context, get_stream = context.index, int(context.handle), compat.current_raw_stream
@@ -110,11 +110,12 @@ def launcher(
         if foreign:
             check(context.api.cuCtxPushCurrent, context.handle)
         try:
-            for pack, dimensions, attributes, pick, values, handle, launch in steps:
-                pack(memory, 0, dimensions, stream, attributes_at, attributes, *pick(addresses), values)
+            for pack, dimensions, attributes, pick, offsets, values, handle, name in steps:
+                pointers = map(operator.add, pick(addresses), offsets) if offsets else pick(addresses)
+                pack(memory, 0, dimensions, stream, attributes_at, attributes, *pointers, values)
                 (status,) = start(config, handle, parameters, 0)
                 if status:
-                    raise failure(f"Launching {launch.function.name} with geometry {launch.geometry}", status)
+                    raise failure(f"Launching {name} with the dimensions {_DIMENSIONS.unpack(dimensions)}", status)
         finally:
             if foreign:
                 check(context.api.cuCtxPopCurrent)
