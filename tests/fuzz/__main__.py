@@ -1,6 +1,7 @@
 """Long runs of random programs: `python -m tests.fuzz interpreter 20000`. A program's number is its seed."""
 
 import argparse
+import gc
 import sys
 import traceback
 import warnings
@@ -72,6 +73,7 @@ def main():
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     warnings.filterwarnings("ignore", ".*degrees of freedom")
+    gc.freeze()  # or every collection would walk PyTorch's modules
     emulated = args.way == "emulated"
     with devices.override(torch.device("cpu"), CudaDevice(EmulatedCard())) if emulated else nullcontext():
         return min(run(args.way, args.first, args.count), 1)

@@ -46,6 +46,10 @@ def _memory(tensor):
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
+def _identical(a, b):
+    return (a.dtype, a.stride()) == (b.dtype, b.stride()) and torch.equal(a, b)
+
+
 def compare(program, way, device="cpu", checker=None):
     """Gives the number of calls that eager defines."""
     run, compared = way(program.function()), 0
@@ -55,8 +59,9 @@ def compare(program, way, device="cpu", checker=None):
             if checker:
                 checker.storages = [x.untyped_storage() for x in args]
             results = run(*args)
-            assert_same((results, args), expected, exact=True)
-            assert_same([*map(_memory, args)], [*map(_memory, expected[1])], exact=True)
+            ours, theirs = ([*made, *given, *map(_memory, given)] for made, given in ((results, args), expected))
+            if len(ours) != len(theirs) or not all(map(_identical, ours, theirs)):
+                assert_same(ours, theirs, exact=True)  # slower, but it allows for NaN, and explains
             assert _sharing([*args, *results]) == _sharing([*expected[1], *expected[0]]), "other tensors share memory"
             compared += 1
     return compared

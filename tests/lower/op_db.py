@@ -1,6 +1,7 @@
 """Runs PyTorch's operator database against eager, and prints the counts: `python -m tests.lower.op_db`."""
 
 import argparse
+import gc
 import multiprocessing
 import re
 import sys
@@ -20,10 +21,11 @@ from fusewright.frontend.dynamo import backend
 from fusewright.ir.interpreter import interpret
 from fusewright.ir.verifier import verify
 from fusewright.lower.driver import lower
+from fusewright.passes.dead_code import drop_dead_code
 from tests.lower.op_samples import DTYPES, EXCLUDED, SEED, cases, check, gradient_cases, op_db, operators
-from tests.support import GeneratesEverything, clone_args, record
+from tests.support import GeneratesEverything, clone_args, lowered, record
 
-# `uncompiled`: a door warned and ran eagerly. `rejected`: eager, or Dynamo by itself, fails on the case.
+# `uncompiled`: a door or a graph break ran it eagerly. `rejected`: eager, or Dynamo by itself, fails on the case.
 OUTCOMES = ("generated", "fallback", "uncompiled", "rejected", "wrong")
 PARTS = ("interpreter", "gradients", "compiled")
 
@@ -68,9 +70,19 @@ def compiled(case, door):
             if door is through_dynamo and _dynamo_fails(case):
                 return "rejected"
             raise
+    after = fusewright.stats()
     if any(issubclass(warning.category, FusewrightWarning) for warning in caught):
         return "uncompiled"
-    return "fallback" if fusewright.stats().fallback_calls > before.fallback_calls else "generated"
+    if after.fallback_calls > before.fallback_calls:
+        return "fallback"
+    return "generated" if after.kernel_launches > before.kernel_launches or _needs_no_step(case) else "uncompiled"
+
+
+def _needs_no_step(case):
+    """As a view does. Anything else that launches nothing has run eagerly."""
+    graph = lowered(case.function, *case.args, **case.kwargs)
+    drop_dead_code(graph)
+    return all(node.op in ("input", "constant", "empty") for node in graph.nodes)
 
 
 def _dynamo_fails(case):
@@ -102,6 +114,7 @@ def trials(op, part, device):
 def run_operator(name, parts, device):
     """For each row, how many cases had each outcome."""
     warnings.simplefilter("ignore")  # eager warns about many samples
+    gc.freeze()  # the database is large, and every collection would walk it
     (op,) = (op for op in op_db if op.full_name == name)
     rows = defaultdict(Counter)
     for part in parts:

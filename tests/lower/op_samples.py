@@ -46,8 +46,9 @@ def operators(device="cpu"):
 
 def cases(op, dtype, limit=None, device="cpu"):
     """Each sample as it is, with non-contiguous inputs, and in place; or a seeded choice of `limit` of those."""
-    torch.manual_seed(0)
-    samples = list(op.sample_inputs(device, dtype))
+    _seed()
+    # `op.sample_inputs` searches the stack for a running test, which takes longer than all the rest.
+    samples = list(op.sample_inputs_func(op, device, dtype, False))
     choices = [(number, form) for number in range(len(samples)) for form in ("plain", "non-contiguous")]
     if op.inplace_variant and op.name not in RESHAPING:
         choices += [(number, "in place") for number, sample in enumerate(samples) if not sample.broadcasts_input]
