@@ -14,6 +14,8 @@ def pytest_configure():
     os.environ.setdefault("FUSEWRIGHT_CACHE_DIR", tempfile.mkdtemp(prefix="fusewright-tests-"))
     # Several workers share the cores, so an idle thread must not spin on one.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -49,3 +49,13 @@ def assert_door_matches_eager(function, *calls, dynamic=None, compiles=True, **t
         torch.testing.assert_close(gradients, want_gradients, equal_nan=True, **tolerance)
     after = fusewright.stats()
     assert not compiles or after.kernel_launches + after.fallback_calls > before.kernel_launches + before.fallback_calls
+
+
+def steps_of(function, *args):
+    """A call's result, kernel launches and fallback calls. It must not warn."""
+    before = fusewright.stats()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FusewrightWarning)
+        result = function(*args)
+    after = fusewright.stats()
+    return result, after.kernel_launches - before.kernel_launches, after.fallback_calls - before.fallback_calls

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
+from fusewright.devices.adapter import Adapter, blaming, validate
 from fusewright.devices.plugin import Code, Plugin
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
@@ -63,8 +64,6 @@ def _choose(kind: str, choice: tuple[str, _Factory] | None) -> None:
 def _installed(name: str) -> tuple[str, _Factory] | None:
     from importlib.metadata import entry_points
 
-    from fusewright.devices.adapter import blaming
-
     points = [point for point in entry_points(group=ENTRY_POINTS) if point.name.lower() == name.strip().lower()]
     labels = [f"{point.name} = {point.value} (of {point.dist and point.dist.name})" for point in points]
     if len(points) > 1:
@@ -85,8 +84,6 @@ def plugin_for(device: torch.device) -> Plugin:
 
 
 def _made(name: str, factory: _Factory, device: torch.device) -> Plugin:
-    from fusewright.devices.adapter import blaming, validate
-
     with blaming(name):
         if not isinstance(plugin := factory(device), Plugin):
             raise TypeError(f"it must give a fusewright.devices.Plugin, not {plugin!r}")
@@ -113,11 +110,7 @@ def _create(device: torch.device) -> Device | None:
         from fusewright.devices.cuda.device import CudaDevice
 
         base = CudaDevice(Card(device.index))
-    if isinstance(plugin, _BuiltIn) or not (base or plugin.schedulers):
-        return base
-    from fusewright.devices.adapter import Adapter
-
-    return Adapter(plugin, device, base)
+    return base if isinstance(plugin, _BuiltIn) or not (base or plugin.schedulers) else Adapter(plugin, device, base)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A vendor's `Plugin` as the `Device` that fusion and the runtime see."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -23,7 +23,7 @@ from fusewright.passes.convolutions import Preferences
 
 # Addressing, copying and masking need these, so every scheduler generates them.
 BASIC_KINDS = frozenset({"number", "size", "position", "inside", "load", "store", "cast", "where", "bitwise_and"})
-_BASIC_NODES = BASIC_KINDS | {"empty", "full", "iota", "concat"}
+_BASIC_NODES = {"empty", "full", "iota", "concat", "call", "result"}
 # Marks the name of a function that is the plug-in's, and not a borrowed one.
 _OWN = "plugin_"
 # No more than an arena gives, and no less than Fusewright's own kernels assume.
@@ -55,23 +55,16 @@ def validate(plugin: Plugin) -> None:
         op_name(op)
 
 
-def veto(plugin: Plugin, op: Any, nodes: Sequence[Node]) -> str | None:
-    """Why the device leaves an op to PyTorch, given the primitives that it would become."""
-    if plugin.fallback_ops and op_name(op) in map(op_name, plugin.fallback_ops):
-        return "its device always leaves it to PyTorch"
-    for node in () if plugin.borrows else nodes:
-        dtypes = [node.dtype, *(arg.dtype for arg in node.args)]
-        lacking = [kind for kind in _kinds(node) if kind not in plugin.primitives]
-        if missing := lacking or [dtype for dtype in dtypes if dtype not in plugin.dtypes]:
-            return f"its device does not generate {missing[0]}"
-    return None
-
-
-def _kinds(node: Node) -> list[str]:
-    """The kinds of a kernel's ops that a node needs, beyond the basic ones."""
+def _primitives(node: Node) -> list[str]:
+    """The kinds of op that a node becomes in a kernel."""
     if node.op == "scatter":
-        return ["checked"] * bool(node.attr[0]) + ["accumulate"] * node.attr[1]
+        dims, fold = node.attr
+        return ["checked"] * bool(dims) + [_accumulation(fold)] * bool(fold)
     return [] if node.op in _BASIC_NODES else ["checked" if node.op == "gather" else node.op]
+
+
+def _accumulation(fold: str) -> str:
+    return "accumulate" if fold == "sum" else f"accumulate_{fold}"
 
 
 class _Own(NamedTuple):
@@ -112,6 +105,19 @@ class Adapter:
         self.uses_arena = base.uses_arena if base else True
         # Nothing says that a plug-in's own launches can be recorded.
         self.graphs = base.graphs if base and not plugin.schedulers else None
+        self._fallback_ops = set(map(op_name, plugin.fallback_ops))
+
+    def veto(self, ops: Iterable[Any], nodes: Sequence[Node], dtypes: Iterable[torch.dtype]) -> str | None:
+        """Why an op is left to PyTorch, given its forms, the nodes that it would become and its tensors' dtypes."""
+        if self._fallback_ops.intersection(map(op_name, ops)):
+            return "its device always leaves it to PyTorch"
+        kinds = [kind for node in nodes for kind in _primitives(node)]
+        lacking = None if self.base else self._lacking(kinds, [*dtypes, *(node.dtype for node in nodes)])
+        return lacking and f"its device does not generate {lacking}"
+
+    def _lacking(self, kinds: Iterable[str], dtypes: Iterable[torch.dtype]) -> str | None:
+        unknown = [kind for kind in kinds if kind not in BASIC_KINDS and kind not in self.plugin.primitives]
+        return next(map(str, (*unknown, *(dtype for dtype in dtypes if dtype not in self.plugin.dtypes))), None)
 
     def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
         batch = hint(product(broadcast_sizes(a.sizes[:-2], b.sizes[:-2])))
@@ -141,10 +147,10 @@ class Adapter:
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         kernel, plugin, reasons = kernels[0], self.plugin, []
-        known = all((op.kind in BASIC_KINDS or op.kind in plugin.primitives) for op in kernel.ops)
-        known &= all(op.dtype in plugin.dtypes for op in kernel.ops)
+        kinds = [_accumulation(op.attr.fold) if op.kind == "accumulate" else op.kind for op in kernel.ops]
+        is_borrowed = self.base and self._lacking(kinds, [op.dtype for op in kernel.ops])
         with blaming(name_of(plugin)):
-            for scheduler in plugin.schedulers if known else ():
+            for scheduler in () if is_borrowed else plugin.schedulers:
                 answer = scheduler(kernel, sizes)
                 if isinstance(answer, Code):
                     label = getattr(scheduler, "__name__", type(scheduler).__name__)

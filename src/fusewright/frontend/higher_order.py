@@ -39,7 +39,7 @@ def _loop_operands(test: Any, body: Any, carried: Sequence[Any], rest: Sequence[
     metas = [node.meta for node in body.graph.find_nodes(op="placeholder")]
     examples = [meta.get("example_value", meta.get("val")) for meta in metas]
     pairs = zip(carried, examples, strict=False)
-    return [*(_dense(x) if isinstance(x, torch.Tensor) else number for x, number in pairs), *rest]
+    return [*(x if isinstance(x, torch.Tensor) else number for x, number in pairs), *rest]
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:

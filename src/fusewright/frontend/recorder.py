@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusewright import compat
+from fusewright.devices import plugin_for
 from fusewright.errors import Unsupported
 from fusewright.frontend.foreach import unrolled
 from fusewright.ir.graph import leaves, map_leaves
@@ -105,7 +106,7 @@ class Recorder(compat.DispatchMode):
         start = tensor.storage_offset() * width
         if key not in self._storages:
             if fresh:
-                if not isinstance(start, int) or start % 16:
+                if not isinstance(start, int) or start % plugin_for(tensor.device).alignment:
                     self.trace.misaligned.add(len(self._storages))
                 self._storages[key] = (len(self._storages), start, compat.StorageWeakRef(tensor.untyped_storage()))
             else:

@@ -1,7 +1,7 @@
 """Walks a trace, and gives each call to its rule or makes it a fallback."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -37,6 +37,8 @@ SCALAR = Layout((), ())
 
 # Picks one of the candidates for the product at a position of the trace.
 Chooser = Callable[[int, Sequence[Candidate]], Candidate]
+# A device's reason to leave an op to PyTorch, from its forms, the nodes that it would become and its tensors' dtypes.
+Veto = Callable[[Iterable[Any], Sequence[Node], Iterable[torch.dtype]], str | None]
 
 
 def lower(
@@ -44,9 +46,10 @@ def lower(
     targets: Callable[[torch.device], Target | None],
     chooser: Chooser | None = None,
     stays_a_call: Callable[[Any], bool] = lambda op: False,
+    vetoes: Callable[[torch.device], Veto | None] = lambda device: None,
 ) -> Graph:
     """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for it."""
-    return _Lowering(trace, targets, chooser, stays_a_call).run()
+    return _Lowering(trace, targets, chooser, stays_a_call, vetoes).run()
 
 
 def _sizes(item: Any) -> tuple[Any, ...]:
@@ -65,8 +68,9 @@ class _Lowering:
         targets: Callable[[torch.device], Target | None],
         chooser: Chooser | None,
         stays_a_call: Callable[[Any], bool],
+        vetoes: Callable[[torch.device], Veto | None],
     ) -> None:
-        self.stays_a_call = stays_a_call
+        self.stays_a_call, self.vetoes = stays_a_call, cache(vetoes)
         self.trace, self.targets, self.chooser = trace, targets, chooser
         self.graph = Graph([], [], [], [])
         self.storages = Storages()
@@ -113,7 +117,7 @@ class _Lowering:
             if ref not in self.storages:
                 tensor = self.trace.constants[ref.storage]
                 own = ref._replace(layout=Layout(tuple(tensor.shape), tensor.stride()), dtype=tensor.dtype)
-                if tensor.numel() == 1 and tensor.dtype in DTYPES and self.targets(ref.device):
+                if tensor.numel() == 1 and self.copies(own):
                     self.storages.define(
                         ref, self.emit(full((), tensor.item(), own.dtype, ref.device).copy(own.layout).node)
                     )
@@ -121,10 +125,28 @@ class _Lowering:
                     self.leaf("constant", len(self.graph.constants), own)
                     self.graph.constants.append(tensor)
 
+    def copies(self, ref: TensorRef) -> bool:
+        """Whether the tensor's device generates a copy of it."""
+        veto = self.vetoes(ref.device)
+        return ref.dtype in DTYPES and bool(self.targets(ref.device)) and not (veto and veto((), (), [ref.dtype]))
+
+    def check_veto(self, call: Call, device: torch.device, roots: Iterable[Node]) -> None:
+        """`roots` are what a rule has made, and are not in the graph yet."""
+        if veto := self.vetoes(device):
+            nodes: dict[Node, None] = {}
+            pending = list(roots)
+            while pending:
+                if (node := pending.pop()).source is None and node not in nodes:
+                    nodes[node] = None
+                    pending += [arg.node for arg in node.args]
+            dtypes = [ref.dtype for ref in tensor_refs(call[1:4])]
+            if reason := veto((call.op, schema.functional_form(call.op)), list(nodes), dtypes):
+                raise Unsupported(reason)
+
     def lower_call(self, call: Call) -> None:
         self.find_constants((call.args, call.kwargs))
         if call.results and type(call.results[0]) is Formula:
-            if call.op is not aten._local_scalar_dense.default:
+            if call.op is not aten._local_scalar_dense.default or not self.copies(call.args[0]):
                 raise Unsupported(f"{call.op} returns a Python float ({call.source})")
             number = self.storages.read(call.args[0]).restride((), ()).copy()
             self.floats[call.results[0]] = number
@@ -186,6 +208,7 @@ class _Lowering:
             home = self.storages.in_memory(results[0]) if in_place else args[0].copy(_dense(results[0].layout))
             made = rule(home, *args[1:], **kwargs)
             if in_place and isinstance(made, Node):
+                self.check_veto(call, device, [made])
                 self.storages.advance(results[0], self.emit(made))
                 return
             made = Value(made, home.layout, home.dtype) if isinstance(made, Node) else made
@@ -195,6 +218,7 @@ class _Lowering:
         pairs = [(ref, x) for ref, x in zip(call.results, values, strict=True) if isinstance(ref, TensorRef)]
         if any(x is None and ref.layout.numel != 0 for ref, x in pairs):
             raise Unsupported("eager fills a result that the rule leaves empty")
+        self.check_veto(call, device, (x.node for _, x in pairs if x is not None))
         # All results are computed from the old values before any is written.
         made_nodes = [
             None if x is None else self.finish(ref, x, new) for (ref, x), new in zip(pairs, fresh, strict=True)
@@ -221,6 +245,7 @@ class _Lowering:
             for part, x in rule(*args, **kwargs)
             if part.numel != 0
         ]
+        self.check_veto(call, device, (x.node for _, x in writes))
         # Writing each storage as soon as its values are there lets it fuse with the next, which must not read it.
         storages = [ref.storage for ref in tensor_refs(operands)]
         shared = any(storages.count(ref.storage) > 1 for ref in written)

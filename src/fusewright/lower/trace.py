@@ -59,7 +59,7 @@ class Trace:
     constants: dict[int, torch.Tensor] = field(default_factory=dict)
     # The storages of inputs that tend to stay at one address, like weights. This only guides graph replay.
     static: set[int] = field(default_factory=set)
-    # The storages of results that began off a 16-byte boundary.
+    # The storages of results that began off their device's alignment.
     misaligned: set[int] = field(default_factory=set)
     # The storages of inputs whose tensor objects the caller gives up. The program empties each after its last use.
     released: set[int] = field(default_factory=set)

@@ -18,7 +18,7 @@ from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.sizes import Expr, Size, symbols_of
 from fusewright.ir.verifier import verify
 from fusewright.lower import schema
-from fusewright.lower.driver import Chooser, lower
+from fusewright.lower.driver import Chooser, Veto, lower
 from fusewright.lower.registry import Target
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
@@ -68,10 +68,13 @@ def assemble(
             return Standalone(device)
         return device if options.templates or device is None else _Libraries()
 
+    def veto(where: torch.device) -> Veto | None:
+        return getattr(devices(where), "veto", None)  # only a plug-in's device has one
+
     dump = Dump(options)
     dump.trace(trace)
     calls = [call._replace(source=origin(call.source, call.op)) for call in trace.calls]
-    graph = lower(replace(trace, calls=calls), target, chooser, options.splits_at)
+    graph = lower(replace(trace, calls=calls), target, chooser, options.splits_at, veto)
     dump.graph("lowered", graph)
     rearrange_convolutions(graph, preferences)
     hold_until_waited(graph)

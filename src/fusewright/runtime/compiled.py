@@ -62,7 +62,8 @@ class Compiled:
         """Compile, load and bind all that can be without running anything."""
         values = self.symbol_values(*inputs)
         windows = zip(self.program.inputs, inputs, strict=True)
-        misaligned = frozenset(at.memory for at, x in windows if isinstance(at, Window) and x.data_ptr() % 16)
+        alignment = max((runner.alignment for runner in self._runners), default=1)
+        misaligned = frozenset(at.memory for at, x in windows if isinstance(at, Window) and x.data_ptr() % alignment)
         ready = [runner for runner in self._runners if len(runner.stage.symbols) == len(values)]
         patterns = {frozenset[int](), misaligned}
         schedules = [(runner, runner.schedules(values, pattern)) for runner in ready for pattern in patterns]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusewright import compat
+from fusewright.devices import Plugin
 from fusewright.errors import LayoutError
 from fusewright.ir.graph import leaves
 from fusewright.ir.layout import Layout
@@ -35,7 +36,13 @@ def retyped(
 
 
 def conform(
-    step: CallStep, options: Options, position: int, result: Any, sizes: tuple[int, ...], strides: tuple[int, ...]
+    step: CallStep,
+    options: Options,
+    position: int,
+    result: Any,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    plugin: Plugin,
 ) -> torch.Tensor:
     """A result as the kernels after it assume it is, or a LayoutError."""
     promise, name = step.fallback.results[position], op_name(step.fallback.op)
@@ -58,15 +65,15 @@ def conform(
     if result.is_conj() != promise.conj:  # the memory must hold what the promised bit implies
         result = compat.with_lazy_bits(result.detach(), True, False).resolve_conj()
     strided = Layout(sizes, strides).same_elements(Layout(sizes, result.stride()))
-    if result.numel() == 0 or (strided and result.data_ptr() % 16 == 0):
+    excess = result.data_ptr() % plugin.alignment
+    if result.numel() == 0 or (strided and not excess):
         return compat.reinterpret(result, sizes, strides, 0)
-    if promise.exact and name not in options.skip_layout_checks:
+    if promise.exact and name not in (*options.skip_layout_checks, *map(op_name, plugin.skip_layout_checks)):
         advice = f', or pass options={{"skip_layout_checks": ["{name}"]}}'
         if not strided:
             raise mismatch("strides", result.stride(), strides, advice)
-        raise mismatch(
-            "a tensor with an alignment offset of", f"{result.data_ptr() % 16} bytes", "16-byte alignment", advice
-        )
+        promised = f"{plugin.alignment}-byte alignment"
+        raise mismatch("a tensor with an alignment offset of", f"{excess} bytes", promised, advice)
     return _copied(result, strides)
 
 
@@ -87,7 +94,7 @@ def _copied(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 
 def bind_results(
-    step: CallStep, options: Options, known: Mapping[Expr, int], operand: Any, returned: Any
+    step: CallStep, options: Options, known: Mapping[Expr, int], operand: Any, returned: Any, plugin: Plugin
 ) -> tuple[Any, ...]:
     """The used results of a call with data-dependent sizes, and then the values of the symbols that it binds."""
     results, values = list(leaves(returned)), dict(known)
@@ -107,5 +114,5 @@ def bind_results(
     for position in step.results:
         layout: Layout = step.fallback.results[position].layout  # type: ignore[union-attr,assignment]
         sizes, strides = (tuple(evaluate(size, values) for size in part) for part in layout[:2])
-        tensors.append(conform(step, options, position, results[position], sizes, strides))
+        tensors.append(conform(step, options, position, results[position], sizes, strides, plugin))
     return (*tensors, *(values[symbol] for symbol in step.fallback.binds))

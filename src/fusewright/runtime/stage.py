@@ -35,7 +35,7 @@ class StageRunner:
         self.stage, self.memories, self.devices, self.options = stage, memories, devices, options
         writer = writer or StageWriter(stage, memories, options)
         self._make = writer.write()
-        self._runs, self._allocated = writer.runs, writer.allocated
+        self._runs, self._allocated, self.alignment = writer.runs, writer.allocated, writer.alignment
         # Equal steps are scheduled once. For each run, each step's place among the distinct ones:
         distinct: dict[tuple[torch.device, tuple[Kernel, ...]], int] = {}
         self._kinds = [
@@ -124,7 +124,7 @@ class StageRunner:
         functions = kernel_cache.load(self.sources(schedules))
         if (new := counters.kernels_compiled - before) and (values or misaligned) and self.options.logbook:
             sizes = ", ".join(f"{symbol} = {value}" for symbol, value in zip(self.stage.symbols, values, strict=True))
-            cause = "inputs that are not aligned to 16 bytes" if misaligned else f"the sizes {sizes}"
+            cause = "inputs that are not aligned" if misaligned else f"the sizes {sizes}"
             logger.info("%s compiles %d kernels for %s", self.options.logbook.name, new, cause)
         return functions
 
@@ -138,7 +138,7 @@ class StageRunner:
         return lambda *tensors: bind(self.misaligned(tensors))[0](*tensors)
 
     def misaligned(self, tensors: Sequence[torch.Tensor]) -> frozenset[int]:
-        return frozenset(memory for memory, x in zip(self.stage.takes, tensors, strict=True) if x.data_ptr() % 16)
+        return frozenset(m for m, x in zip(self.stage.takes, tensors, strict=True) if x.data_ptr() % self.alignment)
 
 
 def _with_alignment(step: KernelStep, misaligned: frozenset[int]) -> tuple[Kernel, ...]:

@@ -9,6 +9,7 @@ import torch
 
 from fusewright import compat
 from fusewright.counters import counters
+from fusewright.devices import plugin_for
 from fusewright.ir.graph import Operand, leaves
 from fusewright.options import Options
 from fusewright.runtime.fallbacks import DIRECT_CALLS, bind_results, conform
@@ -25,6 +26,7 @@ class StageWriter:
     def __init__(self, stage: Stage, memories: Sequence[Memory], options: Options) -> None:
         self.stage, self.memories, self.options = stage, memories, options
         self.script = Script(counters=counters, leaves=leaves)
+        self.alignment = max(plugin_for(where).alignment for where in {step.device for step in stage.steps})
         self.body: list[str] = []
         self.setup: list[str] = []  # runs once for each binding
         self.numbers: dict[Any, int] = {}
@@ -61,7 +63,7 @@ class StageWriter:
         lines = [f"p{memory} = t{memory}.data_ptr()" for memory in addressed]
         for start in range(0, len(addressed), 64):  # Python's compiler recurses into a long expression
             bits = " | ".join(f"p{memory}" for memory in addressed[start : start + 64])
-            lines.append(f"if ({bits}) & 15 and realign: return realign({tensors})")
+            lines.append(f"if ({bits}) & {self.alignment - 1} and realign: return realign({tensors})")
         if calls := len(groups) - len(self.runs):
             guards = f"{script.constant(compat.without_autograd)}(), {script.constant(compat.without_autocast)}()"
             lines += [f"counters.fallback_calls += {calls}", f"with {guards}:", *("  " + line for line in self.body)]
@@ -119,7 +121,8 @@ class StageWriter:
         return f"retyped({described}, {self.script.constant(window.dtype)}, {operand.conj}, {operand.neg})"
 
     def call(self, step: CallStep) -> None:
-        spec, script = step.fallback, self.script
+        spec, script, plugin = step.fallback, self.script, plugin_for(step.device)
+        low_bits = plugin.alignment - 1
         self.allocate([window.memory for window in step.operands])
 
         def argument(tree: Any) -> str:
@@ -138,9 +141,8 @@ class StageWriter:
             targets = listed([*(f"t{memory}" for memory in step.results.values()), *spec.binds])
             known = f"dict(zip({script.constant(self.stage.symbols)}, values))"
             first = self.tensor(step.operands[0], Operand(0)) if step.operands else None
-            self.body.append(
-                f"{targets} = {script.constant(partial(bind_results, step, self.options))}({known}, {first}, {call})"
-            )
+            bind = script.constant(partial(bind_results, step, self.options, plugin=plugin))
+            self.body.append(f"{targets} = {bind}({known}, {first}, {call})")
             return
         if not step.results:
             self.body.append(call)
@@ -153,10 +155,10 @@ class StageWriter:
             promise, name = spec.results[position], f"t{memory}"
             assert promise and promise.layout
             sizes, strides = self.number(promise.layout.sizes), self.number(promise.layout.strides)
-            tests = [f"{name}.shape != {sizes}", f"{name}.stride() != {strides}", f"{name}.data_ptr() & 15"]
+            tests = [f"{name}.shape != {sizes}", f"{name}.stride() != {strides}", f"{name}.data_ptr() & {low_bits}"]
             tests += [f"{name}.dtype is not {script.constant(promise.dtype)}"]
             tests += [f"{name}.is_conj() != {promise.conj}"] * self.memories[memory].dtype.is_complex
             if spec.op.namespace != "aten":
                 tests = [f"{name} is None", *tests, f"{name}.device != {script.constant(promise.device)}"]
-            mend = script.constant(partial(conform, step, self.options, position))
+            mend = script.constant(partial(conform, step, self.options, position, plugin=plugin))
             self.body.append(f"if {' or '.join(tests)}: {name} = {mend}({name}, {sizes}, {strides})")
