@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import nullcontext
+from functools import cache
 
 import torch
 
@@ -21,7 +22,14 @@ from tests.fuzz.generator import generate
 WAYS = ("interpreter", "checking", "cpu", "emulated", "cuda")
 # Of the compiled programs, one in this many goes through Dynamo with symbolic sizes, and is called twice.
 SYMBOLIC_EVERY = 16
+# Schedulers choose otherwise for a card that small programs fill, and for one that they do not.
+MULTIPROCESSORS = (4, 132)
 REPORT_EVERY = 100
+
+
+@cache
+def emulated(multiprocessors):
+    return CudaDevice(EmulatedCard(multiprocessors=multiprocessors))
 
 
 def checker(way, number):
@@ -36,9 +44,15 @@ def checker(way, number):
                 return compare(program, recorded, checker=checking)
 
         return check
-    if number % SYMBOLIC_EVERY == SYMBOLIC_EVERY - 1:
-        return lambda program: compare(program, through_dynamo, device)
-    return lambda program: compare(program._replace(calls=1), recorded, device)
+
+    def check_compiled(program):
+        card = emulated(MULTIPROCESSORS[number // SYMBOLIC_EVERY % 2]) if way == "emulated" else None
+        with devices.override(torch.device("cpu"), card) if card else nullcontext():
+            if number % SYMBOLIC_EVERY == SYMBOLIC_EVERY - 1:
+                return compare(program, through_dynamo, device)
+            return compare(program._replace(calls=1), recorded, device)
+
+    return check_compiled
 
 
 def run(way, first, count):
@@ -52,6 +66,8 @@ def run(way, first, count):
             tally["same"] += 1
         except Exception as error:
             tally["different"] += 1
+            if "CUDA error" in str(error):
+                sys.exit(f"After {tally['same']} programs, number {number} ends the use of CUDA:{program}\n{error}")
             smallest, cause = shrink(program, check, error)
             print(
                 f"Program {number} differs from eager:{smallest}",
@@ -74,9 +90,7 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     warnings.filterwarnings("ignore", ".*degrees of freedom")
     gc.freeze()  # or every collection would walk PyTorch's modules
-    emulated = args.way == "emulated"
-    with devices.override(torch.device("cpu"), CudaDevice(EmulatedCard())) if emulated else nullcontext():
-        return min(run(args.way, args.first, args.count), 1)
+    return min(run(args.way, args.first, args.count), 1)
 
 
 if __name__ == "__main__":

@@ -273,7 +273,8 @@ class _Writer:
                 return f"{x}[{colons}{index(self.rng.sample(self.sizes, self.choice([1, 2])), 'signed index')}]"
             case 2:
                 computed = [f"{x}.argmax({dim}, True)", f"{self.like(x, False)}.long().remainder({x}.shape[{dim}])"]
-                return f"{x}.gather({dim}, {self.choice(computed) if self.chance(0.6) else index(shape)})"
+                gathered = f"{x}.gather({dim}, {self.choice(computed) if self.chance(0.6) else index(shape)})"
+                return gathered if self.chance(0.7) else f"{x}.sub({gathered})"
             case 3:
                 return f"{x}.scatter_add{suffix}({dim}, {index(shape)}, {self.exactly_like(x)})"
             case 4:

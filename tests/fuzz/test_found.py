@@ -1,5 +1,6 @@
 """Faults that random programs found, cut down by hand."""
 
+import pytest
 import torch
 
 from tests.fuzz.checking_device import CheckingDevice
@@ -24,3 +25,11 @@ def test_an_empty_view_of_a_computed_tensor_is_written(target):
         return x[0, 0, :1].slice_scatter(nothing.reshape(0), 0, 1, None, 2)
 
     assert_matches_eager(patch_nothing, torch.randn(3, 3, 3, device=target))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_threads_past_the_last_row_check_no_index(gpu, dim):
+    def less_the_largest(x):
+        return x - x.gather(dim, x.argmax(dim, True))
+
+    assert_matches_eager(less_the_largest, torch.randn(7, 6, device=gpu), kernels=1, exact=True)

@@ -166,10 +166,16 @@ def main():
         if args.only.search(op.full_name) and op.full_name not in names
     }
     run = partial(run_operator, parts=args.parts or PARTS[2 * (args.device != "cpu") :], device=args.device)
-    if args.jobs == 1:
-        return min(report(map(run, names), excluded), 1)
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        return min(report(pool.map(run, names), excluded), 1)
+    pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) if args.jobs > 1 else None
+    results = []
+    try:
+        for result in (pool.map if pool else map)(run, names):
+            results.append(result)
+    finally:
+        wrong = report(results, excluded)
+        if len(results) < len(names):
+            print(f"Stopped at {names[len(results)]}, after {len(results)} of {len(names)} operators.", flush=True)
+    return min(wrong, 1)
 
 
 if __name__ == "__main__":

@@ -161,6 +161,7 @@ def _write_rounds(body: Body, loads: list[int], kept: list[int]) -> None:
     out.line(f"static constexpr int lanes = {body.lanes.width}, rounds = {len(kernel.rounds)};")
     out.line(f"static constexpr bool ragged = {str(body.lanes.ragged).lower()};")
     out.line(f"static constexpr bool stores_inner = {str(bool(phases[-1])).lower()};")
+    out.line(f"static constexpr bool checks_indices = {str(bool(kernel.find('checked'))).lower()};")
     body.getter("length", product(kernel.inner))
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
     out.line()

@@ -113,6 +113,10 @@ def _covered(axis: Axis, with_padding: bool, device: torch.device) -> Value:
     return elementwise("minimum", start + axis.width, axis.size + margin) - elementwise("maximum", start, -margin)
 
 
+def window_sums(x: Value, axes: Sequence[Axis]) -> Value:
+    return reduce(operator.add, (tap.to_compute_type() for tap, _ in _taps(x, axes, 0)))
+
+
 def window_counts(
     axes: Sequence[Axis], ceil_mode: bool, with_padding: bool, divisor: int | None, like: Value
 ) -> Value | int:
@@ -137,7 +141,7 @@ def _avg_pool(
     if not x.dtype.is_floating_point:
         raise Unsupported("it averages integers")
     axes = sliding_axes(x.sizes[-rank:], context.results[0].layout.sizes, width, stride or width, padding, (1,))
-    total = reduce(operator.add, (tap.to_compute_type() for tap, _ in _taps(x, axes, 0)))
+    total = window_sums(x, axes)
     return total / window_counts(axes, ceil_mode, count_include_pad, divisor, total)
 
 

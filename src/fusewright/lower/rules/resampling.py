@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from fusewright.ir.sizes import Size, hint, provably_le
 from fusewright.lower.registry import aten, lowers
 from fusewright.lower.rules.elementwise import absolute, clamp
 from fusewright.lower.rules.indexing import select_by_indices
+from fusewright.lower.rules.pooling import sliding_axes, window_sums
 from fusewright.lower.rules.promotion import constant
 from fusewright.lower.rules.shapes import repeat_each
 
@@ -59,7 +60,7 @@ def _nearest_sources(x: Value, dim: int, size: Size, scale: float | None, centre
     return elementwise("minimum", (positions * _ratio(old, size, scale, positions)).to(torch.int32), old - 1)
 
 
-def _exact_factors(old: Sequence[Size], new: Sequence[Size], scales: Sequence[float | None]) -> list[Size] | None:
+def _exact_factors(old: Sequence[Size], new: Sequence[Size], scales: Sequence[float | None]) -> list[Any] | None:
     """With a power of two float32 is exact, and the nearest neighbours are simply repeated."""
     factors = [b // a for a, b in zip(old, new, strict=True)]
     each = zip(old, new, factors, scales, strict=True)
@@ -79,10 +80,8 @@ def _upsample_nearest(centre: float, x: Value, sizes: Sequence[Size], *given_sca
 def _upsample_nearest_backward(grad: Value, new: Sequence[Size], old: Sequence[Size], *scales: float | None) -> Value:
     if not (factors := _exact_factors(old[2:], new, _all_scales(new, scales))) or not grad.dtype.is_floating_point:
         raise Unsupported("it does not repeat each element 1, 2, 4 or 8 times")
-    for dim, factor in reversed(list(enumerate(factors, 2))):
-        grad = grad.unflatten(dim, [old[dim], factor])
-    dims = range(3, grad.ndim, 2)
-    return grad.to_compute_type().sum(*dims).squeeze(dims)
+    axes = sliding_axes(new, old[2:], factors, factors, (0,), (1,))
+    return window_sums(grad, axes)
 
 
 def _linear_weights(part: Value) -> dict[int, Value]:

@@ -92,6 +92,7 @@ template <class T, class Step> FW_INLINE void atomic_fold(T* target, T x, Step s
   union Bits { T value; Word word; } seen{*target};
   while (true) {
     const Bits next{step(seen.value, x)};
+    if (next.word == seen.word) return;
     const Word found = atomicCAS(reinterpret_cast<Word*>(target), seen.word, next.word);
     if (found == seen.word) return;
     seen.word = found;

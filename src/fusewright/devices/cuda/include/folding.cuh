@@ -112,6 +112,7 @@ template <class Team, int Vectors, bool Holds, class Body> struct Share {
   typename Body::template Held<1> end_held;
   Index head, count;  // the points before the first vector, and the vectors
   Index end;          // this thread's point at a ragged end, or -1
+  bool exists;
 
   FW_INLINE const typename Body::Point& point(Index inner) {
     body.place_inner(at, inner);
@@ -142,7 +143,8 @@ template <class Team, int Vectors, bool Holds, class Body> struct Share {
   }
 
   template <int R> FW_INLINE void rounds() {
-    body.begin(Round<R>{}, row, at);
+    // A team past the end has folded nothing, and an index that it made of that would trap.
+    if (exists || !Body::checks_indices) body.begin(Round<R>{}, row, at);
     if constexpr (R < Body::rounds) {
       visit<R == 0 || !Holds>([&](auto& values, const auto& where) { body.fold(Round<R>{}, values, row, where); });
       Team::template combine<R>(body, row);
@@ -165,6 +167,7 @@ template <class Team, int Vectors, bool Holds, class Body> FW_INLINE void foldin
   Mine mine{body};
   body.place_outer(mine.at, exists ? group * (Team::inner_lanes ? 1 : Body::lanes) : 0);
   const Index length = exists ? body.length() : 0;
+  mine.exists = exists;
   mine.head = 0;
   if constexpr (Body::ragged) mine.head = exists ? -body.shift(mine.at) & (Body::lanes - 1) : 0;
   mine.count = (length - mine.head) / Mine::stride;
