@@ -65,6 +65,7 @@ IMAGE_OPS = {
         x[..., :4, :5], x, [3, 3], [2, 2], [1, 1], False, False, None
     ),
     "max_pool_backward": pooled_gradient,
+    "nearest_backward": lambda x: aten.upsample_nearest2d_backward(x, [7, 10], [2, 4, 7, 5]),
     "fold": lambda x: F.fold(F.unfold(x, 2, padding=1), x.shape[2:], 2, padding=1),
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 2),
     "group_norm_backward": group_norm_gradients,
