@@ -68,7 +68,11 @@ def padded_addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
 def padded_product(a: Tensor, b: Tensor, bias: Tensor | None = None, **factors: Any) -> Any:
     """Zeros lengthen each ragged dimension that is the fastest of an operand or of the result."""
     (m, k), n = a.shape, b.shape[1]
-    if a.device.type not in PADDED_DEVICES or a.dtype.itemsize != 2 or any(map(_is_short, (m, k, n))):
+    if (
+        a.device.type not in PADDED_DEVICES
+        or a.dtype.itemsize != 2
+        or min(map(first_value, (m, k, n))) < MIN_PADDED_SIZE
+    ):
         return NotImplemented
     more_m = _shortfall(m) if _is_transposed(a) else 0
     more_k = _shortfall(k) if _is_transposed(b) or not _is_transposed(a) else 0
@@ -83,9 +87,9 @@ def padded_product(a: Tensor, b: Tensor, bias: Tensor | None = None, **factors: 
     return _corner(torch.addmm(_padded(bias.expand(m, n), more_m, more_n), a, b, **factors), m, n)
 
 
-def _is_short(size: Any) -> bool:
-    """By the first call's size. One that depends on data counts as short."""
-    return (size if isinstance(size, int) else size.node.hint or 0) < MIN_PADDED_SIZE
+def first_value(size: Any) -> int:
+    """What a size is in the first call, without a guard on it. Zero if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def _is_transposed(x: Tensor) -> bool:

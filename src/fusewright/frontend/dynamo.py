@@ -8,25 +8,20 @@ from typing import Any
 
 import torch
 
-from fusewright import compat
-from fusewright.compat.autograd import through_aot_autograd
 from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.frontend import fx
 from fusewright.frontend.background import Background
-from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.journal import with_logbook
 from fusewright.frontend.one_hot import check_classes
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.frontend.reach import within_reach
-from fusewright.ir.graph import leaves
-from fusewright.ir.sizes import evaluator, hint
-from fusewright.lower.trace import TensorRef, Trace
+from fusewright.frontend.training import compile_both_passes, needs_autograd
+from fusewright.ir.sizes import evaluator
+from fusewright.lower.trace import TensorRef
 from fusewright.options import Options
 from fusewright.runtime.compiled import Compiled, collector_paused
 
 Runner = Callable[..., Any]
-# A smaller saved tensor is not worth the host time that freeing it early takes.
-MIN_RELEASED_BYTES = 1 << 18
 _address = torch.Tensor.data_ptr
 
 
@@ -39,9 +34,8 @@ def backend(
 ) -> Runner:
     settings = with_logbook(Options.parse(mode, options))
     check_classes(module)
-    if _needs_autograd(module):
-        forward, backward = (partial(_compile_half, settings, is_backward) for is_backward in (False, True))
-        return through_aot_autograd(module, inputs, decompositions(), forward, backward)
+    if needs_autograd(module):
+        return compile_both_passes(partial(_compile, options=settings, functional=True), module, inputs)
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [
         given if fx.example(node) is None else fx.example(node)
@@ -54,48 +48,12 @@ def backend(
     return _compile(module, examples, settings, False)
 
 
-def _needs_autograd(module: torch.fx.GraphModule) -> bool:
-    """Whether gradients flow, or there are tensor subclasses, which AOTAutograd takes apart."""
-    returned = set(module.graph.output_node().all_input_nodes)
-    for node in module.graph.nodes:
-        for value in leaves(fx.example(node)):
-            if isinstance(value, torch.Tensor):
-                tracked = value.requires_grad and node.op != "placeholder" and (node in returned or value.grad_fn)
-                if tracked or compat.is_subclass(value):
-                    return True
-    return False
-
-
-def _compile_half(options: Options, backward: bool, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Runner:
-    """AOTAutograd passes a list. Once that is empty, nothing else holds the saved tensors unless the graph is kept."""
-    released: list[int] = []
-
-    def release_saved(trace: Trace) -> None:
-        for at, (node, x) in enumerate(zip(module.graph.find_nodes(op="placeholder"), trace.inputs, strict=False)):
-            is_large = isinstance(x, TensorRef) and hint(x.layout.span) * x.dtype.itemsize >= MIN_RELEASED_BYTES
-            # The arguments of the forward pass belong to its caller, and only they can be written to.
-            if isinstance(x, TensorRef) and is_large and not node.name.startswith("primals"):
-                trace.released.add(x.storage)
-                released.append(at)
-
-    program = _compile(module, examples, options, True, release_saved if backward else None)
-
-    def run(given: list[Any]) -> Any:
-        args = given.copy()
-        given.clear()
-        for at in released:
-            args[at] = args[at].data  # another object, which the program may empty
-        return program(*args)
-
-    return run
-
-
 def _compile(
     module: torch.fx.GraphModule,
     examples: Sequence[Any],
     options: Options,
     functional: bool,
-    amend: Callable[[Trace], None] | None = None,
+    released: Sequence[int] = (),
 ) -> Runner:
     def runner(compiled: Compiled) -> Runner:
         plain = cache(lambda: Compiled(recording.trace, replace(options, templates=False), functional))
@@ -105,8 +63,8 @@ def _compile(
     try:
         with collector_paused():
             recording = fx.record(module, examples, functional, partial(_compile, options=options, functional=True))
-        if amend:
-            amend(recording.trace)
+        given = (recording.trace.inputs[at] for at in released)
+        recording.trace.released.update(x.storage for x in given if isinstance(x, TensorRef))
         if options.background:
             build = partial(Compiled, recording.trace, options, functional)
             return Background(build, runner, recording, module.forward, _warn_uncompiled)

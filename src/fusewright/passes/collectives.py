@@ -34,10 +34,12 @@ def hold_until_waited(graph: Graph) -> None:
             operand = call.args[0]
             if not _is_wait(call):
                 pending[memories[node]] = call
-            elif is_owned(memories[operand.node]) and overwritten.isdisjoint((node, operand.node)):
-                # A wait returns its operand, though its fake kernel does not say so.
-                if node.layout.same_elements(operand.layout._replace(offset=0)):
-                    same[node] = operand
+            elif (
+                is_owned(memories[operand.node])
+                and overwritten.isdisjoint((node, operand.node))
+                and node.layout.same_elements(operand.layout._replace(offset=0))
+            ):
+                same[node] = operand  # a wait returns its operand, though its fake kernel does not say so
     graph.returned = [_through(view, same) for view in graph.returned]
     for memory, collective in list(pending.items()):
         wait: Any = getattr(torch.ops, NAMESPACE).wait_tensor.default

@@ -31,17 +31,12 @@ def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]
                 first_stages.append(graph.append(partial.node, node.source))
                 node.args, node.attr = (partial,), tuple(dim for dim in node.attr if partial.sizes[dim] != 1)
         graph.nodes.append(node)
-    if first_stages and HOIST:
+    if first_stages:
         _hoist(graph, first_stages)
 
 
-import os
-
-HOIST = int(os.environ.get("HOIST", 1))
-
-
 def _hoist(graph: Graph, folds: list[Node]) -> None:
-    """A fold of what is stored for a call, as a bias's gradient is, moves before the call. It can then do the storing."""
+    """A fold of what is stored for a call, as a bias's gradient is, moves before the call and does the storing."""
     readers, positions = graph.readers(), {node: position for position, node in enumerate(graph.nodes)}
     barriers = [position for node, position in positions.items() if is_barrier(node)]
     for previous, fold in zip([None, *folds], folds, strict=False):

@@ -1,0 +1,81 @@
+"""Graphs that need gradients or have tensor subclasses: AOTAutograd makes a forward and a backward graph of each."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch.fx import GraphModule
+
+from fusewright import compat
+from fusewright.compat.autograd import through_aot_autograd
+from fusewright.frontend import fx
+from fusewright.frontend.decompositions import decompositions, first_value
+from fusewright.ir.graph import leaves
+
+# A smaller saved tensor is not worth the host time that freeing it early takes.
+MIN_RELEASED_BYTES = 1 << 18
+
+
+class Compiler(Protocol):
+    def __call__(self, module: GraphModule, examples: Sequence[Any], *, released: Sequence[int]) -> Callable[..., Any]:
+        """The program may empty the arguments at the `released` positions."""
+
+
+def needs_autograd(module: GraphModule) -> bool:
+    """Whether gradients flow, or there are tensor subclasses, which AOTAutograd takes apart."""
+    returned = set(module.graph.output_node().all_input_nodes)
+    for node in module.graph.nodes:
+        for value in leaves(fx.example(node)):
+            if isinstance(value, torch.Tensor):
+                tracked = value.requires_grad and node.op != "placeholder" and (node in returned or value.grad_fn)
+                if tracked or compat.is_subclass(value):
+                    return True
+    return False
+
+
+def compile_both_passes(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    forward, backward = (partial(_compile_pass, compiler, is_backward) for is_backward in (False, True))
+    return through_aot_autograd(module, inputs, decompositions(), forward, backward)
+
+
+def _compile_pass(
+    compiler: Compiler, is_backward: bool, module: GraphModule, examples: Sequence[Any]
+) -> Callable[[list[Any]], Any]:
+    """AOTAutograd passes a list. Once that is empty, nothing else holds the saved tensors unless the graph is kept."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    # The forward pass's own arguments belong to its caller, and only they are ever written to.
+    saved = [at for at, node in enumerate(placeholders) if is_backward and not node.name.startswith("primals")]
+    released = [at for at in saved if _nbytes(examples[at]) >= MIN_RELEASED_BYTES]
+    module, handed_on = _without_objects(module, examples)
+    program = compiler(module, examples, released=released)
+
+    def run(given: list[Any]) -> Any:
+        args = given.copy()
+        given.clear()
+        for at in released:
+            args[at] = args[at].data  # another object on the same memory
+        outputs = program(*args)
+        return [args[handed_on[at]] if at in handed_on else x for at, x in enumerate(outputs)] if handed_on else outputs
+
+    return run
+
+
+def _nbytes(example: Any) -> int:
+    if not isinstance(example, torch.Tensor) or example.layout != torch.strided:
+        return 0
+    return first_value(example.numel()) * example.itemsize
+
+
+def _without_objects(module: GraphModule, examples: Sequence[Any]) -> tuple[GraphModule, dict[int, int]]:
+    """A DTensor's mesh only passes through. Gives a graph that returns None instead, and each one's argument."""
+    arguments = enumerate(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True))
+    objects = {node: at for at, (node, x) in arguments if not isinstance(x, torch.Tensor | torch.SymInt | int)}
+    outputs = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    if not (found := {at: objects[x] for at, x in enumerate(outputs) if isinstance(x, torch.fx.Node) and x in objects}):
+        return module, found
+    graph = copy.deepcopy(module.graph)
+    output = graph.output_node()
+    output.args = ([None if at in found else x for at, x in enumerate(output.args[0])],)  # type: ignore[arg-type]
+    return GraphModule(module, graph), found
