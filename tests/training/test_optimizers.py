@@ -34,7 +34,7 @@ def test_a_step_with_clipping_and_a_schedule(name, foreach, device, programs):
     for step in (update, torch.compile(update, backend="fusewright")):
         weights = copy.deepcopy(initial)
         optimizer = OPTIMIZERS[name](weights, lr=0.1, foreach=foreach)
-        if step is not update:  # a float would be compiled in
+        if step is not update and not (foreach and "adam" in name):  # PyTorch refuses that, and compiles a float in
             optimizer.param_groups[0]["lr"] = torch.tensor(0.1)
         torch.manual_seed(1)
         for _ in range(4):

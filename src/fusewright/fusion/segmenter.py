@@ -58,7 +58,7 @@ class _Segmenter:
         self.costs = estimate(graph)
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         self.returned = {view.node for view in graph.returned}
-        # Results such as a norm's statistics. They are stored once a row, in the hope that their fold joins the segment.
+        # Results such as a norm's statistics. They are stored once a row, in the hope that their fold joins in.
         self.hopeful = {x for x in self.returned - barred if x.op in ELEMENTWISE and self.costs[x].after_fold}
         self.uses: defaultdict[Node, list[Use]] = defaultdict(list)
         self.segments: dict[Node, Segment] = {}  # by root

@@ -1,19 +1,17 @@
 """A long reduction with few results cannot fill a device. It becomes two: many partial results, then the rest."""
 
-from bisect import bisect_right
 from collections.abc import Callable
+from itertools import pairwise
 
 from fusewright.ir.build import Value, concat, full, reduce
 from fusewright.ir.graph import Graph, Node
-from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, identity
+from fusewright.ir.primitives import REDUCTIONS, identity
 from fusewright.ir.sizes import ceil_div, hint, product
 from fusewright.passes.collectives import is_barrier
 
 # Parts of the fastest dimension start on multiples of this many elements, so that they can be read as vectors.
 PART_ALIGNMENT = 64
-# How many nodes to look through for a reduction.
-MAX_SEARCH = 64
-# First stages that are this many nodes apart come together, so that they can read a common operand once.
+# First stages that are fewer nodes apart than this come together.
 NEARBY = 16
 
 
@@ -31,39 +29,21 @@ def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]
                 first_stages.append(graph.append(partial.node, node.source))
                 node.args, node.attr = (partial,), tuple(dim for dim in node.attr if partial.sizes[dim] != 1)
         graph.nodes.append(node)
-    if first_stages:
-        _hoist(graph, first_stages)
+    if len(first_stages) > 1:
+        _gather(graph, first_stages)
 
 
-def _hoist(graph: Graph, folds: list[Node]) -> None:
-    """A fold of what is stored for a call, as a bias's gradient is, moves before the call and does the storing."""
+def _gather(graph: Graph, folds: list[Node]) -> None:
+    """Moves each fold up to the one just before it, so that one kernel can do both, as for a norm's weight and bias."""
     readers, positions = graph.readers(), {node: position for position, node in enumerate(graph.nodes)}
-    barriers = [position for node, position in positions.items() if is_barrier(node)]
-    for previous, fold in zip([None, *folds], folds, strict=False):
-        chain = [fold]
+    for previous, fold in pairwise(folds):
+        chain, place = [fold], positions[previous]
         while (source := chain[-1].args[0].node).op == "cast" and len(readers[source]) == 1:
             chain.append(source)
-        is_stored = source.op in (*ELEMENTWISE, "concat") and any(reader.op == "call" for reader in readers[source])
-        if is_stored and not _follows_fold(source):
-            place = positions[source]
-        elif previous and positions[source] < positions[previous] > positions[fold] - NEARBY:
-            place = positions[previous]
-        else:
-            continue
-        if bisect_right(barriers, place) == bisect_right(barriers, positions[fold]):
+        between = graph.nodes[place : min(positions[fold], place + NEARBY)]
+        if positions[source] < place and len(between) < NEARBY and not any(map(is_barrier, between)):
             positions.update({node: min(place, positions[node]) for node in chain})
     graph.nodes.sort(key=positions.__getitem__)
-
-
-def _follows_fold(node: Node) -> bool:
-    """Such a node is better stored by the kernel that holds its row."""
-    pending = [node]
-    for found in pending:
-        if found.op in REDUCTIONS or len(pending) > MAX_SEARCH:
-            return True
-        if found.op in ELEMENTWISE or found.op == "concat":
-            pending += [arg.node for arg in found.args if arg.node not in pending and arg.node.op != "full"]
-    return False
 
 
 def _first_stage(op: str, x: Value, dims: list[int], parts: int, fastest: int) -> Value:
