@@ -12,6 +12,12 @@ def shift(x: torch.Tensor, by: float, dims: list[int], label: str) -> torch.Tens
 shift.register_fake(lambda x, *rest: torch.empty_like(x))
 
 
+class Fn(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.forward = forward
+
+
 class Memo(nn.Module):
     """Writes a row of a cache, and attends to all the rows."""
 

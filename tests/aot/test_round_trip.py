@@ -10,13 +10,7 @@ from torch.export import Dim
 
 import fusewright
 from fusewright.aot import planning
-from tests.aot.models import Memo, padded_tokens, shift, tiny_bert
-
-
-class Fn(nn.Module):
-    def __init__(self, forward):
-        super().__init__()
-        self.forward = forward
+from tests.aot.models import Fn, Memo, padded_tokens, shift, tiny_bert
 
 
 def test_bert_at_any_batch_and_length(saved, device):

@@ -15,7 +15,7 @@ import torch
 from fusewright.aot import archive
 from fusewright.aot.notation import dtype_named, range_text, size_text
 from fusewright.errors import FusewrightError
-from fusewright.options import MODES
+from fusewright.options import MODES, op_name
 
 
 def add_commands(subparsers: Any) -> None:
@@ -27,6 +27,8 @@ def add_commands(subparsers: Any) -> None:
     add("--march", help="the oldest CPU that must run it, such as x86-64-v3 (default: this one)")
     add("--import", dest="modules", action="append", default=[], metavar="MODULE", help="defines custom ops or classes")
     add("--library", dest="libraries", action="append", default=[], type=Path, help="a shared library of custom ops")
+    add("--native", action="store_true", help="also write a shared library and a C header, which need no Python")
+    add("--shim", dest="shims", action="append", default=[], type=_shim, metavar="OP=FUNCTION", help="with --native")
     parser.set_defaults(run=_export)
 
     parser = subparsers.add_parser("inspect", help="check a .fw file and say what it holds, without running any of it")
@@ -34,9 +36,18 @@ def add_commands(subparsers: Any) -> None:
     parser.set_defaults(run=_inspect)
 
 
-def _export(arguments: argparse.Namespace) -> None:
-    from fusewright.aot import saving
+def _shim(text: str) -> tuple[str, str]:
+    op, _, function = text.partition("=")
+    if not function:
+        raise argparse.ArgumentTypeError("write it like mylib::pack=mylib_pack")
+    return op_name(op.strip()), function.strip()
 
+
+def _export(arguments: argparse.Namespace) -> None:
+    from fusewright.aot import native, saving
+
+    if arguments.shims and not arguments.native:
+        raise FusewrightError("--shim needs --native.")
     model = arguments.model.expanduser()
     output = (arguments.output or model.with_suffix(".fw")).expanduser()
     if output.exists() and output.samefile(model):
@@ -55,9 +66,19 @@ def _export(arguments: argparse.Namespace) -> None:
     except Exception as error:
         advice = "If it has custom ops or classes, name their module with --import."
         raise FusewrightError(f"{model} could not be read: {error}\n{advice}") from error
-    saving.save(program, output, arguments.mode, arguments.march)
+    routes = Counter[tuple[str, str]]()
+
+    def host(file: Path) -> None:
+        routes.update(native.build(file, dict(arguments.shims), arguments.libraries))
+
+    saving.save(program, output, arguments.mode, arguments.march, host if arguments.native else None)
     with archive.opened(output) as opened:
         print(*_summary(opened), sep="\n")
+    if arguments.native:
+        name = native.name_for(output)
+        print(f"native host: lib{name}.so, {name}.h and dlpack.h, which {'need' if routes else 'do not need'} libtorch")
+        for (op, way), count in routes.items():
+            print(f"  {count} x {op}: through {way}")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
