@@ -152,7 +152,7 @@ def test_fallbacks_go_through_shims_or_the_dispatcher(built, device):
     context = Context(Host(path, path.stem))
     for inputs in (x, weight, n), (x.abs(), weight, n + 60):
         assert_same(context(*inputs), forward(*inputs), atol=5e-3, rtol=5e-3)
-    with pytest.raises(RuntimeError, match="Runtime assertion failed"):
+    with pytest.raises(RuntimeError, match="is negative, which the model does not allow"):
         context(x, weight, -n)
 
 

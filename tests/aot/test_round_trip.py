@@ -89,9 +89,11 @@ def test_sizes_that_depend_on_data_and_a_custom_op(saved, device):
         torch._check((count := n.item()) >= 0)
         return shift(kept * 2, 0.5, [1, 2], "it's").sum(), kept.exp(), x.new_ones(count) + 1, kept.shape[0]
 
-    _, check = saved(Fn(forward), torch.randn(9, device=device), torch.tensor(3, device=device))
+    loaded, check = saved(Fn(forward), torch.randn(9, device=device), torch.tensor(3, device=device))
     for x, n in (torch.randn(9), 70), (-torch.ones(9), 0):
         check(x.to(device), torch.tensor(n, device=device))
+    with pytest.raises(RuntimeError, match="is negative"):
+        loaded(x.to(device), torch.tensor(-1, device=device))
 
 
 def test_squeezing_a_dynamic_dimension_gets_a_program_of_its_own(saved):

@@ -1,6 +1,6 @@
 """From a `torch.export` program to traces, each with the conditions on sizes under which it is right."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
@@ -14,9 +14,10 @@ from fusewright.aot import structure
 from fusewright.compat import export as private
 from fusewright.errors import Unsupported
 from fusewright.frontend import fx
-from fusewright.frontend.symbolic import Converter
+from fusewright.frontend.symbolic import Converter, at_least
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Size
+from fusewright.ir.sizes import Expr, Size, provably_le, symbol
+from fusewright.lower.trace import Call
 
 
 class Dimension(NamedTuple):
@@ -138,10 +139,24 @@ class Tracer:
                 nullcontext() if self._ones_matter else private.ignoring_ones(env),
             ):
                 recording = fx.record(self.module, [*map(symbolic, symbols.values()), *examples], functional=False)
+        recording.trace.calls[:] = _with_signs_checked(recording.trace.calls)
         conditions = [declared.size(guard.expr) - 1 for guard in env.guards]
         dimensions = {symbols[root].name: dimension for root, dimension in self._dimensions.items()}
         ranges = {s.name: (_bound(span.lower), _bound(span.upper)) for s, span in env.var_to_range.items()}
         return Traced(recording, dimensions, arguments, conditions[:required], conditions[required:], ranges)
+
+
+def _with_signs_checked(calls: list[Call]) -> Iterator[Call]:
+    """A number that must not be negative gets a symbol that cannot be, which proves the model's own check true."""
+    for call in calls:
+        yield call
+        for number in call.results:
+            if isinstance(number, Expr) and number.kind == "symbol" and provably_le(0, number):
+                unproved = symbol(number.text, None)  # in a file, a symbol is its name
+                message = f"A number read from a tensor is negative, which the model does not allow ({call.source})."
+                yield Call(
+                    private.aten._assert_scalar.default, (at_least(unproved, 0), message), {}, (None,), call.source
+                )
 
 
 def _squeezes_a_symbol(node: torch.fx.Node) -> bool:

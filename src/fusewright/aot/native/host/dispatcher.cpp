@@ -50,10 +50,9 @@ std::shared_ptr<void> find_op(const Call& call) {
 vector<Result> dispatch(void* handle, const Call& call, const vector<Value>& arguments) try {
   const auto& op = *(c10::OperatorHandle*)handle;
   const auto& parameters = op.schema().arguments();
-  if (parameters.size() < arguments.size()) fail(call.op, " has fewer parameters than when the model was exported.");
+  if (parameters.size() != arguments.size()) fail(call.op, " has other parameters than when the model was exported.");
   torch::jit::Stack stack;
   for (size_t at = 0; at < arguments.size(); at++) stack.push_back(boxed(arguments[at], parameters[at].type()));
-  op.schema().checkAndNormalizeInputs(stack);
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
   op.callBoxed(stack);
   vector<Result> results;
