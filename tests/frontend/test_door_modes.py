@@ -161,13 +161,6 @@ def test_a_wider_view_of_an_argument_at_an_odd_offset(widened):
     assert_door_matches_eager(lambda x: widened(x).cumsum(0), (x,), compiles=False)
 
 
-def test_cond():
-    def branching(x):
-        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y * 2, (x + 1,)) - 1
-
-    assert_door_matches_eager(branching, (torch.ones(4),), (torch.full((4,), -3.0),), compiles=False)
-
-
 def channels_last(*sizes):
     return torch.randn(sizes[0], *sizes[2:], sizes[1]).movedim(-1, 1)
 

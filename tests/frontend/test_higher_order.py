@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import fusewright
@@ -97,6 +97,27 @@ def test_regions_are_fused_through():
     got, kernels, fallbacks = steps_of(compiled, x)
     torch.testing.assert_close(got, (((x + 1).sin() * 2).sin() * 2).cos())
     assert (kernels, fallbacks) == (1, 0)
+
+
+@torch.library.custom_op("effects::note", mutates_args=())
+def note(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+def test_an_op_with_effects_in_a_graph_that_needs_gradients():
+    note.register_fake(torch.empty_like)
+    note.register_autograd(lambda context, gradient: gradient)
+    note.register_effect(torch._library.effects.EffectType.ORDERED)
+    assert_door_matches_eager(lambda x: note(x.sin()) * 2, (torch.randn(4, requires_grad=True),))
+
+
+def test_the_statistics_of_flex_attention_in_float64():
+    def function(x):
+        return flex_attention(x, x[:, :1] * 2, x[:, 1:], enable_gqa=True, return_aux=AuxRequest(lse=True))[1].lse
+
+    x = torch.randn(1, 2, 8, 16, dtype=torch.float64)
+    with pytest.warns(FusewrightWarning, match="runs unfused"):
+        torch.testing.assert_close(torch.compile(function, backend="fusewright")(x), function(x))
 
 
 def attention_of(device):

@@ -47,6 +47,14 @@ def test_the_triton_example_has_three_schedules_and_acts_only_when_asked():
     assert type(devices.device_for(args[0].device)).__name__ in ("CpuDevice", "CudaDevice")
 
 
+def test_the_triton_example_can_borrow_our_schedulers():
+    from fusewright_triton import TritonPlugin
+
+    with devices.use(type("Borrowing", (TritonPlugin,), {"borrows": TRITON_DEVICE}), TRITON_DEVICE):
+        counts = check_device(TRITON_DEVICE, "attention", "indexing")
+    assert not any(fallbacks for _, fallbacks in counts.values())
+
+
 def test_the_triton_example_imports_only_public_names():
     import fusewright_triton
 

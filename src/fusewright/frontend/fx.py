@@ -147,6 +147,8 @@ class _FxRecorder(Recorder):
         self.fixes_floats = floats > MAX_VARYING_FLOATS and compat.is_first_compilation()
         values: dict[torch.fx.Node, Any] = {}
         for node, given in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+            if any(_higher_order_name(user.target) == "with_effects" and user.args[0] is node for user in node.users):
+                given = None  # a token, which only orders effects, and is None at run time
             if isinstance(given, torch.Tensor):
                 values[node] = self.stand_in(given, compat.is_static_input(node))
             elif isinstance(given, torch.SymInt | int | None) or not node.users:
@@ -162,7 +164,9 @@ class _FxRecorder(Recorder):
                     if isinstance(found, torch.Tensor):
                         attributes.append(found)
                         values[node] = self.stand_in(found, static=True)
-                elif node.op == "call_module":
+                elif node.op == "call_module" or (
+                    owner is not module and _higher_order_name(node.target) == "with_effects"
+                ):
                     raise Unsupported(f"it uses {node.target}")
         inputs = [x for x in values.values() if isinstance(x, torch.Tensor)]
         originals = [*map(self.describe, inputs)]
@@ -222,7 +226,7 @@ class _FxRecorder(Recorder):
         if not (name := _higher_order_name(op)):
             return super().__torch_dispatch__(op, types, args, kwargs)
         step = higher_order.step_for(op, args, kwargs or {}, self.compile_body, self.line)
-        results = compat.pytree.tree_map(higher_order.fresh_result, op(*args, **(kwargs or {})))
+        results = higher_order.fake_results(op, args, kwargs or {})
         operands = map_leaves(self._describe_leaf, tuple(step))
         self.record(step_op(name), operands, {}, compat.pytree.tree_leaves(results))
         return results

@@ -91,12 +91,15 @@ def step_for(op: Any, args: Any, kwargs: Any, compile_body: BodyCompiler | None,
     return Step(function, [x for x in written if isinstance(x, torch.Tensor)], [leaves[at] for at in places])
 
 
-def fresh_result(result: Any) -> Any:
-    """A fake result as the step gives it: on memory of its own, with no element repeated."""
-    if not isinstance(result, torch.Tensor):
-        return result
-    like = _dense(result)
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+def fake_results(op: Any, args: Any, kwargs: Any) -> Any:
+    """As the step gives them: each on memory of its own, with no element repeated."""
+    # Its fake kernel says float32 for the statistics of float64 scores.
+    dtype = torch.float64 if op.name() == "flex_attention" and args[0].dtype == torch.float64 else None
+
+    def fresh(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(x.shape, _dense(x).stride(), dtype=dtype or x.dtype, device=x.device)
+
+    return compat.pytree.tree_map_only(torch.Tensor, fresh, op(*args, **kwargs))
 
 
 class _Function:

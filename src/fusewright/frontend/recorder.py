@@ -106,7 +106,7 @@ class Recorder(compat.DispatchMode):
         start = tensor.storage_offset() * width
         if key not in self._storages:
             if fresh:
-                if not isinstance(start, int) or start % plugin_for(tensor.device).alignment:
+                if not isinstance(start, int) or (start and start % plugin_for(tensor.device).alignment):
                     self.trace.misaligned.add(len(self._storages))
                 self._storages[key] = (len(self._storages), start, compat.StorageWeakRef(tensor.untyped_storage()))
             else:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops.hints_wrap import hints_wrapper
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -98,7 +99,7 @@ REFUSED = {
     "dlpack": (lambda: lambda x: torch.from_dlpack(x) + 1, "memory"),
     "unwritten empty": (lambda: lambda x: torch.empty(3).isnan() | True, "no op wrote"),
     "caught error": (lambda: catching, "catches an error"),
-    "cond": (lambda: lambda x: torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "calls cond"),
+    "higher-order op": (lambda: lambda x: hints_wrapper(torch.sin, (x,), {}, {}), "calls hints_wrapper"),
     "sparse": (lambda: lambda x: x.to_sparse().to_dense(), "not a plain"),
 }
 

@@ -1,5 +1,6 @@
 """One eager run of a function: its trace, where the inputs came from, and whether a replay would be faithful."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -137,7 +138,7 @@ def record(function: Callable[..., Any], situation: Situation, has_doubts: bool)
     opaque = [*situation.arguments.opaque, *(x.get() for each in situation.watched for x in each.snapshot.opaque)]
     observer, finder = Observer(torch_generators(opaque)), _ModuleFinder(situation)
     fixed = [read_fixed(each.snapshot) for each in situation.watched]
-    streams = Streams(opaque, closely=has_doubts)
+    streams, had_numpy_random = Streams(opaque, closely=has_doubts), "numpy.random" in sys.modules
     with streams, _observing(observer, finder):
         result = function(*situation.args, **situation.kwargs)
     situation.watched += finder.survivors()
@@ -150,6 +151,8 @@ def record(function: Callable[..., Any], situation: Situation, has_doubts: bool)
             _check_arguments(situation)
             outcome.may_pass = True
             _check_surroundings(situation, fixed)
+            if not had_numpy_random and "numpy.random" in sys.modules:  # as the first `torch.cond` does
+                raise _changed("it imports numpy.random")
             outcome.may_pass = False
             if observer.problem:
                 raise Refused(*observer.refusal or (observer.problem, Remedy.UNSUPPORTED))
