@@ -42,6 +42,8 @@ def compiling() -> tuple[CodeType, str | None] | None:
     if torch._guards.CompileContext.current_compile_id() is None or not getattr(symbolic_convert.tls, "current_tx", 0):
         return None
     reason = utils.get_metrics_context()._metrics.get("recompile_reason")
+    if reason and "BACKEND_MATCH" in reason:
+        reason = "it was compiled with another back end, mode or options"
     return symbolic_convert.tls.current_tx.f_code, reason and re.sub(r"^[\d/]+: ", "", reason.splitlines()[0])
 
 

@@ -7,11 +7,11 @@ from importlib import metadata
 from typing import Any
 
 from fusewright.errors import FusewrightError
-from fusewright.report import saved
+from fusewright.report import bench, commands, saved
 
 # Each adds its subcommands, with `set_defaults(run=function)`. That function takes the parsed arguments and may return
 # an exit status. A FusewrightError or an OSError from it is shown as a message, without a traceback.
-COMMANDS: tuple[Callable[[Any], None], ...] = (saved.add_commands,)
+COMMANDS: tuple[Callable[[Any], None], ...] = (commands.add_commands, bench.add_commands, saved.add_commands)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (FusewrightError, OSError) as error:
         print(f"fusewright: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Bytes on disk by key. Entries are written atomically and checked when read, so any failure is only a miss."""
 
+import errno
 import hashlib
 import os
 import tempfile
@@ -50,7 +51,21 @@ def write(entries: dict[str, bytes]) -> None:
         )
         warnings.warn(message, FusewrightWarning, stacklevel=1)
     with suppress(OSError):  # another process may be evicting too
-        _evict(_private(place))
+        _evict()
+
+
+def files() -> list[tuple[os.stat_result, Path]]:
+    """The most recently used first. Among them are any that a killed process left half written."""
+    found = []
+    for path in _private(folder()).iterdir() if folder().exists() else ():
+        with suppress(FileNotFoundError):  # another process may be evicting
+            found.append((path.lstat(), path))
+    return sorted(found, key=lambda file: -file[0].st_mtime)
+
+
+def require_writable() -> None:
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=_private(folder())).close()
 
 
 def _digest(name: str, payload: bytes) -> bytes:
@@ -61,15 +76,13 @@ def _private(place: Path) -> Path:
     """Entries are code that we run, so nobody else may be able to write them."""
     status = place.stat()
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(0, "other users can write to it")
+        raise PermissionError(errno.EACCES, "other users can write to it", str(place))
     return place
 
 
-def _evict(place: Path) -> None:
-    """Drop the least recently used files, among them any that a killed process left half written."""
-    files = sorted(((entry.stat(), entry.path) for entry in os.scandir(place)), key=lambda file: -file[0].st_mtime)
+def _evict() -> None:
     total = 0
-    for status, path in files:
+    for status, path in files():
         total += status.st_size
         if total > MAX_BYTES:
-            os.unlink(path)
+            path.unlink()

@@ -1,6 +1,7 @@
 """A second way to run a program: one launch at a time and with no replay, so that each can be watched or checked."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, lru_cache, partial
@@ -11,6 +12,7 @@ import torch
 
 from fusewright.compat import profiling
 from fusewright.devices.protocol import BoundLaunch, Device
+from fusewright.errors import FusewrightWarning
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import Expr
 from fusewright.options import Options
@@ -72,6 +74,8 @@ class Tap:
         self._runners, self._restrides = runners, restrides
         self.latest: list[tuple[int, ...]] = [()]  # when it last ran, and then the values of its symbols
         self.is_forward = True
+        if options.skip_launches:
+            warnings.warn("The option skip_launches is set, so results are garbage.", FusewrightWarning, stacklevel=1)
         if logbook := options.logbook:
             self.is_forward = all(other.trace == trace for other in logbook.taps if other.is_forward)
             logbook.taps.add(self)
