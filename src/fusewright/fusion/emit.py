@@ -26,13 +26,23 @@ def emit(segment: Segment, overwritten: Container[Node | None]) -> Fused:
         outer, inner = emitter.attention(segment.root)
         ops, nodes = list(emitter.ops), [segment.root]
     else:
-        for member in reversed(segment.members):
+        for member in (members := working_members(segment)):
             emitter.member(member)
         outer, inner, ops = _coalesce([axis.extent for axis in emitter.axes], len(segment.outer), list(emitter.ops))
-        nodes = [member.node for member in reversed(segment.members)]
+        nodes = [member.node for member in members]
     sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
     kernel = Kernel(outer, inner, tuple(buffer for _, buffer in emitter.buffers), tuple(ops), sources)
     return Fused(kernel, tuple(node for node, _ in emitter.buffers))
+
+
+def working_members(segment: Segment) -> list[Member]:
+    """In order, all but plain numbers. Layers share those, so their lines and their order say nothing of a kernel."""
+    working: dict[Member, None] = {}
+    for member in reversed(segment.members):
+        reads = any(use.computed_by is None or use.computed_by in working for use in member.operands)
+        if reads or member.stored or member.node.op not in ("full", "cast"):
+            working[member] = None
+    return list(working)
 
 
 class _Emitter:
@@ -69,7 +79,8 @@ class _Emitter:
 
     def operand(self, use: Use) -> int:
         if use.computed_by:
-            return self.values[use.computed_by]
+            known = self.values.get(use.computed_by)
+            return self.value(use.computed_by) if known is None else known
         view, point = use.view, use.point
         assert point is not None
         steps = zip(point, view.sizes, view.layout.strides, strict=True)

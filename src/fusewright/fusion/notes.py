@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from fusewright.fusion.emit import Fused
+from fusewright.fusion.emit import Fused, working_members
 from fusewright.fusion.segment import Segment, Use
 from fusewright.ir.graph import Node
 
@@ -69,11 +69,8 @@ class Annotator:
         stored = [node for node, buffer in zip(fused.nodes, fused.kernel.buffers, strict=True) if buffer.written]
         home = self.homes[stored[0]]
         members = dict.fromkeys(member.node for member in reversed(home.members)) or {home.root: None}
-        numbers: set[Node] = set()  # ops all over the graph share these, so their lines would mislead
-        for node in members:
-            if node.op != "iota" and node not in stored and numbers.issuperset(arg.node for arg in node.args):
-                numbers.add(node)
-        ops = dict.fromkeys((_op(node), str(node.source)) for node in members if node not in numbers)
+        working = [member.node for member in working_members(home)] or stored
+        ops = dict.fromkeys((_op(node), str(node.source)) for node in working)
         cuts = tuple(Cut(_op(node), str(node.source), self.reason(node), _only_moves(node, members)) for node in stored)
         return Note(tuple(ops), cuts, _definition(members, fused) if self.with_definitions else None)
 
