@@ -7,6 +7,7 @@ import runpy
 import shlex
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def _doctor(_: argparse.Namespace) -> int:
     devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
     print(f"Python {platform.python_version()}, PyTorch {torch.__version__}, {platform.platform()}")
     checks = [("cache", _try_cache), ("back end", _try_backend)]
-    checks += [(str(device), lambda device=device: _try_device(device)) for device in devices]  # type: ignore[misc]
+    checks += [(str(device), partial(_try_device, device)) for device in devices]
     failures = 0
     for name, check in checks:
         try:

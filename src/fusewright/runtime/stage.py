@@ -76,7 +76,7 @@ class StageRunner:
         offset_of = dict(zip(self.stage.offsets, offsets, strict=True))
         scratch_start = dict(zip(self.stage.arenas, arena_bytes, strict=True))
         arenas = dict(scratch_start)
-        launchers, count, evaluated = [], 0, dict[int, Any]()
+        launchers, count, evaluated = list[Callable[..., None]](), 0, dict[int, Any]()
         for (steps, bases), run in zip(self._runs, schedules, strict=True):
             where, launches = steps[0].device, list[BoundLaunch]()
             for step, schedule in zip(steps, run, strict=True):
