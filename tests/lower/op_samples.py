@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusewright import compat
 from tests.support import clone_args, tensors
 
 # Importing the database forbids setting `torch.backends` flags, for the whole process.
@@ -60,11 +61,18 @@ def cases(op, dtype, limit=None, device="cpu"):
         yield Case(op.name, function, (sample.input, *sample.args), sample.kwargs, f"sample {number}, {form}")
 
 
+class _AnyMode(compat.DispatchMode):
+    """Autograd has other formulas for when a mode is watching. This makes eager use them too."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
 def gradient_cases(op, dtype, limit=6, device="cpu"):
     """A seeded choice of samples, with the backward pass. It reaches the backward ops, which have no entries."""
 
     def with_gradient(x, *args, **kwargs):
-        with torch.enable_grad():
+        with torch.enable_grad(), _AnyMode():
             leaf = x.detach().requires_grad_()
             roots = [y for y in tensors(op.op(leaf, *args, **kwargs)) if y.requires_grad]
             weights = [torch.arange(y.numel(), device=y.device).view(y.shape).remainder(7).sub(3).to(y) for y in roots]

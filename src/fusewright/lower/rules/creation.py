@@ -22,7 +22,7 @@ def empty(*args: Any, context: Context, **options: Any) -> Value:
     return make("empty", (), None, result.dtype, result.layout, result.device)
 
 
-@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
 def zeros(*args: Any, context: Context, **options: Any) -> Value:
     return _filled(0, context)
 
