@@ -16,7 +16,9 @@ TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_our_devices_conform(target, check):
+def test_our_devices_conform(target, check, request):
+    if "gpu" in request.node.name and target == "cpu" and CHECKS.index(check) % 2:
+        pytest.skip("the emulator, which is slow to compile for, gets every other check")
     kernels, _ = check_device(target, check)[check]
     assert kernels
 

@@ -1,9 +1,12 @@
 """The private names behind higher-order ops: those that take functions, and the one that starts a Triton kernel."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from itertools import dropwhile, takewhile
+from types import FrameType
 from typing import Any
 
 import torch
@@ -57,6 +60,10 @@ def written_by_triton(call: dict[str, Any]) -> list[str]:
     return get_mutated_tensors(*(call[name] for name in names))
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("fusewright.")
+
+
 def forgive_skipped_frames() -> None:
     """Outside `torch.compile`, a higher-order op compiles a wrapper around itself, which a dispatch mode prevents.
 
@@ -64,11 +71,11 @@ def forgive_skipped_frames() -> None:
     """
     frames = _C._dynamo.eval_frame
     usual = frames._FrameExecStrategy(frames._FrameAction.DEFAULT, frames._FrameAction.DEFAULT)
-    frame = sys._getframe()
-    while caller := frame.f_back:
-        if caller.f_code.co_name == "compile_wrapper" and "prior" in caller.f_code.co_varnames:
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    # From the op's caller up to the recording. Our own frames are hidden from Dynamo on purpose.
+    for frame in takewhile(lambda frame: not _is_ours(frame), dropwhile(_is_ours, stack)):
+        if frame.f_back and frame.f_back.f_code.co_name == "compile_wrapper":
             frames.set_code_exec_strategy(frame.f_code, usual)
-        frame = caller
     # A count that is running cannot be set, only stopped.
     if (set_count := getattr(frames, "set_fullgraph_compiled_frame_count", None)) and set_count(-1) >= 0:
         set_count(1)

@@ -107,12 +107,20 @@ class Adapter:
         self.graphs = base.graphs if base and not plugin.schedulers else None
         self._fallback_ops = set(map(op_name, plugin.fallback_ops))
 
-    def veto(self, ops: Iterable[Any], nodes: Sequence[Node], dtypes: Iterable[torch.dtype]) -> str | None:
-        """Why an op is left to PyTorch, given its forms, the nodes that it would become and its tensors' dtypes."""
+    def veto(self, ops: Iterable[Any], roots: Iterable[Node], dtypes: Iterable[torch.dtype]) -> str | None:
+        """Why an op is left to PyTorch, given its forms, the results of its rule and its tensors' dtypes."""
         if self._fallback_ops.intersection(map(op_name, ops)):
             return "its device always leaves it to PyTorch"
+        if self.base:
+            return None
+        nodes: dict[Node, None] = {}
+        pending = list(roots)
+        while pending:
+            if (node := pending.pop()).source is None and node not in nodes:  # one with a source is in the graph
+                nodes[node] = None
+                pending += [arg.node for arg in node.args]
         kinds = [kind for node in nodes for kind in _primitives(node)]
-        lacking = None if self.base else self._lacking(kinds, [*dtypes, *(node.dtype for node in nodes)])
+        lacking = self._lacking(kinds, [*dtypes, *(node.dtype for node in nodes)])
         return lacking and f"its device does not generate {lacking}"
 
     def _lacking(self, kinds: Iterable[str], dtypes: Iterable[torch.dtype]) -> str | None:

@@ -37,8 +37,8 @@ SCALAR = Layout((), ())
 
 # Picks one of the candidates for the product at a position of the trace.
 Chooser = Callable[[int, Sequence[Candidate]], Candidate]
-# A device's reason to leave an op to PyTorch, from its forms, the nodes that it would become and its tensors' dtypes.
-Veto = Callable[[Iterable[Any], Sequence[Node], Iterable[torch.dtype]], str | None]
+# A device's reason to leave an op to PyTorch, from its forms, the results of its rule and its tensors' dtypes.
+Veto = Callable[[Iterable[Any], Iterable[Node], Iterable[torch.dtype]], str | None]
 
 
 def lower(
@@ -131,16 +131,9 @@ class _Lowering:
         return ref.dtype in DTYPES and bool(self.targets(ref.device)) and not (veto and veto((), (), [ref.dtype]))
 
     def check_veto(self, call: Call, device: torch.device, roots: Iterable[Node]) -> None:
-        """`roots` are what a rule has made, and are not in the graph yet."""
         if veto := self.vetoes(device):
-            nodes: dict[Node, None] = {}
-            pending = list(roots)
-            while pending:
-                if (node := pending.pop()).source is None and node not in nodes:
-                    nodes[node] = None
-                    pending += [arg.node for arg in node.args]
             dtypes = [ref.dtype for ref in tensor_refs(call[1:4])]
-            if reason := veto((call.op, schema.functional_form(call.op)), list(nodes), dtypes):
+            if reason := veto((call.op, schema.functional_form(call.op)), roots, dtypes):
                 raise Unsupported(reason)
 
     def lower_call(self, call: Call) -> None:
