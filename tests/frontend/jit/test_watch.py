@@ -3,6 +3,7 @@
 import gc
 import types
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ class Config:
     def __init__(self):
         self.shift = 1
         self.nested = {"gains": [1, 2]}
+        self.ordered = OrderedDict(first=1, second=2)
 
 
 class Model(nn.Module):
@@ -34,6 +36,7 @@ class Model(nn.Module):
         for layer in self.layers:
             x = layer(x)
         x = x * self.options.factor * self.config.nested["gains"][0] + self.config.shift + self.bonus
+        x = x * next(iter(self.config.ordered.values())) + getattr(self.config.ordered, "extra", 0)
         return x + self.offset + self.plain + sum(self.extras) + self.training, torch.full((1,), self.config.shift)
 
 
@@ -56,6 +59,9 @@ CHANGES = {
     "config": lambda m: setattr(m.config, "shift", 5),
     "equal number": lambda m: setattr(m.config, "shift", 1.0),
     "nested config": lambda m: m.config.nested["gains"].__setitem__(0, 3),
+    "ordered config": lambda m: m.config.ordered.update(first=3),
+    "order of a config": lambda m: m.config.ordered.move_to_end("first"),
+    "attribute of an ordered config": lambda m: setattr(m.config.ordered, "extra", 2),
     "namespace": lambda m: setattr(m.options, "factor", 3),
     "shadowed class attribute": lambda m: setattr(m, "bonus", 4),
     "parametrization": lambda m: nn.utils.parametrize.register_parametrization(m.layers[0], "weight", nn.ReLU()),

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import chain
@@ -165,6 +166,10 @@ class StateWalk(Walk):
     def _hold(self, container: Any, depth: int = 0) -> bool:
         """Watch a container directly, if it has nothing but plain values in it."""
         kind = type(container)
+        # Such as the configurations of `diffusers`. Its version does not show a change of order.
+        is_ordered = issubclass(kind, OrderedDict) and not hasattr(kind, "__slots__")
+        if is_ordered and self._hold(vars(container), depth + 1):
+            kind = dict
         if kind not in (dict, list, set, tuple, frozenset) or len(container) > MAX_ITEMS or depth > 8:
             return False
         for item in list(chain(container, container.values()) if kind is dict else container):
@@ -172,6 +177,8 @@ class StateWalk(Walk):
                 return False
         if kind in (dict, list, set):
             (self.dicts if kind is dict else self.lists).append(container)
+        if is_ordered:
+            self.lists.append(container)
         return True
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
