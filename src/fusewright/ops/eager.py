@@ -11,7 +11,6 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size, symbol
 from fusewright.lower.trace import Call, TensorRef, Trace
 from fusewright.options import Options
-from fusewright.runtime.compiled import Compiled
 
 # Fusion plans for this many tokens. With few, the host's time hides whatever it chooses.
 TYPICAL_TOKENS = 1 << 14
@@ -42,6 +41,8 @@ def _layout(x: torch.Tensor, leading: int) -> Layout:
 
 
 @lru_cache(MAX_PROGRAMS)
-def _program(op: Any, device: Device, *args: Any) -> Compiled:
+def _program(op: Any, device: Device, *args: Any) -> Any:
+    from fusewright.runtime.compiled import Compiled  # the whole compiler, which `import fusewright` must not load
+
     trace = Trace([x for x in args if isinstance(x, TensorRef)], [Call(op, args, {}, (None,), "")])
     return Compiled(trace, Options(cuda_graphs=False, signature_cache_size=MAX_TOKEN_COUNTS))

@@ -16,7 +16,6 @@ from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS
 from fusewright.ir.sizes import Size, ceil_div, hint
 from fusewright.lower.origins import aligned
 from fusewright.lower.registry import aten
-from fusewright.lower.rules.shapes import constant_pad
 
 CHANNELS_LAST = (0, 2, 3, 1)
 # Weights are converted on every call. This many bytes of them are converted together, so that they share a launch.
@@ -52,6 +51,8 @@ def _channels_last(layout: Layout) -> Layout:
 
 def _in_blocks(x: Value, stride: list[int], before: list[Size], blocks: list[Size], channels: int) -> Value:
     """`x` padded with zeros and cut into blocks of `stride` pixels, which become channels."""
+    from fusewright.lower.rules.shapes import constant_pad  # with every rule, which `import fusewright` must not load
+
     after = [
         count * step - size - skip for count, step, size, skip in zip(blocks, stride, x.sizes[2:], before, strict=True)
     ]
