@@ -46,7 +46,8 @@ def test_importing_starts_nothing_and_leaves_slow_modules_alone():
         import sys, threading, torch
         before = set(sys.modules)
         import fusewright
-        assert not {"torch._dynamo", "sympy", "cuda.bindings", "jinja2", "fusewright.lower.rules"} & (sys.modules.keys() - before)
+        slow = {"torch._dynamo", "sympy", "cuda.bindings", "jinja2", "fusewright.lower.rules"}
+        assert not slow & (sys.modules.keys() - before)
         assert threading.active_count() == 1 and not torch.cuda.is_initialized()
     """
     subprocess.run([sys.executable, "-c", code], check=True)

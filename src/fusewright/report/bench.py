@@ -62,7 +62,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     print(tabulate(table, "keys", colalign=["left"], stralign="right"))
 
 
-def _row(name: str, function: Callable[..., Tensor], args: list[Tensor], with_inductor: bool) -> dict[str, str]:
+def _row(name: str, function: Callable[..., Tensor], args: list[Tensor], with_rival: bool) -> dict[str, str]:
     want, device, ours = function(*args), args[0].device, jit(function, strict=True)
     began = perf_counter()
     for _ in range(3):
@@ -71,7 +71,7 @@ def _row(name: str, function: Callable[..., Tensor], args: list[Tensor], with_in
     if not torch.allclose(got, want, rtol=2e-2 if want.itemsize == 2 else 1e-4, atol=1e-5):
         raise FusewrightError(f"The result of {name} differs from eager's.")
     peers = {"eager": function, "Fusewright": ours}
-    if with_inductor:
+    if with_rival:
         peers["Inductor"] = torch.compile(function, backend="inductor", dynamic=False)
         peers["Inductor"](*args)
     calls = 10 if device.type == "cuda" else 1
