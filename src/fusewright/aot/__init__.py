@@ -1,4 +1,4 @@
-"""Ahead of time: `export` writes a .fw file, and `load` runs one. docs/export.md describes the format."""
+"""Ahead of time: `export` writes a .fw file, and `load` runs one. docs/format.md describes the file."""
 
 import os
 from collections.abc import Mapping, Sequence
