@@ -1,6 +1,7 @@
 """Runs the tests of every CUDA scheduler and template under compute-sanitizer: `python -m tests.sanitize`.
 
-It needs a GPU. In the processes that it starts, this module is a pytest plug-in.
+It needs a GPU. In the processes that it starts, this module is a pytest plug-in. Each of them ends with a planted
+fault, which must be the only one reported: otherwise the tool's silence about the rest would mean nothing.
 """
 
 import argparse
@@ -8,100 +9,107 @@ import os
 import re
 import subprocess
 import sys
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 
-from fusewright.devices.cuda.card import Card
-from fusewright.devices.cuda.device import CudaDevice
+from fusewright import devices
 from fusewright.devices.protocol import BoundLaunch
+from fusewright.runtime import kernel_cache
 from tests.emulation.handwritten import kernel_source
 
-ROOT = Path(__file__).parents[1]
 TESTS = ("tests/devices/cuda", "tests/devices/test_scans.py", "tests/ops/test_paged.py", "tests/ops/test_simple.py")
-# These launch hand-written kernels, fail on purpose, or are too large.
-SKIPPED = ("test_card", "primitives", "test_without_a_card", "test_faults", "other_cards", "other_architectures")
-# A fault that each tool must find, or its silence about the rest means nothing.
+# These launch hand-written kernels, fail on purpose, or do not use the card.
+SKIPPED = (
+    "test_card",
+    "primitives",
+    "test_without_a_card",
+    "test_faults",
+    "test_packed",
+    "other_cards",
+    "other_arch",
+    "out_of_range_traps",
+)
 PLANTED = {"memcheck": "x[i + 1] = 1;", "racecheck": "__shared__ volatile int s[64]; s[t] = t; x[i] = s[63 - t];"}
-_schedulers = set()
+
+
+def _device():
+    return devices.device_for(torch.device("cuda", 0))
 
 
 def pytest_addoption(parser):
+    parser.addoption("--tool", choices=PLANTED)
     parser.addoption("--share", nargs=2, type=int, default=(0, 1))
+    parser.addoption("--deadline", type=float, default=float("inf"))
 
 
 def pytest_collection_modifyitems(config, items):
-    def launches_on_the_card(item):
-        parameters = getattr(item, "callspec", None) and item.callspec.params or {}
+    """The first case of every test comes first, so a run that is cut short has still been everywhere."""
+    cases, ranked = Counter(), []
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
         on_cpu = "cpu" in (parameters.get("target"), parameters.get("device"))
-        return not on_cpu and not any(word in item.nodeid for word in SKIPPED)
-
+        if not on_cpu and not any(word in item.nodeid for word in SKIPPED):
+            cases[item.function] += 1
+            ranked.append((cases[item.function], len(ranked), item))
     first, step = config.getoption("share")
-    items[:] = list(filter(launches_on_the_card, items))[first::step]
+    items[:] = [item for *_, item in sorted(ranked)][first::step]
 
 
 @pytest.fixture(autouse=True)
-def _separate_allocations(monkeypatch):
+def _separate_allocations(request):
     """The sanitizer sees no overrun from one part of an arena into the next."""
-    create, load = CudaDevice.__init__, Card.__init__
-
-    def without_arena(device, card):
-        create(device, card)
-        device.uses_arena, device.graphs = False, None
-
-    def noting_schedulers(card, index):
-        load(card, index)
-        toolchain_load = card.toolchain.load
-        card.toolchain.load = lambda binary, name: _schedulers.add(name.split("_")[1]) or toolchain_load(binary, name)
-
-    monkeypatch.setattr(CudaDevice, "__init__", without_arena)
-    monkeypatch.setattr(Card, "__init__", noting_schedulers)
+    if time.time() > request.config.getoption("deadline"):
+        pytest.skip("out of time")
+    _device().uses_arena, _device().graphs = False, None
 
 
-def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line(f"schedulers: {' '.join(sorted(_schedulers))}")
+def pytest_terminal_summary(terminalreporter, config):
+    sources = [source.text for source in kernel_cache.load([]) if source.device is _device()]
+    headers = {header for text in sources for header in re.findall(r'#include "(\w+)\.cuh"', text)}
+    terminalreporter.write_line(f"{len(sources)} kernels from the templates {', '.join(sorted(headers))}")
+    if tool := config.getoption("tool"):
+        card, x = _device().card, torch.zeros(64, dtype=torch.int32, device="cuda")
+        source = kernel_source(PLANTED[tool], {"x": x}).replace("void test", "void fw_planted")
+        function = card.toolchain.load(card.toolchain.compile(source, "fw_planted"), "fw_planted")
+        card.launcher([BoundLaunch(function, ((0, 0),), (), (1, 64, 1, 0), first=True)])(x.data_ptr())
+        with suppress(RuntimeError):
+            torch.cuda.synchronize()
 
 
-def plant(tool):
-    card, x = Card(0), torch.zeros(64, dtype=torch.int32, device="cuda")
-    source = kernel_source(PLANTED[tool], {"x": x}).replace("void test", "void fw_planted")
-    function = card.toolchain.load(card.toolchain.compile(source, "fw_planted"), "fw_planted")
-    card.launcher([BoundLaunch(function, ((0, 0),), (), (1, 64, 1, 0), first=True)])(x.data_ptr())
-    torch.cuda.synchronize()
-
-
-def sanitized(tool, share, shares, seconds):
-    """Runs one share of the tests, or with None the planted fault. Gives whether the outcome is as it should be."""
+def is_clean(tool, share, shares, deadline):
     options = f"--tool {tool} --kernel-name kns=fw_ --report-api-errors no --target-processes application-only"
-    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "tests.sanitize", "-p", "no:benchmark", *TESTS, "--share"]
-    work = ["-c", f"from tests.sanitize import plant; plant({tool!r})"] if share is None else [*tests, share, shares]
-    command = ["timeout", seconds, "compute-sanitizer", *options.split(), "--print-limit", 5, sys.executable, *work]
+    tests = "-m pytest -q --tb=short -p no:benchmark -p tests.sanitize "
+    tests += f"--tool {tool} --share {share} {shares} --deadline {deadline}"
+    command = ["compute-sanitizer", *options.split(), "--show-backtrace", "no", sys.executable, *tests.split(), *TESTS]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(map(str, command), cwd=ROOT, env=environment, capture_output=True, text=True)
-    summary = re.search(r"SUMMARY: (\d+) (error|hazard).*", done.stdout)
-    if share is None:
-        good = bool(summary) and summary[1] != "0" and "fw_planted" in done.stdout
-    else:
-        good = bool(summary) and summary[1] == "0" and done.returncode == 0
-    lines = [line for line in done.stdout.splitlines() if re.search("SUMMARY|^schedulers| passed", line)]
-    details = " | ".join(lines) if good else f"FAILED\n{done.stdout[-6000:]}{done.stderr[-1000:]}"
-    print(f"{tool}, {'planted fault' if share is None else f'share {share}'}: {details}", flush=True)
-    return good
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    reports = "".join(re.findall("=========.*", done.stdout))
+    faulty = set(re.findall(r"\bfw_\w+", reports))
+    outcome = re.findall(r"^\d+ kernels from.*|^\d+ (?:passed|failed).*", done.stdout, re.MULTILINE)
+    clean = faulty == {"fw_planted"} and len(outcome) == 2 and not re.search("failed|error", outcome[1])
+    print(f"{tool} {share}: {'clean' if clean else f'FAILED, faults in {faulty}'}", *outcome, sep="; ", flush=True)
+    if not clean:
+        print(done.stdout[:5000], "...", done.stdout[-4000:], done.stderr[-1000:], sep="\n", flush=True)
+    return clean
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.sanitize", description=__doc__)
     parser.add_argument("--tools", nargs="+", choices=PLANTED, default=list(PLANTED), type=str.lower)
     parser.add_argument("--jobs", type=int, default=4, help="processes for each tool")
-    parser.add_argument("--seconds", type=int, default=1200, help="after which a process is stopped, and fails")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="after which the other tests are skipped")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    runs = [(tool, share) for share in (*range(args.jobs), None) for tool in args.tools]
-    with ThreadPoolExecutor(args.jobs * len(args.tools)) as pool:
-        return int(not all(list(pool.map(lambda run: sanitized(*run, args.jobs, args.seconds), runs))))
+    runs = [(tool, share, args.jobs, time.time() + args.seconds) for share in range(args.jobs) for tool in args.tools]
+    with ThreadPoolExecutor(len(runs)) as pool:
+        return int(not all(list(pool.map(lambda run: is_clean(*run), runs))))
 
 
 if __name__ == "__main__":

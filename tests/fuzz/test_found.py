@@ -33,3 +33,9 @@ def test_threads_past_the_last_row_check_no_index(gpu, dim):
         return x - x.gather(dim, x.argmax(dim, True))
 
     assert_matches_eager(less_the_largest, torch.randn(7, 6, device=gpu), kernels=1, exact=True)
+
+
+def test_a_gradient_that_has_no_memory(fresh_dynamo):
+    x = torch.randn(100, requires_grad=True)
+    torch.compile(lambda x: x.sin(), backend="fusewright")(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros(100))

@@ -31,9 +31,21 @@ def through_aot_autograd(
 
         return compile_graph
 
+    def compile_backward(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
+        inputs, run = graph.graph.find_nodes(op="placeholder"), backward(graph, examples)
+        gradients = [at for at, node in enumerate(inputs) if node.name.startswith("tangents")]
+
+        def with_memory(args: list[Any]) -> Any:
+            for at in gradients:  # the gradient of `sgn` and the like is a zero tensor, whose address is null
+                if isinstance(args[at], torch.Tensor) and args[at]._is_zerotensor():
+                    args[at] = torch.zeros(args[at].shape, dtype=args[at].dtype, device=args[at].device)
+            return run(args)
+
+        return with_memory
+
     return aot_autograd(
         fw_compiler=boxed(forward),
-        bw_compiler=boxed(backward),
+        bw_compiler=boxed(compile_backward),
         decompositions=decompositions,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
