@@ -16,7 +16,9 @@ from tests.fuzz.referee import Referee
 CALLS = 2
 SIZES = (2, 2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 12)
 RARE_SIZES = (0, 1, 1, 1, 16, 17, 33, 64, 70)
-MAX_ELEMENTS = 6000
+# Some programs have only these, which reach whole vectors, ragged ends, tiles and tensor cores.
+LONG_SIZES = (16, 16, 24, 32, 32, 48, 64, 67, 72, 80)
+MAX_ELEMENTS = 7000
 DTYPES = (torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
 WEIGHTS = {"view": 5, "pointwise": 6, "write": 5, "reduction": 4, "join": 3, "indexing": 3, "product": 2}
 WEIGHTS |= {"scan": 2, "image": 1, "fallback": 1}
@@ -37,7 +39,8 @@ class _Writer:
         self.rng, self.choice = rng, rng.choice
         self.scopes = [dict(NAMES) for _ in range(CALLS)]
         self.inputs, self.names = [], []
-        self.dtype = torch.float32 if self.chance(0.75) else self.choice(DTYPES)
+        self.is_long = self.chance(0.25)
+        self.dtype = torch.float32 if self.chance(0.25 if self.is_long else 0.75) else self.choice(DTYPES)
         # Where all sizes are equal, a tensor also fits its own transpose, and more values meet.
         self.sizes = [self.new_size() for _ in range(3)] if self.chance(0.6) else [self.new_size()] * 3
         self.novelty = self.choice([0, 0.1, 0.3])
@@ -85,7 +88,8 @@ class _Writer:
         return self.rng.random() < probability
 
     def new_size(self):
-        sizes = [self.choice(RARE_SIZES if self.chance(0.1) else SIZES) for _ in range(CALLS)]
+        usual = LONG_SIZES if self.is_long else SIZES
+        sizes = [self.choice(RARE_SIZES if self.chance(0.1) else usual) for _ in range(CALLS)]
         return (sizes[0],) * CALLS if self.chance(0.3) else tuple(sizes)
 
     def pick(self):

@@ -39,3 +39,9 @@ def test_a_gradient_that_has_no_memory(fresh_dynamo):
     x = torch.randn(100, requires_grad=True)
     torch.compile(lambda x: x.sin(), backend="fusewright")(x).sgn().sum().backward()
     assert torch.equal(x.grad, torch.zeros(100))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bool, torch.float64], ids=str)
+def test_transposes_of_the_narrowest_and_widest_elements(target, dtype):
+    x = torch.randint(-1, 2, (80, 144), device=target).to(dtype)
+    assert_matches_eager(lambda x: x.t().contiguous(), x, schedulers=["transpose"], exact=True)
