@@ -42,9 +42,8 @@ def transpose(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     body.placer("place", order, counts)
     with body.out.block("struct Tiles", ";"):
         for at, op in staged.items():
-            wide = Lanes(
-                across, min(ACCESS_BYTES // op.dtype.itemsize, TILE * TILE // THREADS)
-            )  # a pack for each thread
+            # Every thread must have a pack to load.
+            wide = Lanes(across, min(ACCESS_BYTES // op.dtype.itemsize, TILE * TILE // THREADS))
             aligned = is_wide(kernel, op, wide, sizes) and sizes.divides(wide.width, kernel.outer[across])
             body.out.line(f"fw::Tile<{C_TYPES[op.dtype]}, {wide.width if aligned else 1}, lanes> v{at};")
     with body.method("void stage(Tiles& tiles, const Point& at, Index rows, Index columns)"):
