@@ -91,7 +91,7 @@ class CppToolchain:
         # The loader knows a library by its path, so a path must never stand for two different ones.
         digest = int.from_bytes(hashlib.sha256(binary).digest()[:12])
         try:
-            if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):
+            if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):  # conda's Python lacks the first
                 # Memory works where the temporary folder is full or forbids execution. Descriptors are reused, so
                 # the hash is spelled into the path, in steps that lead nowhere.
                 detour = "".join("./" if bit == "1" else ".//" for bit in f"{digest:b}")
