@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import fusewright
 from fusewright import FusewrightError, LayoutError, devices
 from fusewright.devices import Code, Plugin, Refusal
 from tests.support import assert_matches_eager, compiled_trace
@@ -165,6 +164,6 @@ def test_entry_points(tmp_path, monkeypatch):
 
 def test_a_privateuse1_device(tmp_path):
     install(tmp_path, "toy", toy="__main__:Toy")
-    paths = os.pathsep.join([str(tmp_path), str(Path(fusewright.__file__).parents[1])])
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
     script = Path(__file__).with_name("private_device.py")
     subprocess.run([sys.executable, "-P", script], check=True, env=os.environ | {"PYTHONPATH": paths})
