@@ -215,11 +215,15 @@ def scatter_reduce(
 def index_reduce(
     x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
 ) -> Node | Value:
+    if reduce not in ("prod", "mean", "amax", "amin"):
+        raise Unsupported(f"eager has no reduction {reduce!r}")
     return _reduce_into(x, lambda home: _select_slices(home, dim, index, False), source, reduce, include_self)
 
 
 @lowers(aten.masked_scatter)
 def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    if not provably_le(1, source.numel):
+        raise Unsupported("the source may be empty")
     sizes = broadcast_sizes(x.sizes, mask.sizes)
     chosen = mask.to(torch.bool).expand(sizes)
     taken = scan("cumsum", chosen.to(torch.int64).reshape([chosen.numel]), 0).reshape(sizes)

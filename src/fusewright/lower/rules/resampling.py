@@ -36,6 +36,8 @@ def _may_equal(a: Size, b: Size) -> bool:
 
 def _positions(x: Value, dim: int, size: Size, dtype: torch.dtype) -> Value:
     """0 to `size`, shaped to broadcast along `dim`. Processors convert 32-bit integers a vector at a time."""
+    if any(provably_le(2**31, length) for length in (size, x.sizes[dim])):
+        raise Unsupported("a dimension has 2^31 elements or more")
     return iota([size] + [1] * (x.ndim - 1 - dim), 0, x.device).to(torch.int32).to(dtype)
 
 
