@@ -10,7 +10,8 @@ int32_t shift_in_c(void* x, double by, const int64_t* dims, int64_t dim_count, c
   float *source, *target;
   aoti_torch_get_sizes(x, &sizes);
   const int64_t rows[] = {sizes[1], 1}, columns[] = {1, sizes[0]};
-  if (aoti_torch_empty_strided(2, sizes, strcmp(label, "lie") ? rows : columns, aoti_torch_dtype_float32(), 0, -1, result))
+  if (aoti_torch_empty_strided(2, sizes, strcmp(label, "lie") ? rows : columns, aoti_torch_dtype_float32(), 0, -1,
+                               result))
     return 1;
   aoti_torch_get_data_ptr(x, (void**)&source);
   aoti_torch_get_data_ptr(*result, (void**)&target);

@@ -83,9 +83,11 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
     """Within the block, an error of the kind that wrongly formed data causes is reported as the file's fault."""
     path = Path(path).expanduser()
     try:
-        with zipfile.ZipFile(path) as file:
-            yield Archive(path, file)
-    except (zipfile.BadZipFile, NotImplementedError) as error:
+        file = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise FusewrightError(f"{path} is truncated, or is not a .fw file ({error}).") from error
+    try:
+        with file:
+            yield Archive(path, file)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise FusewrightError(f"{path} does not follow format {FORMAT} ({error!r}).") from error

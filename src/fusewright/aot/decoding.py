@@ -96,8 +96,15 @@ class Decoder:
 
     def _launch(self, launch: Json) -> Launch:
         pointers = tuple(SCRATCH if at is None else (0, integer(at)) for at in launch["pointers"])
-        numbers = self.size.each(launch["values"]), self.size.each(launch["geometry"]), self.size(launch["scratch"])
-        return Launch(launch["scheduler"], *self._binary(launch["binary"]), pointers, *numbers)
+        values, geometry = self.size.each(launch["values"]), self.size.each(launch["geometry"])
+        return Launch(
+            launch["scheduler"],
+            *self._binary(launch["binary"]),
+            pointers,
+            values,
+            geometry,
+            self.size(launch["scratch"]),
+        )
 
     def layout(self, entry: Json) -> Layout:
         return Layout(
@@ -126,7 +133,10 @@ class Decoder:
         memories, returned = tuple(map(self.memory, saved["memories"])), list[Window]()
         outputs = tuple(self.value(saved["outputs"], returned))
         tensors = [(integer(m), x) for m, x in zip(saved["inputs"], self._file["inputs"], strict=True) if m is not None]
-        inputs = (*self.symbols, *(Window(m, memories[m].layout, memories[m].dtype) for m, _ in tensors))
+        inputs: tuple[Any, ...] = (
+            *self.symbols,
+            *(Window(m, memories[m].layout, memories[m].dtype) for m, _ in tensors),
+        )
         written = tuple(at for at, (_, entry) in enumerate(tensors, len(self.symbols)) if entry["written"])
         constants = {integer(memory): state[position] for position, memory in saved["state"]}
 

@@ -43,7 +43,9 @@ def exported(
         module.forward = model
     given = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     with torch.no_grad(), collector_paused(), ExitStack() as undo, _RealWrites(undo):
-        return torch.export.export(module, given, dict(kwargs or {}), dynamic_shapes=dynamic_shapes, strict=False)
+        # Otherwise it refuses a range over a condition that it cannot prove, as of attention's padded mask on CUDA.
+        settings: dict[str, Any] = {"strict": False, "prefer_deferred_runtime_asserts_over_guards": True}
+        return torch.export.export(module, given, dict(kwargs or {}), dynamic_shapes=dynamic_shapes, **settings)
 
 
 class _RealWrites(compat.DispatchMode):

@@ -73,7 +73,7 @@ def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:
     items, kind, keys = [*map(builder, tree["items"])], tree["kind"], tree.get("keys", ())
     make: Callable[[list[Any]], Any]
     if kind == "namedtuple":
-        make = collections.namedtuple("Result", keys)._make
+        make = collections.namedtuple("Result", keys)._make  # type: ignore[attr-defined]
     elif kind in ("dict", "record"):
         mapping = dict if kind == "dict" else Record
         make = lambda values: mapping(zip(keys, values, strict=True))  # noqa: E731

@@ -35,7 +35,7 @@ def describe(device: Any, compiles: bool = True) -> Target:
     return {"architecture": "sm_{}{}".format(*device.card.capability)} if device else {}
 
 
-def place(kind: str, index: int | None, alone: bool) -> torch.device:
+def place(kind: str, index: Any, alone: bool) -> torch.device:
     """Where a file's device is here. A file with one GPU runs on the current one."""
     if kind == "cuda":
         count = torch.cuda.device_count()

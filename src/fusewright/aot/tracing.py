@@ -105,7 +105,7 @@ class Tracer:
 
     def trace(self, values: list[int] | None = None) -> Traced:
         """Record with the symbols at these values, or at those of the example."""
-        env = private.new_shape_env()
+        env = private.Sizes()
         values = values or [max(dimension.example, dimension.low) for dimension in self._dimensions.values()]
         symbols = {
             root: private.new_size(env, f"size{at}", value, dimension.low, dimension.high)
@@ -133,17 +133,18 @@ class Tracer:
                 examples.append(x)
             if self._check:
                 self._check(*examples)
-            required = len(env.guards)
+            env.asserted += [guard.expr for guard in env.guards]
             with (
                 compat.python_dispatcher() if self._depends_on_data else nullcontext(),
                 nullcontext() if self._ones_matter else private.ignoring_ones(env),
             ):
                 recording = fx.record(self.module, [*map(symbolic, symbols.values()), *examples], functional=False)
         recording.trace.calls[:] = _with_signs_checked(recording.trace.calls)
-        conditions = [declared.size(guard.expr) - 1 for guard in env.guards]
+        required = [declared.size(truth) - 1 for truth in env.asserted]
+        assumed = [declared.size(guard.expr) - 1 for guard in env.guards]
         dimensions = {symbols[root].name: dimension for root, dimension in self._dimensions.items()}
         ranges = {s.name: (_bound(span.lower), _bound(span.upper)) for s, span in env.var_to_range.items()}
-        return Traced(recording, dimensions, arguments, conditions[:required], conditions[required:], ranges)
+        return Traced(recording, dimensions, arguments, required, assumed, ranges)
 
 
 def _with_signs_checked(calls: list[Call]) -> Iterator[Call]:

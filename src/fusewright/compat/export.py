@@ -45,15 +45,20 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _assert_and_assume(condition: Any, message: str) -> None:
-    if condition is not True:
+    if isinstance(condition, torch.SymBool) and condition.node.has_hint():
+        condition.node.shape_env.asserted.append(condition.node.expr)
+    elif condition is not True:
         aten._assert_scalar.default(condition, message)
-        torch._check(condition)
+    torch._check(condition)
 
 
-class _Sizes(ShapeEnv):
-    ignores_ones = False
+class Sizes(ShapeEnv):
+    def __init__(self) -> None:
+        super().__init__(specialize_zero_one=False, duck_shape=False)
+        self.ignores_ones = False
+        self.asserted: list[Any] = []  # what the graph asserts of its inputs' sizes, which is checked before it runs
 
-    def evaluate_expr(self, expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def evaluate_expr(self, expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         asks = isinstance(expr, sympy.Eq | sympy.Ne) and expr.rhs == 1 and expr.lhs.is_positive
         if (
             self.ignores_ones
@@ -63,10 +68,6 @@ class _Sizes(ShapeEnv):
         ):
             return sympy.sympify(hint)
         return super().evaluate_expr(expr, hint, *args, **kwargs)
-
-
-def new_shape_env() -> Any:
-    return _Sizes(specialize_zero_one=False, duck_shape=False)
 
 
 def new_size(env: Any, label: str, value: int, low: int, high: int | None) -> Any:
@@ -86,5 +87,5 @@ def tracing_with(mode: Any) -> Iterator[None]:
 def ignoring_ones(env: Any) -> Iterator[None]:
     """Meanwhile an op that has a shortcut for a size of 1 takes its general path, with no guard."""
     env.ignores_ones = True
-    with _config.patch(backed_size_oblivious=True):
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         yield

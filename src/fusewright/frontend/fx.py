@@ -201,7 +201,7 @@ class _FxRecorder(Recorder):
         self.line = _user_line(node.stack_trace or "")
         args: Any = _plain(torch.fx.map_arg(node.args, values.__getitem__))
         kwargs = _plain(torch.fx.map_arg(node.kwargs, values.__getitem__))
-        if node.target is torch.nn.functional.scaled_dot_product_attention:
+        if node.target in (torch.nn.functional.scaled_dot_product_attention, aten.scaled_dot_product_attention.default):
             args = (*args[:3], *map(_with_whole_rows, args[3:4]), *args[4:])
             kwargs |= {name: _with_whole_rows(mask) for name, mask in kwargs.items() if name == "attn_mask"}
         if node.op == "call_method":

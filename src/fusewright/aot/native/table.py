@@ -52,7 +52,7 @@ class Table:
         self._operations: list[tuple[int, int, int]] = []
         self._sizes: dict[Saved, int] = {}
         # Ints are tensors on the CPU, which a file need not otherwise use.
-        listed = [*file["devices"], {"type": "cpu", "index": None, "target": {}, "support": []}]
+        listed: list[Json] = [*file["devices"], {"type": "cpu", "index": None, "target": {}, "support": []}]
         self._cpu = len(listed) - 1
         self.places = [torch.device(entry["type"], entry["index"]) for entry in listed]
         devices = list(map(self._device, listed, self.places))
@@ -160,7 +160,7 @@ class Table:
         steps = [step for stage in program["stages"] for step in stage["steps"]]
         calls = {id(step): self.calls.add(step, memories) for step in steps if "op" in step}
         needs = {id(step): calls[id(step)][1] if "op" in step else step["memories"] for step in steps}
-        last_use = {}
+        last_use: dict[int, int] = {}
         for step in steps:
             made = [x["memory"] for x in step.get("results", ()) if x and x.get("memory") is not None]
             last_use |= dict.fromkeys([*needs[id(step)], *made], id(step))

@@ -68,7 +68,10 @@ class CppToolchain:
         if platform.machine() != "x86_64":
             return processor_features()
         command = [*self.command, *self._flags, "-dM", "-E", "-xc++", os.devnull]
-        macros = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+        if done.returncode:
+            raise ToolchainError(f"The C++ compiler {command[0]} does not know the target.\n{done.stderr[:4000]}")
+        macros = set(done.stdout.split())
         return {name for name, macro in _X86_FEATURES.items() if f"__{macro}__" in macros}
 
     def compile(self, source: str, name: str) -> bytes:

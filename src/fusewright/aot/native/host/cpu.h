@@ -21,7 +21,8 @@ class Cpu : public Device {
     index = ABSENT;
     std::ifstream processor("/proc/cpuinfo");
     string line, missing;
-    while (getline(processor, line) && line.rfind("flags", 0) && line.rfind("Features", 0)) {}
+    while (getline(processor, line) && line.rfind("flags", 0) && line.rfind("Features", 0)) {
+    }
     for (const string& feature : entry.features)
       if ((line + " ").find(" " + feature + " ") == string::npos) missing += " " + feature;
     if (!missing.empty()) fail("The model uses CPU instruction sets that this processor lacks:", missing, ".");

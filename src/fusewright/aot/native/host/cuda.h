@@ -19,7 +19,8 @@ class Cuda : public Device {
     get_attribute(&shared_memory, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
     const string offered = "sm_" + text(major) + text(minor);
     if (!entry.architecture.empty() && entry.architecture != offered)
-      fail("The model was compiled for the architecture ", entry.architecture, ", and GPU ", gpu, " has ", offered, ".");
+      fail("The model was compiled for the architecture ", entry.architecture, ", and GPU ", gpu, " has ", offered,
+           ".");
     retain(&context, device);
   }
 
@@ -79,13 +80,15 @@ class Cuda : public Device {
     size_t words = launch.pointers.size() + launch.values.size();
     if ((words + 7) / 8 * 8 + (geometry.size() - 4) / MAP_NUMBERS * MAP_WORDS > MAX_ARGUMENT_WORDS)
       fail("A kernel has too many arguments.");
-    std::copy(launch.values.begin(), launch.values.end(), std::copy(launch.pointers.begin(), launch.pointers.end(), argument));
+    std::copy(launch.values.begin(), launch.values.end(),
+              std::copy(launch.pointers.begin(), launch.pointers.end(), argument));
     words = (words + 7) / 8 * 8;
     for (size_t at = 4; at < geometry.size(); at += MAP_NUMBERS, words += MAP_WORDS)
       encode(argument + words, launch.pointers[geometry[at]], &geometry[at + 1]);
 
     Attribute attributes[2];
-    Config config{{unsigned(geometry[0]), 1, 1}, {unsigned(geometry[1]), 1, 1}, unsigned(geometry[3]), stream, attributes, 0};
+    Config config{
+        {unsigned(geometry[0]), 1, 1}, {unsigned(geometry[1]), 1, 1}, unsigned(geometry[3]), stream, attributes, 0};
     if (geometry[2] > 1) attributes[config.count++] = {CLUSTER_DIMENSION, {unsigned(geometry[2]), 1, 1}};
     if (major >= 9 && launch.follows_ours) attributes[config.count++] = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     void* parameters[] = {argument};
@@ -141,7 +144,8 @@ class Cuda : public Device {
     const i64 sizes[] = {map[1], map[2], map[3]}, strides[] = {2 * map[4], 2 * map[5]};
     const unsigned box[] = {unsigned(map[6]), unsigned(map[7]), 1}, steps[] = {1, 1, 1};
     const int swizzle = map[8] ? SWIZZLE_128_BYTES : NONE;
-    encode_map(target, UINT16, 3u, address + 2 * map[0], sizes, strides, box, steps, NONE, swizzle, PROMOTE_256_BYTES, NONE);
+    encode_map(target, UINT16, 3u, address + 2 * map[0], sizes, strides, box, steps, NONE, swizzle, PROMOTE_256_BYTES,
+               NONE);
   }
 
   const Function init{"cuInit"}, get_device{"cuDeviceGet"}, get_attribute{"cuDeviceGetAttribute"},

@@ -27,8 +27,12 @@ struct Device {
   virtual Pointer allocate(i64 bytes) = 0;
   virtual void copy(char* target, const char* source, i64 bytes, void* stream) = 0;
   // The source may be freed once this returns.
-  virtual void upload(char* target, const char* source, i64 bytes, void* stream) { copy(target, source, bytes, stream); }
-  virtual void download(char* target, const char* source, i64 bytes, void* stream) { copy(target, source, bytes, stream); }
+  virtual void upload(char* target, const char* source, i64 bytes, void* stream) {
+    copy(target, source, bytes, stream);
+  }
+  virtual void download(char* target, const char* source, i64 bytes, void* stream) {
+    copy(target, source, bytes, stream);
+  }
   virtual void wait() {}
   virtual void* load(const Binary& binary) { fail("The host cannot load ", binary.function, "."); }
   virtual void launch(const BoundLaunch&, void* /*stream*/) {}
@@ -89,7 +93,9 @@ struct Values {
     for (i64& size : sizes) size = values[size];
     return sizes;
   }
-  Extent operator[](const Shape& shape) const { return {(*this)[shape.sizes], (*this)[shape.strides], shape.dtype.bytes}; }
+  Extent operator[](const Shape& shape) const {
+    return {(*this)[shape.sizes], (*this)[shape.strides], shape.dtype.bytes};
+  }
   bool meet(const Sizes& conditions) const {
     return std::all_of(conditions.begin(), conditions.end(), [&](Size condition) { return values[condition] >= 0; });
   }

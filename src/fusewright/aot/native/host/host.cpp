@@ -19,7 +19,8 @@ bool is_on_cpu(const DLTensor& x) { return x.device.device_type == kDLCPU || x.d
 void check_kind(const string& name, const Shape& shape, const DLTensor& x) {
   if (x.dtype.code != shape.dtype.dlpack_code || x.dtype.bits != 8 * shape.dtype.bytes || x.dtype.lanes != 1)
     fail(name, " must have the dtype ", shape.dtype.name, ".");
-  if (x.ndim != i64(shape.sizes.size())) fail(name, " has rank ", x.ndim, ", where the export needs ", shape.sizes.size(), ".");
+  if (x.ndim != i64(shape.sizes.size()))
+    fail(name, " has rank ", x.ndim, ", where the export needs ", shape.sizes.size(), ".");
   if (x.ndim && !x.shape) fail(name, " has no shape.");
 }
 
@@ -105,7 +106,8 @@ class Context {
     Integers found;
     for (const Symbol& symbol : table.symbols) {
       const Input& input = table.inputs[symbol.input];
-      const i64 size = symbol.dim == ABSENT ? integer_in(input, inputs[symbol.input]) : inputs[symbol.input].shape[symbol.dim];
+      const i64 size =
+          symbol.dim == ABSENT ? integer_in(input, inputs[symbol.input]) : inputs[symbol.input].shape[symbol.dim];
       const i64 value = (size - symbol.shift) / symbol.scale;
       if (value * symbol.scale + symbol.shift != size || value < symbol.low || value > symbol.high)
         fail(symbol.dim == ABSENT ? "" : "Dimension " + text(symbol.dim) + " of ", input.name, " is ", size,
@@ -131,7 +133,8 @@ class Context {
 
   void check_layout(const string& name, const Shape& shape, const DLTensor& tensor) const {
     const Extent given = extent_of(tensor), needed = values[shape];
-    if (given.sizes != needed.sizes) fail(name, " has sizes ", given.sizes, ", where the export needs ", needed.sizes, ".");
+    if (given.sizes != needed.sizes)
+      fail(name, " has sizes ", given.sizes, ", where the export needs ", needed.sizes, ".");
     if (!needed.lies_like(given.strides))
       fail(name, " has strides ", given.strides, ", where the export needs ", needed.strides, ".");
     if (!tensor.data && needed.bytes()) fail(name, " has no data.");
@@ -148,7 +151,9 @@ class Context {
     return x.device.device_type == device.device_type && x.device.device_id == device.device_id;
   }
 
-  bool is_usable(const Shape& shape, const DLTensor& x) const { return is_on_device(shape, x) && i64(address_of(x)) % 16 == 0; }
+  bool is_usable(const Shape& shape, const DLTensor& x) const {
+    return is_on_device(shape, x) && i64(address_of(x)) % 16 == 0;
+  }
 
   Pointer input(const Input& input, const DLTensor& x, void* stream) {
     const Shape& shape = input.shape;
@@ -187,7 +192,8 @@ class Context {
         if (other != at && table.inputs[other].written)
           refuse(table.inputs[other].name, address_of(inputs[other]), values[table.inputs[other].shape].bytes());
       for (const auto [position, memory] : program.state)
-        if (const State& entry = table.state[position]; entry.written) refuse(entry.names[0], state[position].get(), entry.bytes);
+        if (const State& entry = table.state[position]; entry.written)
+          refuse(entry.names[0], state[position].get(), entry.bytes);
     }
   }
 
@@ -204,7 +210,8 @@ class Context {
     made.memory = run.memories[view.memory];
     // A view of an input, which was itself an output, keeps that memory from the pool.
     for (const Output& old : outputs)
-      if (!made.memory.use_count() && old.tensor.data == made.memory.get()) made.memory = old.memory;
+      if (!made.memory.use_count() && size_t(made.memory.get() - address_of(old.tensor)) < size_t(old.extent.bytes()))
+        made.memory = old.memory;
     return made;
   }
 

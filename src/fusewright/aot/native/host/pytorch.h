@@ -6,8 +6,9 @@
 #include "dispatcher.h"
 
 #define FW_WEAK extern "C" __attribute__((weak, visibility("default")))
-FW_WEAK int32_t aoti_torch_create_tensor_from_blob(void* data, int64_t rank, const int64_t* sizes, const int64_t* strides,
-                                                   int64_t offset, int32_t dtype, int32_t type, int32_t index, void**);
+FW_WEAK int32_t aoti_torch_create_tensor_from_blob(void* data, int64_t rank, const int64_t* sizes,
+                                                   const int64_t* strides, int64_t offset, int32_t dtype, int32_t type,
+                                                   int32_t index, void**);
 FW_WEAK int32_t aoti_torch_empty_strided(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype,
                                          int32_t type, int32_t index, void**);
 FW_WEAK int32_t aoti_torch_delete_tensor_object(void*);
@@ -76,7 +77,9 @@ class Foreign : public Device {
   }
   void copy(char* target, const char* source, i64 bytes, void*) override { move(target, true, source, true, bytes); }
   void upload(char* target, const char* source, i64 bytes, void*) override { move(target, true, source, false, bytes); }
-  void download(char* target, const char* source, i64 bytes, void*) override { move(target, false, source, true, bytes); }
+  void download(char* target, const char* source, i64 bytes, void*) override {
+    move(target, false, source, true, bytes);
+  }
 
  private:
   void move(char* target, bool to_device, const char* source, bool from_device, i64 bytes) {

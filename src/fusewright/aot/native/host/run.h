@@ -41,13 +41,15 @@ class Run {
 
   void launch(const Step& step) {
     const vector<Variant>& variants = table.kernels[step.kernel];
-    const auto variant = std::find_if(variants.begin(), variants.end(), [&](auto& v) { return values.meet(v.conditions); });
+    const auto variant =
+        std::find_if(variants.begin(), variants.end(), [&](auto& v) { return values.meet(v.conditions); });
     if (variant == variants.end()) fail("The model has no kernel for these sizes. Export it with narrower ranges.");
     i64 bytes = 0;
     for (const Launch& launch : variant->launches) bytes = std::max(bytes, values[launch.scratch]);
     const Pointer scratch = bytes ? pools[step.device].take(bytes) : nullptr;
     for (const Launch& launch : variant->launches) {
-      BoundLaunch bound{weights.functions[launch.binary], launch.pointers, values[launch.values], values[launch.geometry]};
+      BoundLaunch bound{weights.functions[launch.binary], launch.pointers, values[launch.values],
+                        values[launch.geometry]};
       if (bound.geometry[0] <= 0) continue;
       for (i64& at : bound.pointers) at = i64(at == ABSENT ? scratch.get() : memories[step.memories[at]].get());
       bound.follows_ours = last_launched == step.device;
@@ -78,7 +80,8 @@ class Run {
     last_launched = ABSENT;
     vector<Value> arguments;
     for (const Argument& argument : call.arguments) arguments.push_back(evaluate(argument));
-    const vector<Result> results = op ? dispatch(op, call, arguments) : ShimCall(call)(weights.shims[call.shim], arguments);
+    const vector<Result> results =
+        op ? dispatch(op, call, arguments) : ShimCall(call)(weights.shims[call.shim], arguments);
     const auto result = [&](size_t at) {
       if (at >= results.size() || !results[at].tensor) mismatch(call, "no tensor as result " + text(at), "one");
       return results[at].tensor;
@@ -89,7 +92,8 @@ class Run {
       if (binding.kind == Binding::number) value = results.at(at).number;
       if (binding.kind == Binding::size) value = get(aoti_torch_get_sizes, result(at)).at(binding.dim);
       if (binding.kind == Binding::stride) value = get(aoti_torch_get_strides, result(at)).at(binding.dim);
-      if (binding.kind == Binding::offset) value = get(aoti_torch_get_storage_offset, result(at)) + values[binding.start];
+      if (binding.kind == Binding::offset)
+        value = get(aoti_torch_get_storage_offset, result(at)) + values[binding.start];
     }
     if (!call.bindings.empty()) values.update(table);
     for (const Promise& promise : call.promises) conform(call, promise, result(promise.result));
@@ -101,7 +105,8 @@ class Run {
     const Extent extent = values[shape];
     const Integers sizes = get(aoti_torch_get_sizes, result), strides = get(aoti_torch_get_strides, result);
     if (sizes != extent.sizes) mismatch(call, "sizes " + text(sizes), text(extent.sizes));
-    if (get(aoti_torch_get_dtype, result) != shape.dtype.pytorch_code) mismatch(call, "another dtype", shape.dtype.name);
+    if (get(aoti_torch_get_dtype, result) != shape.dtype.pytorch_code)
+      mismatch(call, "another dtype", shape.dtype.name);
     if (get(aoti_torch_get_device_type, result) != table.devices[shape.device].pytorch_type)
       mismatch(call, "a tensor on one device", "another");
     if (!extent.bytes()) return;

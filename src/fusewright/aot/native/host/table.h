@@ -25,7 +25,9 @@ inline string text(const Integers& parts) {
   for (i64 part : parts) joined += (joined.empty() ? "" : ", ") + text(part);
   return "[" + joined + "]";
 }
-template <class... Parts> [[noreturn]] void fail(const Parts&... parts) { throw std::runtime_error((text(parts) + ...)); }
+template <class... Parts> [[noreturn]] void fail(const Parts&... parts) {
+  throw std::runtime_error((text(parts) + ...));
+}
 
 struct Reader {
   const i64* next;
