@@ -138,8 +138,10 @@ class BertFromC(Bert):
 
     def export(self) -> None:
         from fusewright.aot import native, saving
+        from fusewright.options import Options
 
-        saving.save(saving.exported(self.fn, self.example, None, self.dynamic_shapes), self.path, host=native.build)
+        program = saving.exported(self.fn, self.example, None, self.dynamic_shapes)
+        saving.save(program, self.path, Options.parse(self.settings.mode), host=native.build)
         folder = self.path.parent
         linking = [f"-I{folder}", f"-L{folder}", "-lmodel", f"-Wl,-rpath,{folder}"]
         subprocess.run(["cc", "-O2", ROOT / "examples/encode.c", "-o", folder / "encode", *linking], check=True)

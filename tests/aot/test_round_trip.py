@@ -153,7 +153,8 @@ def test_an_input_outside_the_range_is_named(saved):
 @pytest.mark.parametrize("dim", [Dim.AUTO, Dim("n")], ids=["found", "declared"])
 def test_a_branch_on_a_size_is_checked(saved, dim):
     model = Fn(lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1)
-    loaded, check = saved(model, torch.randn(6), dynamic_shapes=[{0: dim}])
+    with pytest.warns(UserWarning, match=r"refuses some, such as x.size\(0\) = 7"):
+        loaded, check = saved(model, torch.randn(6), dynamic_shapes=[{0: dim}])
     check(torch.randn(3_000))
     with pytest.raises(ValueError, match="outside the exported range"):
         loaded(torch.randn(7))

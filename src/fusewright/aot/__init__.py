@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fusewright.options import Options
+
 if TYPE_CHECKING:
     from fusewright.aot.loaded import Loaded
 
@@ -25,7 +27,8 @@ def export(
     """
     from fusewright.aot import saving
 
-    saving.save(saving.exported(model, args, kwargs, dynamic_shapes), path, mode, march)
+    options = Options.parse(mode)
+    saving.save(saving.exported(model, args, kwargs, dynamic_shapes), path, options, march)
 
 
 def load(path: str | os.PathLike[str]) -> "Loaded":

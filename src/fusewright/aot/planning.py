@@ -1,13 +1,13 @@
 """Compiles for a whole range of sizes: programs that cover it, and for each of their steps the variants that do."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from fusewright.aot.coverage import Points
 from fusewright.aot.tracing import Traced, Tracer
-from fusewright.devices.protocol import Device
 from fusewright.errors import Unsupported
 from fusewright.frontend.reach import FEW_ROWS
 from fusewright.fusion.kernel import Kernel
@@ -46,6 +46,16 @@ def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) ->
     ranges = {name: (dimension.low, dimension.high) for name, dimension in first.dimensions.items()}
     example = {name: dimension.example for name, dimension in first.dimensions.items()}
     points, cases = Points(ranges, example), list[Case]()
+
+    if excluded := points.take_nearest(~points.where(first.required)):
+        given = [(x, x.scale * excluded[name] + x.shift) for name, x in first.dimensions.items()]
+        sizes = ", ".join(
+            f"{tracer.input_names[x.input]}{f'.size({x.dim})' * (x.dim is not None)} = {n}" for x, n in given
+        )
+        message = (
+            f"torch.export traced the model under conditions on its sizes, so the file refuses some, such as {sizes}."
+        )
+        warnings.warn(message, stacklevel=1)
 
     def unclaimed(points: Points) -> torch.Tensor:
         mask = points.where(first.required)
@@ -96,9 +106,7 @@ def _limits(program: Program) -> set[Size]:
     return sizes | {MAX_TENSOR_BYTES - memory.nbytes for memory in set(program.memories)}
 
 
-def _add_variants(
-    case: Case, stage: Stage, points: Points, wanted: torch.Tensor, devices: Callable[[torch.device], Device | None]
-) -> None:
+def _add_variants(case: Case, stage: Stage, points: Points, wanted: torch.Tensor, devices: Devices) -> None:
     for where, kernels in dict.fromkeys((s.device, s.kernels) for s in stage.steps if isinstance(s, KernelStep)):
         device, variants = devices(where), case.variants.setdefault((where, kernels), [])
         assert device is not None
@@ -109,14 +117,7 @@ def _add_variants(
             if len(variants) == MAX_VARIANTS:
                 lines = ", ".join(kernels[0].sources)
                 raise Unsupported(f"the kernel of {lines} needs more than {MAX_VARIANTS} variants. {_NARROW}")
-            sizes = Assumptions(_ByName(values))
+            sizes = Assumptions({symbol: values[symbol.text] for symbol in stage.symbols})
             launches = tuple(device.schedule(kernels, sizes))
             variants.append(Variant(tuple(sizes.conditions), launches))
             left &= ~points.where(sizes.conditions)
-
-
-class _ByName(dict):  # type: ignore[type-arg]
-    """The values of symbols, whatever their hints and bounds."""
-
-    def get(self, symbol, default=None):  # type: ignore[no-untyped-def]
-        return super().get(symbol.text, default)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fusewright import compat
-from fusewright.aot import archive, structure, targets, weights
+from fusewright.aot import archive, targets, weights
 from fusewright.aot.encoding import Encoder, Json
 from fusewright.aot.planning import Case, plan
 from fusewright.aot.tracing import Tracer
@@ -69,13 +69,12 @@ class _RealWrites(compat.DispatchMode):
 def save(
     program: torch.export.ExportedProgram,
     path: str | os.PathLike[str],
-    mode: str | None = None,
+    options: Options,
     march: str | None = None,
     host: Callable[[Path], None] | None = None,
 ) -> None:
     """`host` builds a native host beside the finished file. No product is then left to a library."""
-    options, path = Options.parse(mode), Path(path).expanduser()
-    devices = cache(partial(targets.generator, march=march))
+    path, devices = Path(path).expanduser(), cache(partial(targets.generator, march=march))
     with archive.staging(path) as folder:
         try:
             with collector_paused():
@@ -174,8 +173,7 @@ def _members(tracer: Tracer, cases: Sequence[Case], devices: Devices) -> Iterato
 
 def _inputs(tracer: Tracer, cases: Sequence[Case], encoder: Encoder) -> list[Json]:
     traced, described = cases[0].traced, []
-    names = [leaf for name, tree in tracer.parameters.items() for leaf in structure.names(tree, name)]
-    for at, (name, x, argument) in enumerate(zip(names, tracer.examples, traced.arguments, strict=True)):
+    for at, (name, x, argument) in enumerate(zip(tracer.input_names, tracer.examples, traced.arguments, strict=True)):
         if isinstance(argument, Layout):
             written = any(len(traced.dimensions) + at in case.program.written for case in cases)
             described.append({"name": name, **encoder.tensor(argument, x.dtype, x.device), "written": written})

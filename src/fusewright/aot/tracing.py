@@ -81,6 +81,7 @@ class Tracer:
         names = [declared[at] if at < len(declared) else f"arg{at}" for at in range(len(positional["items"]))]
         self.positional = len(names)
         self.parameters = dict(zip(names + keywords["keys"], positional["items"] + keywords["items"], strict=True))
+        self.input_names = [leaf for name, tree in self.parameters.items() for leaf in structure.names(tree, name)]
         self.results = structure.describe(program.call_spec.out_spec, count())
         attributes = [node.target for node in graph.nodes if node.op == "get_attr"]
         every = dict(self.module.named_parameters(remove_duplicate=False))

@@ -15,7 +15,7 @@ import torch
 from fusewright.aot import archive
 from fusewright.aot.notation import dtype_named, range_text, size_text
 from fusewright.errors import FusewrightError
-from fusewright.options import MODES, op_name
+from fusewright.options import MODES, Options, op_name
 
 
 def add_commands(subparsers: Any) -> None:
@@ -71,7 +71,7 @@ def _export(arguments: argparse.Namespace) -> None:
     def host(file: Path) -> None:
         routes.update(native.build(file, dict(arguments.shims), arguments.libraries))
 
-    saving.save(program, output, arguments.mode, arguments.march, host if arguments.native else None)
+    saving.save(program, output, Options.parse(arguments.mode), arguments.march, host if arguments.native else None)
     with archive.opened(output) as opened:
         print(*_summary(opened), sep="\n")
     if arguments.native:
