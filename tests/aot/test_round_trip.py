@@ -60,11 +60,11 @@ def test_a_functionalised_program_still_writes_its_buffers(saved):
 
 
 def test_odd_inputs_are_copied_in_and_back(saved):
-    loaded, check = saved(Fn(lambda x, y: x.add_(y).sum()), torch.randn(4, 6), torch.randn(4, 6))
+    loaded, check = saved(Fn(lambda x, y: x.add_(y).sum()), x := torch.randn(4, 6), x)
     check(torch.randn(6, 4).t(), torch.randn(6).expand(4, 6))
     check(torch.randn(25)[1:].view(4, 6), torch.randn(4, 12)[:, ::2])
     with pytest.raises(ValueError, match="shares its memory"):
-        loaded(x := torch.randn(4, 6), x)
+        loaded(x, x)
 
 
 def test_tied_strided_and_complex_weights(saved):

@@ -58,6 +58,11 @@ def op_named(name: str, schema: str) -> Any:
     return op
 
 
+def kept_results(step: Json) -> dict[int, Json]:
+    """By position, the results of a call that become memories."""
+    return {at: x for at, x in enumerate(step.get("results", ())) if x and x.get("memory") is not None}
+
+
 class Decoder:
     """Raises a FusewrightError, worded as a reason, if this machine cannot run the file."""
 
@@ -168,8 +173,7 @@ class Decoder:
         args = tuple(self.value(step["args"], operands))
         kwargs = {name: self.value(value, operands) for name, value in step["kwargs"].items()}
         promises, binds = tuple(map(self._promise, step["results"])), tuple(map(self.size.symbol, step["binds"]))
-        kept = {at: x.get("memory") for at, x in enumerate(step["results"]) if x}
-        results = {at: integer(memory) for at, memory in kept.items() if memory is not None}
+        results = {at: integer(x["memory"]) for at, x in kept_results(step).items()}
         spec = Fallback(self._ops[step["op"]], args, kwargs, promises, step["reason"], True, binds)
         return CallStep(where, spec, tuple(operands), results, written, step["source"])
 

@@ -69,8 +69,8 @@ class Loaded:
         self._symbols = dict(zip(decoder.symbols, file["symbols"].values(), strict=True))
         self._conditions = decoder.size.each(file["conditions"])
         self._build = structure.builder(file["results"])
-        outputs = file["programs"][0]["outputs"]
-        self._truths = {at for at, output in enumerate(outputs) if isinstance(output, dict) and "truth" in output}
+        outputs = [pair for program in file["programs"] for pair in enumerate(program["outputs"])]
+        self._truths = {at for at, output in outputs if isinstance(output, dict) and "truth" in output}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves = args if len(args) == self._flat_count and not kwargs else self._flatten(args, kwargs)
@@ -95,11 +95,8 @@ class Loaded:
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         given = dict(zip(self._parameters, args, strict=False)) | kwargs
-        if (
-            len(args) > self._positional
-            or len(args) + len(kwargs) > len(given)
-            or given.keys() != self._parameters.keys()
-        ):
+        too_many = len(args) > self._positional or len(args) + len(kwargs) > len(given)
+        if too_many or given.keys() != self._parameters.keys():
             names = list(self._parameters)
             wanted = names[: self._positional] + [f"{name}=" for name in names[self._positional :]]
             raise TypeError(

@@ -41,11 +41,20 @@ def exported(
     if not isinstance(module := model, torch.nn.Module):
         module = torch.nn.Module()
         module.forward = model
-    given = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    seen: set[int] = set()
+
+    def distinct(x: torch.Tensor) -> torch.Tensor:
+        """`torch.export` would read one argument in place of both, if the example gave it one tensor twice."""
+        repeated = id(x) in seen
+        seen.add(id(x))
+        return x.detach().clone() if repeated else x
+
+    example = (args,) if isinstance(args, torch.Tensor) else tuple(args or ()), dict(kwargs or {})
+    example = compat.pytree.tree_map_only(torch.Tensor, distinct, example)
     with torch.no_grad(), collector_paused(), ExitStack() as undo, _RealWrites(undo):
         # Otherwise it refuses a range over a condition that it cannot prove, as of attention's padded mask on CUDA.
         settings: dict[str, Any] = {"strict": False, "prefer_deferred_runtime_asserts_over_guards": True}
-        return torch.export.export(module, given, dict(kwargs or {}), dynamic_shapes=dynamic_shapes, **settings)
+        return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, **settings)
 
 
 class _RealWrites(compat.DispatchMode):

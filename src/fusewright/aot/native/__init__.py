@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from fusewright.aot import archive
-from fusewright.aot.native.calls import TORCH, Shims
+from fusewright.aot.native.shims import TORCH, Shims
 from fusewright.aot.native.table import Table
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.errors import ToolchainError

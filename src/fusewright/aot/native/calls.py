@@ -1,23 +1,27 @@
-"""Chooses the way for each fallback of a native host, and describes its arguments for that way.
+"""Chooses the way for each fallback of a native host, and describes its arguments for that way."""
 
-A shim's C signature follows from its op's schema, by the rules of PyTorch's own `torchgen/gen_aoti_c_shim.py`.
-"""
-
-import ctypes
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cache
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fusewright import compat
-from fusewright.aot.decoding import op_named
+from fusewright.aot.decoding import kept_results, op_named
+from fusewright.aot.native.shims import (
+    C_TYPES,
+    NoShim,
+    Shims,
+    c_types,
+    declared_shims,
+    device_code,
+    pytorch_code,
+    type_name,
+)
 from fusewright.aot.notation import dtype_named, read_constant, write_constant
 from fusewright.devices import plugin_for
 from fusewright.errors import Unsupported
+from fusewright.lower.schema import out_parameters
 from fusewright.options import op_name
 
 if TYPE_CHECKING:
@@ -25,58 +29,8 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 ABSENT = -1
-TORCH = Path(torch.__file__).parent
 KINDS = "none truth narrow integer real complex text tensor item list device gpu number result".split()  # noqa: SIM905
-_NARROW = ("bool", "ScalarType", "Layout", "MemoryFormat", "DeviceIndex")
-_C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "number": "double", "str": "char*"}
-_C_TYPES |= dict.fromkeys(_NARROW, "int32_t") | {"Generator": "AtenGeneratorHandle"}
-
-
-class _NoShim(Exception):
-    """The call cannot be written with C's types."""
-
-
-@cache
-def pytorch_code(kind: str, name: str) -> int:
-    """The number by which PyTorch's C interface knows a dtype, a layout, a memory format or a type of device."""
-    library = ctypes.CDLL(str(TORCH / "lib" / "libtorch_cpu.so"))
-    if (function := getattr(library, f"aoti_torch_{kind}_{name}", None)) is None:
-        raise Unsupported(f"PyTorch's C interface has no {kind} {name}")
-    return int(function())
-
-
-@cache
-def _declared(device: str) -> dict[str, list[str]]:
-    """The shims that PyTorch has for a device, with their parameters' types."""
-    header = TORCH / "include/torch/csrc/inductor/aoti_torch/generated" / f"c_shim_{device}.h"
-    found = re.findall(r"AOTITorchError (\w+)\((.*)\);", header.read_text())
-    return {name: [part.replace("const ", "").split()[0] for part in text.split(",")] for name, text in found}
-
-
-class Shims:
-    """The C functions that a library calls. Their names and types are the only part of a model that becomes source."""
-
-    def __init__(self, chosen: Mapping[Any, str]) -> None:
-        self.chosen = {op_name(op): function for op, function in chosen.items()}
-        for function in self.chosen.values():
-            if not (function.isascii() and function.isidentifier()):
-                raise Unsupported(f"the shim {function!r} is not the name of a C function")
-        self._types: dict[str, list[str]] = {}
-
-    def number(self, function: str, types: list[str]) -> int:
-        if self._types.setdefault(function, types) != types:
-            raise Unsupported(f"the shim {function} is given to ops with different parameters")
-        return list(self._types).index(function)
-
-    def source(self) -> str:
-        declarations, entries = "", ""
-        for function, types in self._types.items():
-            plain = [kind if kind in ("int32_t", "int64_t", "double") else "void*" for kind in types]
-            fields = [{"double": "real", "void*": "pointer"}.get(kind, "integer") for kind in plain]
-            arguments = ", ".join(f"slots[{at}].{field}" for at, field in enumerate(fields))
-            declarations += f'extern "C" int32_t {function}({", ".join(plain)});\n'
-            entries += f"  [](const fw::Slot* slots) {{ return ::{function}({arguments}); }},\n"
-        return f"{declarations}static const fw::Shim fw_shims[] = {{\n{entries}  nullptr,\n}};\n"
+BINDINGS = ("number", "sizes", "strides", "offset")
 
 
 class _Argument(NamedTuple):
@@ -91,28 +45,22 @@ class _Argument(NamedTuple):
 
 class Calls:
     def __init__(self, table: "Table", shims: Shims) -> None:
-        self._sizes, self._shims = table, shims
-        self.table: list[tuple[Any, ...]] = []
+        self._table, self._shims = table, shims
+        self.packed: list[tuple[Any, ...]] = []
         self.routes: Counter[tuple[str, str]] = Counter()
         self.dispatches = False
 
     def add(self, step: Json, memories: list[Json]) -> tuple[int, list[int]]:
         """The call's position in the table, and the memories that it is given."""
         op, self._memories, self._used = op_named(step["op"], step["schema"]), memories, list[int]()
-        schema, results = compat.schema(op), step["results"]
-        given = (
-            dict(zip((parameter.name for parameter in schema.arguments), step["args"], strict=False)) | step["kwargs"]
-        )
+        schema = compat.schema(op)
+        given = {p.name: value for p, value in zip(schema.arguments, step["args"], strict=False)} | step["kwargs"]
         values = [(p, given[p.name] if p.name in given else _saved(p.default_value)) for p in schema.arguments]
-        kept = [
-            (at, x["memory"], x["exact"], x["conj"])
-            for at, x in enumerate(results)
-            if x and x.get("memory") is not None
-        ]
+        kept = [(at, x["memory"], x["exact"], x["conj"]) for at, x in kept_results(step).items()]
         try:
             function, shim, arguments, returns, has_out = self._through_shim(op, step, values)
             way, kept = f"the shim {function}", [] if has_out else kept
-        except _NoShim as reason:
+        except NoShim as reason:
             if op_name(op) in self._shims.chosen:
                 raise Unsupported(f"{op} cannot be called through a shim: {reason} ({step['source']})") from None
             self._used, self.dispatches = [], True
@@ -120,42 +68,34 @@ class Calls:
             way, shim, returns = f"the dispatcher, because {reason}", ABSENT, []
         self.routes[str(op), way] += 1
         names = schema.name, schema.overload_name, step["source"]
-        self.table.append((*names, shim, arguments, returns, list(self._bindings(step)), kept))
-        return len(self.table) - 1, self._used
+        self.packed.append((*names, shim, arguments, returns, list(self._bindings(step)), kept))
+        return len(self.packed) - 1, self._used
 
     def _bindings(self, step: Json) -> Iterator[tuple[int, ...]]:
         """As in `bind_results`, a symbol takes its value from the first place where it stands alone."""
         left = set(step["binds"])
         for at, x in enumerate(step["results"]):
             if x and "size" not in x:
-                places = [
-                    (size, kind, dim)
-                    for kind, part in ((1, "sizes"), (2, "strides"))
-                    for dim, size in enumerate(x[part])
-                ]
-                places.append((x["offset"], 3, 0))
+                places = [(size, part, dim) for part in ("sizes", "strides") for dim, size in enumerate(x[part])]
+                places.append((x["offset"], "offset", 0))
             else:
-                places = [(x["size"], 0, 0)] if x else []
+                places = [(x["size"], "number", 0)] if x else []
             for size, kind, dim in places:
                 if size in left:
                     left.remove(size)
-                    start = step["args"][0]["tensor"]["offset"] if kind == 3 and x["view"] else 0
-                    yield self._sizes.size(size), at, kind, dim, self._sizes.size(start)
+                    start = step["args"][0]["tensor"]["offset"] if kind == "offset" and x["view"] else 0
+                    yield self._table.size(size), at, BINDINGS.index(kind), dim, self._table.size(start)
 
     def _make(
         self, kind: str, size: Any = 0, number: complex = 0.0, text: str = "", view: Any = None, items: Any = ()
     ) -> _Argument:
         self._used += [view["memory"]] if view else []
-        views = [self._sizes.view(view, self._memories)] if view else []
-        return _Argument(KINDS.index(kind), self._sizes.size(size), number.real, number.imag, text, views, list(items))
+        views = [self._table.view(view, self._memories)] if view else []
+        return _Argument(KINDS.index(kind), self._table.size(size), number.real, number.imag, text, views, list(items))
 
     def _device(self, number: int) -> list[_Argument]:
-        where = self._sizes.places[number]
-        index = (
-            self._make("gpu")
-            if where.type == "cuda"
-            else self._make("narrow", ABSENT if where.index is None else where.index)
-        )
+        where = self._table.places[number]
+        index = self._make("gpu" if where.type == "cuda" else "narrow", ABSENT if where.index is None else where.index)
         return [self._make("narrow", device_code(where)), index]
 
     def _scalar(self, value: Any, kind: str | None) -> _Argument:
@@ -189,60 +129,56 @@ class Calls:
                 return self._make("tensor", view=view)
             case {"device": number}:
                 return self._make("device", items=self._device(number))
-        scalar = self._scalar(value, {"float": "real", "bool": "truth", "int": "integer"}.get(_base(kind)))
-        return self._make("number", items=[scalar]) if _base(kind) == "Tensor" else scalar
+        scalar = self._scalar(value, {"float": "real", "bool": "truth", "int": "integer"}.get(type_name(kind)))
+        return self._make("number", items=[scalar]) if type_name(kind) == "Tensor" else scalar
 
     def _in_c(self, kind: Any, value: Any, floating: bool) -> list[_Argument]:
         if isinstance(kind, torch.OptionalType):
             if value is None:
-                return [self._make("none") for _ in _c_types(kind)]
+                return [self._make("none") for _ in c_types(kind)]
             first, *rest = self._in_c(kind.getElementType(), value, floating)
             return [self._make("list", items=[first]), *rest]
         if isinstance(kind, torch.ListType):
             listed = value if isinstance(value, list) else [value]
             items = [self._in_c(kind.getElementType(), item, floating)[0] for item in listed]
             return [self._make("list", items=items), self._make("integer", len(items))]
-        base, tagged = _base(kind), value if isinstance(value, dict) else {}
+        base, tagged = type_name(kind), value if isinstance(value, dict) else {}
         if base == "Device":
             return self._device(value["device"])
         if base == "Tensor":
             if (view := tagged.get("tensor")) is None or view.get("conj") or view.get("neg"):
-                raise _NoShim("a tensor argument is a Python number, or a lazily conjugated or negated view")
+                raise NoShim("a tensor argument is a Python number, or a lazily conjugated or negated view")
             return [self._make("tensor", view=view)]
         if "complex" in tagged:
-            raise _NoShim("it has a complex scalar")
+            raise NoShim("it has a complex scalar")
         if base == "number" and "float" not in tagged and not floating:
-            raise _NoShim("a shim would make a float of its integer scalar")
-        return [self._scalar(value, {"double": "real", "int32_t": "narrow"}.get(_C_TYPES[base], "integer"))]
+            raise NoShim("a shim would make a float of its integer scalar")
+        return [self._scalar(value, {"double": "real", "int32_t": "narrow"}.get(C_TYPES[base], "integer"))]
 
     def _through_shim(self, op: Any, step: Json, values: list[tuple[Any, Any]]) -> tuple[Any, ...]:
-        schema, where, results = compat.schema(op), self._sizes.places[step["device"]], step["results"]
+        schema, where, results = compat.schema(op), self._table.places[step["device"]], step["results"]
         values = sorted(values, key=lambda pair: not pair[0].is_out)
-        in_place = any(parameter.is_out for parameter, _ in values) or (
-            op.namespace == "aten" and schema.name.endswith("_")
-        )
-        returns = [] if in_place else [result.real_type for result in schema.returns]
-        types = [part for parameter, _ in values for part in _c_types(parameter.real_type)]
-        if any(x and x.get("conj") for x in results) or any(_base(kind) not in _C_TYPES for kind in returns):
-            raise _NoShim("C cannot describe its results")
-        pointers, out = [_C_TYPES[_base(kind)] + "*" for kind in returns], None
+        in_place = op.namespace == "aten" and schema.name.endswith("_")
+        returns = [] if in_place or out_parameters(op) else [result.real_type for result in schema.returns]
+        types = [part for parameter, _ in values for part in c_types(parameter.real_type)]
+        if any(x and x.get("conj") for x in results) or any(type_name(kind) not in C_TYPES for kind in returns):
+            raise NoShim("C cannot describe its results")
+        pointers, out = [C_TYPES[type_name(kind)] + "*" for kind in returns], None
         if (function := self._shims.chosen.get(op_name(op))) is None:
             if op.namespace != "aten":
-                raise _NoShim("it is a custom op")
+                raise NoShim("it is a custom op")
             if plugin_for(where).dispatches_fallbacks:
-                raise _NoShim(f"{where.type} has no shims")
+                raise NoShim(f"{where.type} has no shims")
             stem = f"aoti_torch_{where.type}_{schema.name.removeprefix('aten::')}"
-            function, declared = (
-                f"{stem}_{schema.overload_name}" if schema.overload_name else stem,
-                _declared(where.type),
-            )
+            function = f"{stem}_{schema.overload_name}" if schema.overload_name else stem
+            declared = declared_shims(where.type)
             # Some ops, the products among them, have a shim only for the form that fills a given tensor.
-            fills = len(results) == 1 and results[0] and results[0].get("memory") is not None and not step["binds"]
+            fills = len(results) == 1 and kept_results(step) and not step["binds"]
             if function not in declared and fills and not schema.overload_name:
                 function, out, returns, pointers = f"{stem}_out", results[0], [], []
-                types.insert(0, _C_TYPES["Tensor"])
+                types.insert(0, C_TYPES["Tensor"])
             if declared.get(function) != types + pointers:
-                raise _NoShim("PyTorch has no shim for it")
+                raise NoShim("PyTorch has no shim for it")
         # With floating operands, an integer scalar that arrives as a double changes nothing.
         tensors = [value["tensor"] for _, value in values if isinstance(value, dict) and "tensor" in value]
         floating = bool(tensors) and all(dtype_named(x["dtype"]).is_floating_point for x in tensors)
@@ -250,32 +186,8 @@ class Calls:
         arguments += [part for parameter, value in values for part in self._in_c(parameter.real_type, value, floating)]
         arguments += [self._make("result", at) for at in range(len(returns))]
         number = self._shims.number(function, types + pointers)
-        return function, number, arguments, [_base(kind) == "Tensor" for kind in returns], bool(out)
-
-
-def device_code(where: torch.device) -> int:
-    return pytorch_code("device_type", where.type if where.type in ("cpu", "cuda", "xpu", "mps") else "privateuse1")
+        return function, number, arguments, [type_name(kind) == "Tensor" for kind in returns], bool(out)
 
 
 def _saved(default: Any) -> Any:
     return [*map(_saved, default)] if isinstance(default, list | tuple) else write_constant(default)
-
-
-def _base(kind: Any) -> str:
-    """A type's name, where symbolic numbers count as plain ones."""
-    plain = {"SymIntType": "int", "SymFloatType": "float", "SymBoolType": "bool"}
-    enumerations = {"ScalarTypeType": "ScalarType", "LayoutType": "Layout", "MemoryFormatType": "MemoryFormat"}
-    return (plain | enumerations).get(kind.kind(), str(kind))
-
-
-def _c_types(kind: Any) -> list[str]:
-    if isinstance(kind, torch.OptionalType | torch.ListType):
-        first, *rest = _c_types(kind.getElementType())
-        if rest and isinstance(kind, torch.ListType):
-            raise _NoShim("C cannot describe its arguments")
-        return [f"{first}*", *(rest if isinstance(kind, torch.OptionalType) else ["int64_t"])]
-    if _base(kind) == "Device":
-        return ["int32_t", "int32_t"]
-    if _base(kind) not in _C_TYPES:
-        raise _NoShim("C cannot describe its arguments")
-    return [_C_TYPES[_base(kind)]]

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from fusewright.aot.archive import Archive
-from fusewright.aot.native.calls import ABSENT, Calls, Json, Shims, device_code, pytorch_code
+from fusewright.aot.decoding import kept_results
+from fusewright.aot.native.calls import ABSENT, Calls, Json
+from fusewright.aot.native.shims import Shims, device_code, pytorch_code
 from fusewright.aot.notation import Saved, dtype_named, range_text
 from fusewright.devices import plugin_for
 from fusewright.devices.cpu.launcher import WORK_FOR_A_THREAD
@@ -45,6 +47,10 @@ def _dtype(name: str) -> tuple[Any, ...]:
     return name, code, dtype_named(name).itemsize, pytorch_code("dtype", name)
 
 
+def _is_fixed(x: Json) -> bool:
+    return "value" in x and not (isinstance(x["value"], dict) and "size" in x["value"])
+
+
 class Table:
     def __init__(self, archive: Archive, shims: Shims) -> None:
         self._archive, self._file = archive, archive.program
@@ -61,7 +67,7 @@ class Table:
         if sum(where.type == "cuda" for where in self.places) > 1:
             raise Unsupported("a native host runs on one GPU, and the model uses several")
         self.calls = Calls(self, shims)
-        self._given = [at for at, x in enumerate(file["inputs"]) if "value" not in x or _is_size(x["value"])]
+        self._given = [at for at, x in enumerate(file["inputs"]) if not _is_fixed(x)]
         binaries = [
             (x["device"], x["function"], bytes.fromhex(archive.digests[x["member"]])[:12], archive.read(x["member"]))
             for x in file["binaries"]
@@ -75,7 +81,7 @@ class Table:
             self.sizes(file["conditions"]),
             list(self._state()),
             list(map(self._program, file["programs"])),
-            self.calls.table,
+            self.calls.packed,
             self._operations,
         )
         self.packed = b"".join(_words(fields))
@@ -151,48 +157,36 @@ class Table:
 
     def _program(self, program: Json) -> tuple[Any, ...]:
         memories, inputs = program["memories"], [program["inputs"][at] for at in self._given]
-        returned = [
-            x for x in program["outputs"] if type(x) is int or _is_size(x) or _tag(x) in ("tensor", "item", "truth")
-        ]
-        views = [x[_tag(x)] for x in returned if _tag(x) in ("tensor", "item")]
-        if any(view.get("conj") or view.get("neg") for view in views):
-            raise Unsupported("it returns a lazily conjugated or negated view, which DLPack cannot describe")
-        steps = [step for stage in program["stages"] for step in stage["steps"]]
-        calls = {id(step): self.calls.add(step, memories) for step in steps if "op" in step}
-        needs = {id(step): calls[id(step)][1] if "op" in step else step["memories"] for step in steps}
-        last_use: dict[int, int] = {}
-        for step in steps:
-            made = [x["memory"] for x in step.get("results", ()) if x and x.get("memory") is not None]
-            last_use |= dict.fromkeys([*needs[id(step)], *made], id(step))
-        dead: dict[int, list[int]] = {id(step): [] for step in steps}
-        for memory in last_use.keys() - {view["memory"] for view in views}:
-            dead[last_use[memory]].append(memory)
-
-        def stage(saved: Json) -> tuple[Any, ...]:
-            placed = ([(key, self.size(size)) for key, size in saved[part]] for part in ("arenas", "offsets"))
-            return *placed, [
-                (x["device"], x.get("kernel", ABSENT), calls.get(id(x), [ABSENT])[0], needs[id(x)], dead[id(x)])
-                for x in saved["steps"]
-            ]
-
-        def output(x: Any) -> tuple[Any, ...]:
-            if _tag(x) in ("tensor", "item"):
-                return self.view(x[_tag(x)], memories)
-            return self._shape(_INTEGER, self._cpu), ABSENT, False, False, self.size(x[_tag(x)] if _tag(x) else x)
-
+        outputs = [output for x in program["outputs"] if (output := self._output(x, memories))]
         return (
             self.sizes(program["conditions"]),
             [self._shape(x, x["device"]) for x in memories],
             [ABSENT if memory is None else memory for memory in inputs],
             list(map(tuple, program["state"])),
-            list(map(stage, program["stages"])),
-            list(map(output, returned)),
+            self._stages(program["stages"], memories, {output[1] for output in outputs}),
+            outputs,
         )
 
+    def _output(self, saved: Any, memories: list[Json]) -> tuple[Any, ...] | None:
+        match saved:
+            case {"tensor": view} | {"item": view}:
+                if view.get("conj") or view.get("neg"):
+                    raise Unsupported("it returns a lazily conjugated or negated view, which DLPack cannot describe")
+                return self.view(view, memories)
+            case {"size": size} | {"truth": size} | int(size):
+                return self._shape(_INTEGER, self._cpu), ABSENT, False, False, self.size(size)
+        return None
 
-def _tag(value: Any) -> Any:
-    return next(iter(value)) if isinstance(value, dict) else None
-
-
-def _is_size(value: Any) -> bool:
-    return bool(_tag(value) == "size")
+    def _stages(self, stages: list[Json], memories: list[Json], returned: set[int]) -> list[tuple[Any, ...]]:
+        packed, last_lists = [], dict[int, list[int]]()  # for each memory, the dead of the last step that has it
+        for stage in stages:
+            steps = []
+            for step in stage["steps"]:
+                call, needs = self.calls.add(step, memories) if "op" in step else (ABSENT, step["memories"])
+                steps.append((step["device"], step.get("kernel", ABSENT), call, needs, dead := list[int]()))
+                last_lists |= dict.fromkeys([*needs, *(x["memory"] for x in kept_results(step).values())], dead)
+            placed = ([(key, self.size(size)) for key, size in stage[part]] for part in ("arenas", "offsets"))
+            packed.append((*placed, steps))
+        for memory in sorted(last_lists.keys() - returned):
+            last_lists[memory].append(memory)
+        return packed

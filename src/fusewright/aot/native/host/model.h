@@ -29,8 +29,9 @@ void model_destroy(model_context* context);
  * NULL undoes that, and also gives a written buffer its exported value again. */
 int model_bind(model_context* context, const char* name, const DLTensor* tensor);
 
-/* Inputs and outputs are in the order of the flattened arguments and results, without those that the export fixed.
- * An int is a CPU tensor of one int64. An input on the CPU is copied if the model wants it on another device.
+/* The inputs are the flattened arguments that the export did not fix, and the outputs the tensors, ints and bools among
+ * the flattened results. An int or a bool is a CPU tensor of one int64. An input on the CPU is copied if the model
+ * wants it on another device.
  *
  * The outputs belong to the context. They may be inputs of its next run, and end when that run returns.
  * On a GPU the work is queued on `stream`. Let it finish before you give this context another stream. */
