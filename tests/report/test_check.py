@@ -1,6 +1,7 @@
 import re
 import runpy
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,12 @@ import torch.nn.functional as F
 import transformers
 
 import fusewright
+from fusewright import devices
 from fusewright.devices import render
+from fusewright.devices.cpu import CpuDevice
 from fusewright.runtime import kernel_cache
 from fusewright.runtime.bounds import Bounds
+from tests.conftest import CPU
 from tests.support import compiled_trace
 
 CHECK = {"check": True}
@@ -73,6 +77,17 @@ def test_a_lost_rounding_is_found(plant):
     x = torch.randn(100).bfloat16()
     with pytest.raises(fusewright.CheckError, match="elements are wrong"):
         compiled_trace(lambda x: x * x + x, x, options=CHECK)[1]()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_that_drops_one_term_is_found(dtype, monkeypatch):
+    schedule = CpuDevice.schedule
+    monkeypatch.setattr(
+        CpuDevice, "schedule", lambda self, kernels, sizes: schedule(self, [replace(kernels[0], inner=(1023,))], sizes)
+    )
+    x, weight = torch.randn(1, 1024).to(dtype), torch.randn(64, 1024).to(dtype)
+    with devices.override(CPU, CpuDevice()), pytest.raises(fusewright.CheckError, match="fw_product"):
+        compiled_trace(lambda x, w: F.silu(F.linear(F.rms_norm(x, [1024]), w)), x, weight, options=CHECK)[1]()
 
 
 def test_a_wrong_write_in_place_is_found(plant):

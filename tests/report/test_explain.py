@@ -166,6 +166,32 @@ def test_the_latest_run_is_that_of_the_module_asked_about():
         assert [(k.ops, k.parameters["sizes"]) for (k,) in latest] == [(["tanh"], "20"), (["sigmoid"], "20")]
 
 
+def test_a_training_step_leaves_weights_gradients_and_the_optimizer():
+    model = torch.nn.Linear(8, 8)
+    optimizer, compiled = torch.optim.AdamW(model.parameters()), through("compile", lambda x: model(x).square().mean())
+
+    def step(x):
+        optimizer.zero_grad()
+        compiled(x).backward()
+        optimizer.step()
+
+    def state():
+        return model.state_dict(), model.weight.grad, optimizer.state_dict()["state"]
+
+    step(x := torch.randn(4, 8))
+    before, latest = copy.deepcopy(state()), fusewright.last_run(compiled)
+    assert len(fusewright.explain(step, x).timeline) == len(latest.timeline) > 3
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_an_eager_call_of_our_ops_does_not_pass_for_a_compiled_function():
+    def layer(x, residual, weight):
+        fusewright.ops.fused_add_rmsnorm(x, residual, weight, 1e-5)
+        return x.sin()
+
+    assert "sin" in fusewright.explain(layer, *torch.randn(2, 4, 32), torch.ones(32)).kernels[-1].ops
+
+
 def test_a_report_holds_no_tensor():
     model = torch.nn.Linear(8, 8).requires_grad_(False)
     report, weight = fusewright.explain(model, torch.randn(1, 8)), weakref.ref(model.weight)

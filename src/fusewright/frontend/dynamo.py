@@ -62,7 +62,8 @@ def _compile(
 
     try:
         with collector_paused():
-            recording = fx.record(module, examples, functional, partial(_compile, options=options, functional=True))
+            compile_body = partial(_compile, options=replace(options, logbook=None), functional=True)
+            recording = fx.record(module, examples, functional, compile_body)
         given = (recording.trace.inputs[at] for at in released)
         recording.trace.released.update(x.storage for x in given if isinstance(x, TensorRef))
         if options.background:

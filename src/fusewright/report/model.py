@@ -21,7 +21,7 @@ class Entry:
     line: str  # the user's file and line that makes its result
     device: torch.device
     dtype: torch.dtype  # of its arithmetic
-    fused: list[tuple[str, str]]  # (op, the user's file and line)
+    fused: list[tuple[str, str]] = field(repr=False)  # (op, the user's file and line)
     bytes_moved: int  # by one launch, as are the flops and the seconds
     flops: int
     launches: int = 0
@@ -47,7 +47,7 @@ class Entry:
 class Kernel(Entry):
     scheduler: str
     parameters: dict[str, object]
-    cuts: list[Cut]  # each value that it stores, and why
+    cuts: list[Cut] = field(repr=False)  # each value that it stores, and why
     source: str = field(repr=False)  # generated
 
 

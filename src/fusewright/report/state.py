@@ -1,7 +1,9 @@
 """Puts a function's arguments and surroundings back as they were, after a report has run it."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,63 +25,80 @@ class SavedState(ExitStack):
             walk.visit(value)
         items = list({id(item): item for item in walk.items}.values())
         owners = [x for x in items if category(type(x)) in (Category.MODULE, Category.OBJECT, Category.CONTAINER)]
-        containers = [*owners, *(vars(owner) for owner in owners if hasattr(owner, "__dict__"))]
-        containers += [vars(x).get(name) for x in owners if hasattr(x, "__dict__") for name in compat.MODULE_REGISTRIES]
-        self._containers = [(x, _contents(x)) for x in containers if isinstance(x, dict | list | set | deque)]
+        attributes = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
+        containers = [*owners, *attributes, *(x.get(name) for x in attributes for name in compat.MODULE_REGISTRIES)]
 
         tensors = [x for x in items if isinstance(x, torch.Tensor) and not torch.nn.parameter.is_lazy(x)]
         self.differentiable = [x for x in tensors if x.requires_grad]
-        self._gradients = [(x, x.grad) for x in self.differentiable if x.is_leaf]
-        tensors += [gradient for _, gradient in self._gradients if gradient is not None]
+        leaves = [x for x in self.differentiable if x.is_leaf]
+        tensors += [x.grad for x in leaves if x.grad is not None]
         plain = [x for tensor in tensors for x in profiling.inner_tensors(tensor) if _has_memory(x)]
-        self._tensors = [(x, x.detach(), x.requires_grad) for x in plain]
-        memories = {compat.storage_identity(x): _memory(x) for x in plain}
-        self._memories = self._changing = list(zip(memories.values(), _copies(list(memories.values())), strict=True))
+        memories = list({compat.storage_identity(x): _memory(x) for x in plain}.values())
 
         generators = [torch.default_generator, *(x for x in items if isinstance(x, torch.Generator))]
         generators += torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._generators = [(generator, generator.get_state()) for generator in generators]
+        # Each puts one thing back, and says whether it had changed.
+        self._restorers: list[Callable[[], bool]] = [
+            *(partial(_restore_memory, *pair) for pair in zip(memories, _copies(memories), strict=True)),
+            *(partial(_restore_tensor, x, x.detach(), x.requires_grad) for x in plain),
+            *(partial(_restore_gradient, x, x.grad) for x in leaves),
+            *(partial(_restore_generator, x, x.get_state()) for x in generators),
+            *(partial(_refill, x, _contents(x)) for x in containers if isinstance(x, dict | list | set | deque)),
+        ]
+        self._needed: list[Callable[[], bool]] = []
         self.enter_context(profiling.versions_preserved(tuple(x for x in plain if not x.is_inference())))
         self.callback(self.restore)
 
-    def restore(self, quickly: bool = False) -> None:
-        """`quickly` looks only at the memory that the last thorough restore found changed."""
-        changed = [
-            (live, saved)
-            for live, saved in (self._changing if quickly else self._memories)
-            if not torch.equal(live, saved.to(live.device))
-        ]
-        self._changing = self._changing if quickly else changed
-        with torch.inference_mode():
-            for live, saved in changed:
-                live.copy_(saved)
-        for tensor, alias, required_grad in self._tensors:
-            if tensor.requires_grad and not required_grad:
-                with suppress(RuntimeError):  # a view cannot leave its base's history
-                    tensor.detach_()
-            if (tensor.data_ptr(), tensor.shape, tensor.stride()) != (alias.data_ptr(), alias.shape, alias.stride()):
-                tensor.data = alias
-        for tensor, gradient in self._gradients:
-            if tensor.grad is not gradient:
-                tensor.grad = gradient
-        for generator, state in self._generators:
-            generator.set_state(state)
-        for container, contents in self._containers:
-            if [*map(id, _contents(container))] != [*map(id, contents)]:  # a write would make `jit` look again
-                _refill(container, contents)
+    def restore(self) -> None:
+        self._needed = [restorer for restorer in self._restorers if restorer()]
+
+    def restore_again(self) -> None:
+        """Only what the last `restore` found changed, which spares the caches between timed calls."""
+        for restorer in self._needed:
+            restorer()
+
+
+def _restore_memory(live: torch.Tensor, saved: torch.Tensor) -> bool:
+    if changed := not torch.equal(live, saved.to(live.device)):  # memory that has not changed may be read-only
+        live.copy_(saved)
+    return changed
+
+
+def _restore_tensor(tensor: torch.Tensor, alias: torch.Tensor, required_grad: bool) -> bool:
+    if tracked := tensor.requires_grad and not required_grad:
+        with suppress(RuntimeError):  # a view cannot leave its base's history
+            tensor.detach_()
+    if moved := (tensor.data_ptr(), tensor.shape, tensor.stride()) != (alias.data_ptr(), alias.shape, alias.stride()):
+        tensor.data = alias
+    return tracked or moved
+
+
+def _restore_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> bool:
+    if changed := tensor.grad is not gradient:
+        tensor.grad = gradient
+    return changed
+
+
+def _restore_generator(generator: torch.Generator, state: torch.Tensor) -> bool:
+    changed = not torch.equal(generator.get_state(), state)
+    generator.set_state(state)
+    return changed
 
 
 def _contents(container: Any) -> list[Any]:
     return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def _refill(container: Any, contents: list[Any]) -> bool:
+    if [*map(id, _contents(container))] == [*map(id, contents)]:  # any write would make `jit` look again
+        return False
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):
             container[key] = value
     else:
         (container.update if isinstance(container, set) else container.extend)(contents)
+    return True
 
 
 def _has_memory(x: torch.Tensor) -> bool:

@@ -77,7 +77,8 @@ class Subject:
                     thread.join()
         finally:
             self.state.restore()
-        return actions
+        # An eager call of one of our ops runs a program too, but not one that a door has compiled.
+        return actions if any(action.options.logbook for action in actions) else []
 
     def _settle(self) -> None:
         for _ in range(MAX_CALLS):

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from fusewright.fusion.notes import RETURNED
 from fusewright.report.model import Entry, Kernel, Report
 
-NOTHING_RAN = "No compiled code ran. A warning, or the log, has the cause if a compiled function ran eagerly."
+NOTHING_RAN = "No compiled code ran. Either there was no work for it, or a warning has said why it ran eagerly."
 OPS_WIDTH = 44
 
 

@@ -88,8 +88,7 @@ def measure(subject: Subject, report: Report) -> None:
         for (action, taken), expected, visit in zip(run, subject.actions, report.timeline, strict=False):
             if action.step is expected.step:
                 samples[visit.entry].append(taken)
-    outside = statistics.median(taken for taken, _ in runs)
-    report.host_seconds = returned if on_gpu else min(outside, report.seconds)
+    report.host_seconds = returned if on_gpu else report.seconds * statistics.median(share for share, _ in runs)
 
     with torch.no_grad(), compat.without_autocast():
         for entry, times in samples.items():
@@ -109,11 +108,13 @@ def _timed(subject: Subject, devices: set[torch.device]) -> tuple[float, float]:
     returned = perf_counter()
     _finish(devices)
     finished = perf_counter()
-    subject.state.restore(quickly=True)
+    subject.state.restore_again()
     return returned - began, finished - began
 
 
-Run = tuple[float, list[tuple[Action, float]]]  # the seconds outside of programs, and each action with its own
+Run = tuple[
+    float, list[tuple[Action, float]]
+]  # the share of a call spent outside of programs, and each action's seconds
 
 
 class _Stopwatch:
@@ -146,7 +147,7 @@ class _Stopwatch:
 def _on_the_host(subject: Subject) -> Run:
     with observing(stopwatch := _Stopwatch()):
         total, _ = _timed(subject, set())
-    return total - stopwatch.inside, list(zip(stopwatch.actions, stopwatch.times, strict=True))
+    return 1 - stopwatch.inside / total, list(zip(stopwatch.actions, stopwatch.times, strict=True))
 
 
 def _on_the_gpu(subject: Subject, devices: set[torch.device]) -> list[Run]:

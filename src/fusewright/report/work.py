@@ -51,7 +51,8 @@ def of_call(step: CallStep, memories: Sequence[Memory], sizes: Sizes) -> Work:
     def known(shape: Sequence[Size]) -> list[int]:
         return [evaluate(size, sizes) for size in shape]
 
-    moved = sum(evaluate(memories[memory].nbytes, sizes) for memory in step.results.values())
+    results = () if step.fallback.binds else step.results.values()  # whose sizes are not known yet
+    moved = sum(evaluate(memories[memory].nbytes, sizes) for memory in results)
     for _, layout, dtype in step.operands:
         distinct = (size for size, stride in zip(layout.sizes, layout.strides, strict=True) if stride != 0)
         moved += math.prod(known(list(distinct))) * dtype.itemsize

@@ -24,6 +24,8 @@ FUNCTION_ULPS = 16
 # These lose digits near a zero, so that their error is absolute.
 _ABSOLUTE = ("normal_cdf", "lgamma", "sin", "cos")
 _ADDING, _MULTIPLYING = ("sum", "cumsum"), ("prod", "cumprod")
+# Hopper's tensor cores add up products of float8 with about 14 bits.
+FLOAT8_SUM_ERROR = 2**-9
 # A product is computed in float64, this many columns at a time.
 COLUMNS = 4096
 
@@ -194,10 +196,10 @@ def _product(left: Interval, right: Interval, dtype: torch.dtype) -> Interval:
     """The operands are [..., M, N, K], and repeat along N and along M."""
 
     def centre_and_radius(low: torch.Tensor, high: torch.Tensor) -> Interval:
-        return (low.double() + high) / 2, (high.double() - low).nan_to_num(0) / 2
+        return (low.double() + high.double()) / 2, (high.double() - low.double()).nan_to_num(0) / 2
 
     a, a_radius = centre_and_radius(*(end[..., 0, :] for end in left))
-    error = _sum_error(a.shape[-1], dtype)
+    error = _sum_error(a.shape[-1], dtype) + FLOAT8_SUM_ERROR * (left[0].itemsize == 1)
     centres, slacks = [], []
     for ends in zip(*(end[..., 0, :, :].split(COLUMNS, -2) for end in right), strict=True):
         b, b_radius = (part.mT for part in centre_and_radius(*ends))
