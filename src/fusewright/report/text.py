@@ -1,8 +1,6 @@
 """A report as text, and the wording that the page shares with it."""
 
-import os
 import re
-import textwrap
 from collections.abc import Iterable
 
 from tabulate import tabulate
@@ -12,22 +10,33 @@ from fusewright.report.model import Entry, Kernel, Report
 
 NOTHING_RAN = "No compiled code ran. Either there was no work for it, or a warning has said why it ran eagerly."
 OPS_WIDTH = 44
+# Where a kernel's ops do not fit, these go first.
+_COMMONPLACE = ("_to_copy", "clone", "arange", "neg", "mul", "add", "sub", "div", "pow", "rsqrt")
 
 
 def amount(value: float, unit: str) -> str:
     """Three digits and a prefix: `1.25 MB`, `840 µs`."""
-    prefixes = {12: "T", 9: "G", 6: "M", 3: "k", 0: "", -3: "m", -6: "µ"}
+    prefixes = {15: "P", 12: "T", 9: "G", 6: "M", 3: "k", 0: "", -3: "m", -6: "µ"}
     power = next((power for power in prefixes if value >= 0.9995 * 10.0**power), -6 if value else 0)
     return f"{float(f'{value / 10.0**power:.3g}'):g} {prefixes[power]}{unit}"
 
 
 def short(text: str) -> str:
     """Each `file:line` without its folders."""
-    return re.sub(rf"(?<!\S)/[^:]*{os.sep}(?=[^/:]+:\d)", "", text)
+    return re.sub(r"(?<!\S)/[^:\n]*/(?=[^/:\n]+:\d)", "", text)
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:
     return f"{count} {noun}{plural * (count != 1)}"
+
+
+def gist(entry: Entry, width: int) -> str:
+    """As many of its ops as fit."""
+    ops = entry.ops
+    for op in (*_COMMONPLACE, *reversed(ops[1:])):
+        if len(" ".join(ops)) > width - 2 and op in ops and len(ops) > 1:
+            ops.remove(op)
+    return " ".join(ops) + " …" * (ops != entry.ops)
 
 
 def limit_of(entry: Entry) -> str:
@@ -73,9 +82,7 @@ def _table(report: Report) -> str:
     for entry in report.entries:
         row = {"#": entry.number, "times": f"{entry.launches}×"}
         row["scheduler"] = entry.scheduler if isinstance(entry, Kernel) else "(PyTorch)"
-        row["ops"] = textwrap.shorten(
-            " ".join(entry.ops), max(OPS_WIDTH, len("".join(entry.ops[:1])) + 2), placeholder=" …"
-        )
+        row["ops"] = gist(entry, OPS_WIDTH)
         row["moves"] = amount(entry.bytes_moved, "B")
         if busy:
             row |= {"each": amount(entry.seconds or 0, "s"), "share": f"{entry.total_seconds / busy:.0%}"}

@@ -19,7 +19,7 @@ PLOT_WIDTH, PLOT_HEIGHT = 480, 230
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, ""), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
 )
-_templates.filters |= {"amount": text.amount, "short": text.short, "limit": text.limit_of}
+_templates.filters |= {"amount": text.amount, "short": text.short, "limit": text.limit_of, "gist": text.gist}
 _templates.tests["kernel"] = lambda entry: isinstance(entry, Kernel)
 
 
@@ -121,7 +121,7 @@ class Roofline:
         self.limits = report.limits
         ridges = [(flops / bandwidth, flops) for bandwidth, flops in report.limits.values()]
         self.x_decades, self.y_decades = (
-            range(math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.5)) + 1)
+            range(math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.2)) + 1)
             for values in zip(*self.points.values(), *ridges, strict=True)
         )
 
