@@ -23,7 +23,7 @@ def amount(value: float, unit: str) -> str:
 
 def short(text: str) -> str:
     """Each `file:line` without its folders."""
-    return re.sub(r"(?<!\S)/[^:\n]*/(?=[^/:\n]+:\d)", "", text)
+    return re.sub(r"(?<!\S)/(?!/)[^:\n]*/(?=[^/:\n]+:\d)", "", text)
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:
