@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import fusewright
 from fusewright.frontend import decompositions, training
 from fusewright.runtime import release
 from tests.frontend.door import assert_door_matches_eager
@@ -118,6 +119,33 @@ def test_a_checkpoint_saves_nothing_and_repeats_its_dropout(device):
         assert not any(x.is_floating_point() and x.numel() for x in saved)
         gradients.append(torch.autograd.grad(loss, args))
     torch.testing.assert_close(*gradients)
+
+
+def test_a_large_dropout_mask_is_saved_as_bits(target, monkeypatch):
+    def model(x):
+        return torch.native_dropout(x, 0.5, True)[0]
+
+    monkeypatch.setattr(decompositions, "MIN_PACKED_MASK", 1)
+    y, saved = saved_by(compiled(model), x := leaf(5, 48, device=target))
+    assert [mask.nbytes for mask in saved] == [5 * 48 // 8]
+    torch.testing.assert_close(torch.autograd.grad(y, x, x.detach())[0], y, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_attention_trains_under_replay(backend):
+    def model(x, weight):
+        for _ in range(3):
+            x = F.scaled_dot_product_attention(*(x @ weight).chunk(3, -1), is_causal=True).tanh()
+        return x.float().square().sum()
+
+    program, captures = compiled(model), fusewright.stats().graph_captures
+    args = [(torch.randn(shape, device="cuda") / 4).half().requires_grad_() for shape in ((2, 2, 64, 64), (64, 192))]
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+        want = torch.autograd.grad(model(*args), args)
+        for _ in range(8):
+            torch.testing.assert_close(torch.autograd.grad(program(*args), args), want, rtol=2e-2, atol=2e-2)
+    assert fusewright.stats().graph_captures > captures
 
 
 @pytest.mark.parametrize("kept", [False, True])

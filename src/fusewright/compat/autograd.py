@@ -12,6 +12,10 @@ def pytorch_decompositions(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions(ops))
 
 
+def comes_from_backward(node: torch.fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def through_aot_autograd(
     module: torch.fx.GraphModule,
     inputs: Sequence[Any],
@@ -22,6 +26,7 @@ def through_aot_autograd(
     """Each compiler takes a graph and examples. What it returns takes the arguments in one list, and may empty it."""
     from functorch.compile import min_cut_rematerialization_partition
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config
 
     def boxed(compiler: Callable[..., Any]) -> Callable[..., Any]:
         def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
@@ -43,10 +48,15 @@ def through_aot_autograd(
 
         return with_memory
 
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        # Otherwise a checkpoint's dropout on CUDA draws from a generator of its own, and not what eager draws.
+        with config.patch(graphsafe_rng_functionalization=False):
+            return min_cut_rematerialization_partition(*args, **kwargs)
+
     return aot_autograd(
         fw_compiler=boxed(forward),
         bw_compiler=boxed(compile_backward),
         decompositions=decompositions,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(module, inputs)

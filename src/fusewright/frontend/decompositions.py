@@ -2,7 +2,7 @@
 
 PyTorch's partitioner saves as few bytes as it can, but recomputes only pointwise ops and a few views. It must see
 through a softmax to save the narrow logits rather than the wide probabilities, and must see a padded product to save
-its operands and its result as they are.
+its operands and its result as they are. A definition that returns NotImplemented leaves its op as it is.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,10 @@ PADDED_DEVICES, VECTOR = {"cuda"}, 8
 LONG, CACHE_LINE = 4096, 64
 # With a shorter dimension, a product takes little longer than the copies that pad it.
 MIN_PADDED_SIZE = 128
+# A smaller dropout mask is not worth the launch that packs it into bits.
+MIN_PACKED_MASK = 1 << 22
+# Eight bytes that are each 0 or 1, times this, have them as the bits of the highest byte.
+_BYTES_TO_BITS = 0x0102040810204080
 _MEAN = 1
 
 # PyTorch's own definitions serve for these.
@@ -39,11 +43,24 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     ops = [getattr(aten, name) for name in f"{_SEEN_THROUGH} {_TRAINING_ONLY}".split()]
     return pytorch_decompositions([*ops, aten.transpose.int]) | {
         aten.detach.default: aten.alias.default,
+        aten.native_dropout_backward.default: dropout_backward,
         aten.nll_loss_backward.default: nll_loss_backward,
         aten.nll_loss2d_backward.default: nll_loss_backward,
         aten.mm.default: padded_product,
         aten.addmm.default: padded_addmm,
     }
+
+
+def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
+    """The mask goes through bits. Those are the fewest bytes on its way, so they are what is saved."""
+    if first_value(mask.numel()) < MIN_PACKED_MASK or mask.dtype != torch.bool or not mask.is_contiguous():
+        return NotImplemented
+    if not isinstance(mask.shape[-1], int) or mask.shape[-1] % 8:
+        return NotImplemented
+    bits = (mask.view(torch.int64) * _BYTES_TO_BITS).bitwise_right_shift(56).to(torch.uint8)
+    places = torch.arange(8, dtype=torch.int32, device=mask.device)
+    kept = (bits.unsqueeze(-1).int().bitwise_right_shift(places) & 1) != 0
+    return grad * kept.view(mask.shape) * scale
 
 
 def nll_loss_backward(

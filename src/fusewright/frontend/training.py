@@ -9,10 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from fusewright import compat
-from fusewright.compat.autograd import through_aot_autograd
+from fusewright.compat.autograd import comes_from_backward, through_aot_autograd
 from fusewright.frontend import fx
 from fusewright.frontend.decompositions import decompositions, first_value
 from fusewright.ir.graph import leaves
+from fusewright.lower import schema
+from fusewright.lower.registry import aten
 
 # A smaller saved tensor is not worth the host time that freeing it early takes.
 MIN_RELEASED_BYTES = 1 << 18
@@ -48,6 +50,10 @@ def _compile_pass(
     # The forward pass's own arguments belong to its caller, and only they are ever written to.
     saved = [at for at, node in enumerate(placeholders) if is_backward and not node.name.startswith("primals")]
     released = [at for at in saved if _nbytes(examples[at]) >= MIN_RELEASED_BYTES]
+    if is_backward:
+        _drop_unused_seeds(module)
+    else:
+        _prepare_saved_early(module)
     module, handed_on = _without_objects(module, examples)
     program = compiler(module, examples, released=released)
 
@@ -66,6 +72,25 @@ def _nbytes(example: Any) -> int:
     if not isinstance(example, torch.Tensor) or example.layout != torch.strided:
         return 0
     return first_value(example.numel()) * example.itemsize
+
+
+def _prepare_saved_early(module: GraphModule) -> None:
+    """The partitioner may move work that shrinks a saved value into the forward pass, but leaves it at the end."""
+    for node in list(module.graph.nodes):
+        latest = max(node.all_input_nodes, default=None)  # nodes compare by their order
+        if latest and latest.op != "placeholder" and comes_from_backward(node) and not node.is_impure():
+            latest.append(node)
+
+
+def _drop_unused_seeds(module: GraphModule) -> None:
+    """This op's seeds are on the host, where their fakes are on the GPU. A replayed graph could not copy them in."""
+    op = aten._scaled_dot_product_efficient_attention_backward.default
+    for node in module.graph.find_nodes(op="call_function", target=op):
+        if schema.argument(op, node.args, node.kwargs, "dropout_p") == 0:
+            with module.graph.inserting_before(node):
+                unread = module.graph.call_function(aten.new_empty.default, (node.args[0], []), {"dtype": torch.int64})
+            for name in ("philox_seed", "philox_offset"):
+                node.replace_input_with(schema.argument(op, node.args, node.kwargs, name), unread)
 
 
 def _without_objects(module: GraphModule, examples: Sequence[Any]) -> tuple[GraphModule, dict[int, int]]:

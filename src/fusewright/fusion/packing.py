@@ -12,14 +12,15 @@ from fusewright.fusion.segment import Segment
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.sizes import hint
 from fusewright.passes.collectives import is_barrier
+from fusewright.passes.reinplace import is_owned
 
 # A kernel's result lives longer the further the kernel is moved up. Small results may move any distance.
 SMALL_RESULT_BYTES = 1 << 16
 NEAR_STEPS = 4
 # Kernel arguments are limited to 4 KB, and each kernel of a step adds its own.
 MAX_STEP_BUFFERS = 256
-# A small kernel whose results only the caller reads waits for others like it, until they keep this much memory alive.
-MAX_WAITING_BYTES = 16 << 20
+# A small kernel whose results only the caller reads waits for others, until together they touch this much memory.
+MAX_WAITING_BYTES = 32 << 20
 
 
 def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device], Limits]) -> list[list[Fused] | Node]:
@@ -67,12 +68,10 @@ def _gathered(
 ) -> Iterator[tuple[Node, Fused | None]]:
     """Each call, and each kernel with its root. Small kernels that no other waits for are put off and come together."""
     emitted = [(found.root, None if found.root.op == "call" else emit(found, overwritten)) for found in segments]
-    uses = Counter(
-        node for root, fused in emitted for node in (fused.nodes if fused else [arg.node for arg in root.args])
-    )
+    readers = Counter(node for root, fused in emitted for node in _read(root, fused))
     waiting, held = list[tuple[Node, Fused]](), 0
     for root, fused in emitted:
-        if fused is None or not _can_wait(fused, uses, overwritten):
+        if fused is None or not _can_wait(fused, readers, overwritten):
             yield root, fused
             continue
         waiting.append((root, fused))
@@ -83,13 +82,19 @@ def _gathered(
     yield from waiting
 
 
-def _can_wait(fused: Fused, uses: Counter[Node], overwritten: Container[Node | None]) -> bool:
-    """The second stage of a gradient's reduction can: nothing else touches what it reads or writes."""
-    is_alone = all(
-        uses[node] == 2 - buffer.written for node, buffer in zip(fused.nodes, fused.kernel.buffers, strict=True)
-    )
-    is_small = sum(hint(node.nbytes) for node in fused.nodes) <= MAX_WAITING_BYTES // 8
-    return is_alone and is_small and not any(node.base or node in overwritten for node in fused.nodes)
+def _read(root: Node, fused: Fused | None) -> set[Node]:
+    if fused is None:
+        return {arg.node for arg in root.args}
+    return {node for node, buffer in zip(fused.nodes, fused.kernel.buffers, strict=True) if not buffer.written}
+
+
+def _can_wait(fused: Fused, readers: Counter[Node], overwritten: Container[Node | None]) -> bool:
+    """The second stage of a gradient's reduction can: no later step touches what it reads or writes."""
+    pairs = zip(fused.nodes, fused.kernel.buffers, strict=True)
+    is_alone = all(readers[node] == (0 if buffer.written else 1) for node, buffer in pairs)
+    is_small = sum(hint(node.nbytes) for node in fused.nodes) <= MAX_WAITING_BYTES // 4
+    is_private = all(is_owned(node) and not node.base and node not in overwritten for node in fused.nodes)
+    return is_alone and is_small and is_private
 
 
 def _buffers(step: list[Fused] | Node) -> int:
