@@ -11,8 +11,8 @@ from benchmarks.architectures import MODEL_MODULES, random_tokens
 from benchmarks.spec import Cell, Metric, Settings, Suite, Workload
 from benchmarks.trial import Trial
 
-# The check compares the losses of this many steps with eager's. Peers draw other dropout masks, and round otherwise.
-CHECKED_STEPS, LOSS_TOLERANCE = 12, 0.02
+# The check compares the losses of this many steps with eager's. Inductor draws other dropout masks, so it soon strays.
+CHECKED_STEPS, LOSS_TOLERANCE = 3, 0.005
 
 
 class StepTrial(Trial):
