@@ -18,7 +18,7 @@ from fusewright.report import timing
 from fusewright.report.text import amount
 
 COLUMNS = 4096
-# Enough to leave the caches.
+# Enough that launches cost little beside the work.
 ROWS = {"cpu": 2048, "cuda": 16384}
 
 
@@ -75,7 +75,10 @@ def _row(name: str, function: Callable[..., Tensor], args: list[Tensor], with_ri
         peers["Inductor"] = torch.compile(function, backend="inductor", dynamic=False)
         peers["Inductor"](*args)
     calls = 10 if device.type == "cuda" else 1
-    times = {peer: timing.seconds(partial(run, *args), device, calls) for peer, run in peers.items()}
+    turns = [
+        {peer: timing.seconds(partial(run, *args), device, calls) for peer, run in peers.items()} for _ in range(2)
+    ]
+    times = {peer: min(turn[peer] for turn in turns) for peer in peers}
     return {peer: amount(taken, "s") for peer, taken in times.items()} | {
         "over eager": f"{times['eager'] / times['Fusewright']:.1f}×",
         "moves": amount(sum(x.nbytes for x in (*args, want)) / times["Fusewright"], "B/s"),
