@@ -1,5 +1,6 @@
 """Reads the JSON of format 1 into a Program that the ordinary runtime runs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -157,7 +158,7 @@ class Decoder:
             arenas = {self.places[device]: self.size(nbytes) for device, nbytes in stage["arenas"]}
             changes = frozenset(memory for step in group for memory in step.written).intersection(takes)
             replayable = bool(stage["replayable"] and self.devices[group[0].device].graphs)
-            traffic = sum(memories[memory].nbytes for memory in used) if replayable else 0
+            traffic = sum(memory.nbytes * count for memory, count in Counter(memories[m] for m in used).items())
             stages.append(Stage(group, symbols, takes, gives, offsets, arenas, replayable, changes, traffic))
             existing.update(gives)
             symbols += stages[-1].binds
