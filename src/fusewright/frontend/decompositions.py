@@ -68,7 +68,7 @@ def nll_loss_backward(
 ) -> Tensor:
     """A comparison, which fuses with its readers, where PyTorch's own definition scatters."""
     dim = min(x.ndim - 1, 1)
-    target = target.long() if dim else target.long().reshape(())
+    target = target if dim else target.reshape(())
     counts = target != ignored
     share = -(grad / total if reduction == _MEAN else grad)
     if weight is not None:

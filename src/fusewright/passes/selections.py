@@ -1,5 +1,7 @@
 """Work on the few elements that indices select, rather than on all. A cross-entropy needs both rewrites."""
 
+from collections import Counter
+
 from fusewright.ir.build import Value, elementwise, gather, make, where
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.layout import Layout
@@ -12,10 +14,15 @@ MAX_OVERTAKEN, MAX_SELECTED_SHARE = 8, 1 / 16
 
 def narrow_selections(graph: Graph) -> None:
     overwritten = {node.base for node in graph.nodes}
+    uses = Counter(view.node for views in (graph.returned, *(node.args for node in graph.nodes)) for view in views)
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        rewrite = _gather_first if node.op == "gather" else _sum_of_one if node.op == "sum" else None
-        if rewrite and (value := rewrite(node, overwritten)) is not None:
+        value = None
+        if node.op == "gather" and uses[node.args[0].node] == 1:
+            value = _gather_first(node, overwritten)
+        elif node.op == "sum" and len(node.attr) == 1:
+            value = _sum_of_one(node, overwritten)
+        if value is not None:
             graph.append(value.node, node.source)
             node.op, node.args, node.attr = "cast", (value,), None
         graph.nodes.append(node)
@@ -56,25 +63,25 @@ def _checks_an_index(node: Node) -> bool:
     return node.source is None and (node.op == "gather" or any(_checks_an_index(arg.node) for arg in node.args))
 
 
+def _before_widening(x: Value, overwritten: set[Node | None]) -> Value:
+    """Back through copies, and through casts to a wider float."""
+    while x.node.op == "cast" and (found := _operands(x, overwritten)):
+        old, new = found[0].dtype, x.dtype
+        if old != new and not (old.is_floating_point and new.is_floating_point and old.itemsize < new.itemsize):
+            break
+        (x,) = found
+    return x
+
+
 def _sum_of_one(node: Node, overwritten: set[Node | None]) -> Value | None:
     """A sum along `i` of `where(i == chosen, term, 0)` has one term or none."""
-    x, dim = Value(*node.args[0]), node.attr[0]
-    if len(node.attr) > 1:
-        return None
-    while x.node.op == "cast" and x.node.args[0].dtype.is_floating_point and (found := _operands(x, overwritten)):
-        if found[0].dtype.itemsize > x.dtype.itemsize or not x.dtype.is_floating_point:
-            return None  # it rounds
-        (x,) = found
+    x, dim = _before_widening(Value(*node.args[0]), overwritten), node.attr[0]
     if x.node.op != "where" or not (choice := _operands(x, overwritten)):
         return None
     condition, term, other = choice
     if condition.node.op != "eq" or not (compared := _operands(condition, overwritten)):
         return None
-    position, chosen = compared
-    while position.node.op == "cast" and position.dtype == position.node.args[0].dtype:
-        if not (found := _operands(position, overwritten)):
-            return None
-        (position,) = found
+    position, chosen = _before_widening(compared[0], overwritten), compared[1]
     counting = tuple(int(axis == dim) for axis in range(x.ndim))
     is_iota = position.node.op == "iota" and position.layout.same_elements(Layout(x.sizes, counting))
     if not (is_iota and fill_value(other) == 0 and chosen.strides[dim] == term.strides[dim] == 0):
