@@ -45,7 +45,7 @@ class Compiled:
         places = {memory.device for memory in program.memories}
         devices = {where: device_for(where) for where in places}
         self._runners = [StageRunner(stage, program.memories, devices, options) for stage in program.stages]
-        self.tap = tap = Tap(program, self._runners, options, restrides, id(trace))
+        self.tap = tap = Tap(program, self._runners, options, restrides, trace)
         pinned = _pinned_memories(trace, program) if any(stage.replayable for stage in program.stages) else set()
         # The signature level: for each stage, from the values of its symbols to the bound stage.
         cached = lru_cache(0 if options.bypass_launch_cache else options.signature_cache_size)

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, lru_cache, partial
@@ -15,6 +16,7 @@ from fusewright.devices.protocol import BoundLaunch, Device
 from fusewright.errors import FusewrightWarning
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import Expr
+from fusewright.lower.trace import Trace
 from fusewright.options import Options
 from fusewright.runtime.check import Checker
 from fusewright.runtime.entry_script import write_entry
@@ -66,18 +68,20 @@ def _around(action: Action) -> AbstractContextManager[Any]:
 
 
 class Tap:
+    """A program's entry script turns to `run` while it is watched, checked or profiled."""
+
     def __init__(
-        self, program: Program, runners: Sequence[StageRunner], options: Options, restrides: bool, trace: int
+        self, program: Program, runners: Sequence[StageRunner], options: Options, restrides: bool, trace: Trace
     ) -> None:
-        """`trace` tells apart programs that do different work from those that stand in for one another."""
-        self.program, self.options, self.trace = program, options, trace
+        self.program, self.options, self.trace = program, options, weakref.ref(trace)
         self._runners, self._restrides = runners, restrides
         self.latest: list[tuple[int, ...]] = [()]  # when it last ran, and then the values of its symbols
         self.is_forward = True
         if options.skip_launches:
             warnings.warn("The option skip_launches is set, so results are garbage.", FusewrightWarning, stacklevel=1)
         if logbook := options.logbook:
-            self.is_forward = all(other.trace == trace for other in logbook.taps if other.is_forward)
+            # Of a graph's programs the first is its forward pass, and so is any other from the same trace.
+            self.is_forward = all(other.trace() is trace for other in logbook.taps if other.is_forward)
             logbook.taps.add(self)
             log_program(logbook.name, program)
 
