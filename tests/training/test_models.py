@@ -8,7 +8,14 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-LIBRARY_WORK = ("mm", "convolution", "_scaled_dot_product", "native_dropout", "max_pool2d_with_indices_backward")
+LIBRARY_WORK = (
+    "mm",
+    "convolution",
+    "_scaled_dot_product",
+    "native_dropout",
+    "rng_state",
+    "max_pool2d_with_indices_backward",
+)
 
 
 def compiled(function, **settings):

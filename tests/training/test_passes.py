@@ -140,11 +140,17 @@ def test_attention_trains_under_replay(backend):
         return x.float().square().sum()
 
     program, captures = compiled(model), fusewright.stats().graph_captures
-    args = [(torch.randn(shape, device="cuda") / 4).half().requires_grad_() for shape in ((2, 2, 64, 64), (64, 192))]
+    args = [(torch.randn(shape, device="cuda") / 8).half().requires_grad_() for shape in ((2, 2, 64, 64), (64, 192))]
+    exact = torch.autograd.grad(model(*(x.double() for x in args)), args)
+
+    def errors(function):
+        gradients = torch.autograd.grad(function(*args), args)
+        return torch.stack([(x.float() - y.float()).norm() for x, y in zip(gradients, exact, strict=True)])
+
     with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
-        want = torch.autograd.grad(model(*args), args)
+        eagers = errors(model)
         for _ in range(8):
-            torch.testing.assert_close(torch.autograd.grad(program(*args), args), want, rtol=2e-2, atol=2e-2)
+            assert (errors(program) <= 2 * eagers).all()
     assert fusewright.stats().graph_captures > captures
 
 

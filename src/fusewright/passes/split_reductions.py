@@ -26,7 +26,9 @@ def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]
             parts = splits(node, hint(node.layout.numel), length, order[-1] in node.attr)
             if parts > 1:
                 partial = _first_stage(node.op, x, [dim for dim in order if dim in node.attr], parts, order[-1])
-                first_stages.append(graph.append(partial.node, node.source))
+                if partial.node.source is None and partial.node.op == node.op:  # parts of one element need no fold
+                    first_stages.append(partial.node)
+                graph.append(partial.node, node.source)
                 node.args, node.attr = (partial,), tuple(dim for dim in node.attr if partial.sizes[dim] != 1)
         graph.nodes.append(node)
     if len(first_stages) > 1:
