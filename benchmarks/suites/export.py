@@ -121,12 +121,19 @@ class ModelTrial(AheadOfTime):
         return super().run_in_float32()
 
 
+def example_sizes(settings: Settings) -> tuple[int, int]:
+    return 8 if settings.cuda else 2, 128
+
+
 class Bert(ModelTrial):
+    """The example's sizes have a program of their own. A row at any others times the one for the whole range."""
+
     dynamic_shapes = ({0: Dim("batch", min=1, max=64), 1: Dim("length", min=1, max=512)},)
 
     def __init__(self, batch: int, length: int, peer: str, settings: Settings) -> None:
         model = build_model("bert-base", settings)
-        self.example = [random_tokens(model, max(batch, 2), length)]  # torch.export would fix a size of 1
+        self.example = [random_tokens(model, *example_sizes(settings))]
+        self.has_rival &= (batch, length) == example_sizes(settings)
         tokens = torch.arange(batch * length, device=settings.device).view(batch, length) % 100  # as the C program's
         super().__init__(peer, settings, Encoder(model), [tokens])
 
@@ -200,14 +207,15 @@ def derive(rows: dict[str, Row]) -> None:
 
 
 def suite(settings: Settings) -> Suite:
-    batch, images = (8, 32) if settings.cuda else (2, 2)
+    batch, images = example_sizes(settings)[0], 32 if settings.cuda else 2
     workloads = [
         Workload(f"bert-base-{batch}x128", partial(Bert, batch, 128)),
         Workload(f"resnet-50-{images}", partial(resnet, images)),
         Workload("smollm2-135m-decode", decode),
         Workload("mm-relu-32x32x32768", split_k),
         Workload(f"bert-from-c-{batch}x128", partial(BertFromC, batch, 128)),
-        Workload("bert-base-1x128", partial(Bert, 1, 128), default=False),
+        Workload("bert-base-1x128", partial(Bert, 1, 128)),
+        Workload("bert-base-32x384", partial(Bert, 32, 384), default=False),
         Workload("bert-from-c-1x128", partial(BertFromC, 1, 128), default=False),
     ]
     metrics = [

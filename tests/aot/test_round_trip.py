@@ -96,6 +96,19 @@ def test_sizes_that_depend_on_data_and_a_custom_op(saved, device):
         loaded(x.to(device), torch.tensor(-1, device=device))
 
 
+def test_an_op_that_returns_an_input_size_needs_no_check(saved):
+    """As attention does on CUDA."""
+    with torch.library._scoped_library("aot_sizes", "DEF") as library:
+        library.define("measure(Tensor x) -> (Tensor, SymInt)")
+        library.impl("measure", lambda x: (x + 1, x.shape[0]), "CompositeExplicitAutograd")
+        model = Fn(lambda x: torch.ops.aot_sizes.measure(x)[0] * 2)
+        loaded, check = saved(model, torch.randn(3), dynamic_shapes=[{0: Dim("n", max=5)}])
+        check(torch.randn(3))
+        before = fusewright.stats().fallback_calls
+        loaded(torch.randn(4))
+        assert fusewright.stats().fallback_calls == before + 1
+
+
 def test_squeezing_a_dynamic_dimension_gets_a_program_of_its_own(saved):
     _, check = saved(Fn(lambda x: (x + 1).squeeze(0)), torch.randn(3, 4), dynamic_shapes=[{0: Dim("n", max=5)}])
     for rows in 1, 2:

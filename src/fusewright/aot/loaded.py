@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -48,9 +48,13 @@ class Loaded:
             decoder.load_binaries()
             state = weights.read(opened, decoder.places)
             self._cases = [
-                (decoder.size.each(saved["conditions"]), _runner(decoder.program(saved, state), decoder.devices))
-                for saved in file["programs"]
+                (
+                    decoder.size.each(x["conditions"]),
+                    cache(partial(_runner, decoder.program(x, state), decoder.devices)),
+                )
+                for x in file["programs"]
             ]
+            self._cases[0][1]()  # the others get their scripts when they are first needed
             self._read_signature(file, decoder)
             pairs = list(zip(file["state"], state, strict=True))
             self.state: Mapping[str, torch.Tensor] = MappingProxyType({n: x for e, x in pairs for n in e["names"]})
@@ -125,9 +129,9 @@ class Loaded:
         def hold(conditions: Sequence[Size]) -> bool:
             return all(evaluate(condition, values) >= 0 for condition in conditions)
 
-        for conditions, run in self._cases if hold(self._conditions) else ():
+        for conditions, runner in self._cases if hold(self._conditions) else ():
             if hold(conditions):
-                return _Plan(partial(run, *values.values()), strides, nbytes, fits)
+                return _Plan(partial(runner(), *values.values()), strides, nbytes, fits)
         sizes_given = ", ".join(f"{self._names[at]} {list(leaves[at].shape)}" for at in self._tensors)
         raise ValueError(f"The sizes {sizes_given} are outside the exported range: the model was traced for others.")
 

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,8 +14,10 @@ from fusewright.frontend.reach import FEW_ROWS
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch
 from fusewright.heuristics import LIBRARY, Candidate
-from fusewright.ir.sizes import Size, hint, product, symbols_of
-from fusewright.lower.trace import Trace
+from fusewright.ir.graph import map_leaves
+from fusewright.ir.layout import Layout
+from fusewright.ir.sizes import Expr, Size, hint, product, symbols_of
+from fusewright.lower.trace import Call, Formula, TensorRef, Trace
 from fusewright.options import Options
 from fusewright.runtime.assemble import Devices, assemble
 from fusewright.runtime.autotune import Tuner
@@ -63,7 +66,7 @@ def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) ->
             mask &= ~points.where(case.conditions)
         return mask
 
-    while True:
+    def add(traced: Traced) -> set[Size]:
         program = _assemble(traced.recording.trace, devices, options, libraries)
         case = Case(traced, program, (*traced.assumed, *_reach(program, points)), {})
         limits = _limits(program)
@@ -74,12 +77,40 @@ def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) ->
             wanted = unclaimed(own) & own.where(filter(own.knows, (*case.conditions, *limits)))
             _add_variants(case, stage, own, wanted, devices)
         cases.append(case)
-        values = points.take_nearest(unclaimed(points) & points.where(filter(points.knows, limits)))
+        return set(filter(points.knows, limits))
+
+    if fixed := _at_the_example(first):
+        add(fixed)
+    while True:
+        limits = add(traced)
+        values = points.take_nearest(unclaimed(points) & points.where(limits))
         if values is None:
             return cases
         if len(cases) == MAX_PROGRAMS:
             raise Unsupported(f"its range of sizes needs more than {MAX_PROGRAMS} different programs. {_NARROW}")
         traced = tracer.trace(list(values.values()))
+
+
+def _at_the_example(traced: Traced) -> Traced | None:
+    """With fixed sizes a trace gets the kernels that `jit` would choose. Symbolic ones must suit a whole range."""
+    trace, seen = traced.recording.trace, set[Expr]()
+
+    def fixed(leaf: Any) -> Any:
+        if type(leaf) is TensorRef:
+            return leaf._replace(layout=Layout(*map_leaves(fixed, tuple(leaf.layout))))
+        if type(leaf) is Formula:
+            return leaf._replace(args=map_leaves(fixed, leaf.args))
+        seen.update(symbols_of([leaf]))
+        return hint(leaf) if isinstance(leaf, Expr) else leaf
+
+    calls = [Call._make(map_leaves(fixed, tuple(call))) for call in trace.calls]
+    trace = replace(
+        trace, inputs=map_leaves(fixed, trace.inputs), calls=calls, outputs=map_leaves(fixed, trace.outputs)
+    )
+    if not seen or any(symbol.text not in traced.dimensions for symbol in seen):
+        return None  # nothing varies, or a size depends on data
+    exactly = [sign * (symbol - hint(symbol)) for symbol in sorted(seen, key=str) for sign in (1, -1)]
+    return traced._replace(recording=traced.recording._replace(trace=trace), assumed=[*traced.assumed, *exactly])
 
 
 def _assemble(trace: Trace, devices: Devices, options: Options, libraries: bool) -> Program:

@@ -1,6 +1,6 @@
 """From a `torch.export` program to traces, each with the conditions on sizes under which it is right."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
@@ -140,20 +140,22 @@ class Tracer:
                 nullcontext() if self._ones_matter else private.ignoring_ones(env),
             ):
                 recording = fx.record(self.module, [*map(symbolic, symbols.values()), *examples], functional=False)
-        recording.trace.calls[:] = _with_signs_checked(recording.trace.calls)
         required = [declared.size(truth) - 1 for truth in env.asserted]
         assumed = [declared.size(guard.expr) - 1 for guard in env.guards]
         dimensions = {symbols[root].name: dimension for root, dimension in self._dimensions.items()}
+        recording.trace.calls[:] = _with_signs_checked(recording.trace.calls, dimensions)
         ranges = {s.name: (_bound(span.lower), _bound(span.upper)) for s, span in env.var_to_range.items()}
         return Traced(recording, dimensions, arguments, required, assumed, ranges)
 
 
-def _with_signs_checked(calls: list[Call]) -> Iterator[Call]:
+def _with_signs_checked(calls: list[Call], given: Container[str]) -> Iterator[Call]:
     """A number that must not be negative gets a symbol that cannot be, which proves the model's own check true."""
     for call in calls:
-        yield call
+        if call.op is not private.aten._assert_scalar.default or call.args[0] is not True:
+            yield call
         for number in call.results:
-            if isinstance(number, Expr) and number.kind == "symbol" and provably_le(0, number):
+            is_read = isinstance(number, Expr) and number.kind == "symbol" and number.text not in given
+            if is_read and provably_le(0, number):
                 unproved = symbol(number.text, None)  # in a file, a symbol is its name
                 message = f"A number read from a tensor is negative, which the model does not allow ({call.source})."
                 yield Call(

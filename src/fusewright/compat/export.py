@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental import _config
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 from torch.utils._sympy.numbers import int_oo
 
 from fusewright import compat
@@ -45,7 +45,7 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _assert_and_assume(condition: Any, message: str) -> None:
-    if isinstance(condition, torch.SymBool) and condition.node.has_hint():
+    if isinstance(condition, torch.SymBool) and not free_unbacked_symbols(condition):
         condition.node.shape_env.asserted.append(condition.node.expr)
     elif condition is not True:
         aten._assert_scalar.default(condition, message)
