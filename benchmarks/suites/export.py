@@ -229,5 +229,5 @@ def suite(settings: Settings) -> Suite:
         Metric("weights_s", "reading weights, s"),
         spec.ERROR_RATIO,
     ]
-    peers = ("aot-inductor", "jit", "export")
-    return Suite(workloads, peers, metrics, rounds=9, enough_seconds=8.0, preload=MODEL_MODULES, derive=derive)
+    peers, enough = ("aot-inductor", "jit", "export"), 2.0 if settings.cuda else 8.0
+    return Suite(workloads, peers, metrics, rounds=9, enough_seconds=enough, preload=MODEL_MODULES, derive=derive)
