@@ -23,4 +23,6 @@ $(INSTALLED): requirements-dev.txt pyproject.toml examples/triton_device/pyproje
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	$(VENV_PYTHON) -m pip install --requirement requirements-dev.txt
 	$(VENV_PYTHON) -m pip install --no-deps --no-build-isolation --editable . --editable examples/triton_device
+# Only the tests see torchao. Where transformers can, it imports it, which is slow and prints warnings.
+	$(VENV_PYTHON) -m pip install --no-deps --upgrade --target .venv/test-only torchao==0.17.0
 	touch $@

@@ -43,7 +43,13 @@ def assert_compiles(compiled, model, device="cpu"):
 @pytest.mark.parametrize("config", CONFIGS)
 def test_quantised_weights_are_compiled(device, config, door):
     model = quantised(config, device)
-    assert_compiles(DOORS[door](model), model, device)
+    if (device, config, door) == ("cuda", "int8 activations", "jit"):
+        # There torchao prints the activations to a string and then calls `out_dtype`, so no recording would hold.
+        x = torch.randn(24, 64, device=device)
+        with pytest.warns(FusewrightWarning, match="out_dtype"):
+            torch.testing.assert_close(fusewright.jit(model)(x), model(x))
+    else:
+        assert_compiles(DOORS[door](model), model, device)
 
 
 @torch.no_grad()
