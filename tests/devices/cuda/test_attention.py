@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +58,18 @@ def test_masked(gpu, dtype, sizes):
     mask = torch.rand(batch, 1, queries, keys, device=gpu) < 0.6
     mask[..., 1] = True
     check(*operands(gpu, dtype, *sizes), mask)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_long_cache_is_split_over_two_launches(monkeypatch, masked):
+    monkeypatch.setattr("fusewright.devices.cuda.attention.MIN_SPLIT_BYTES", 0)
+    where = "cuda" if torch.cuda.is_available() else "cpu"
+    args = [x.clone() for x in operands(where, bf16, 2, 1, 3, 1, 1100, 32)]
+    args += [torch.arange(1100, device=where).view(1, 1, 1, -1) < 200] * masked
+    with nullcontext() if where == "cuda" else devices.override(args[0].device, CudaDevice(EmulatedCard((9, 0), 7))):
+        compiled, run = compiled_trace(attend, *args)
+        assert schedulers_of(compiled)[-2:] == ["attention"] * 2
+        torch.testing.assert_close(run().double(), reference(*args), atol=TOLERANCES[bf16], rtol=0)
 
 
 def test_additive_mask_for_each_head(gpu):

@@ -86,6 +86,9 @@ def test_the_bindings_read_what_the_launcher_packs(monkeypatch):
     launcher.launcher(context, launcher.Scratch(api), launches, dependent_launch=True)(1000, 2000)
     common = (6, 64, 512, 2**40 + 3, (2008, 1000, -3))
     assert seen == [(*common, {}), (*common, {"CLUSTER_DIMENSION": (2, 1, 1), "PROGRAMMATIC_STREAM_SERIALIZATION": 1})]
+    first = launch._replace(values=(launcher.STARTS_EARLY,), first=True)
+    launcher.launcher(context, launcher.Scratch(api), [first], dependent_launch=True)(1000, 2000)
+    assert seen[-1][-2:] == ((2008, 1000, 0), {"PROGRAMMATIC_STREAM_SERIALIZATION": 1})
 
 
 def two_steps(card):

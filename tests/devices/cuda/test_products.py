@@ -10,7 +10,7 @@ import fusewright
 from fusewright import devices
 from fusewright.devices.cuda.device import CudaDevice
 from tests.emulation import EmulatedCard
-from tests.support import assert_matches_eager
+from tests.support import assert_matches_eager, compiled_trace
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CLOSE = {"rtol": 2e-2, "atol": 2e-2}
@@ -179,3 +179,21 @@ def test_other_architectures(capability, m, scheduler):
     x, weight = activations("cpu", m, 1024), weights("cpu", 24, 1024, transposed=True)
     with devices.override(x.device, CudaDevice(EmulatedCard(capability, nvrtc=[capability]))):
         assert_matches_eager(F.linear, x, weight, schedulers=[scheduler], **CLOSE)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs kernels that overlap")
+@pytest.mark.parametrize("m", [1, 16, 128])
+def test_weights_that_the_previous_program_is_still_writing(m):
+    x, weight, source = activations("cuda", m, 1024), weights("cuda", 1024, 1024), weights("cuda", 64, 1024, 1024)
+    plain = {"cuda_graphs": False}
+    _, rewrite = compiled_trace(lambda weight, source: weight.copy_(source.sum(0) / 8), weight, source, options=plain)
+    _, multiply = compiled_trace(F.linear, x, weight, options=plain)
+    rewrite(), multiply()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        weight.zero_()
+        rewrite()
+        got = multiply()
+    for _ in range(20):
+        graph.replay()
+        torch.testing.assert_close(got, F.linear(x, weight), **CLOSE)

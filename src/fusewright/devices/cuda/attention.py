@@ -15,7 +15,7 @@ from fusewright.fusion.kernel import Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.build import Value
 from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import Size, ceil_div, hint, product, provably_le
+from fusewright.ir.sizes import Size, ceil_div, hint, maximum, product, provably_le
 
 BATCH, HEAD, GROUP, QUERY, WIDTH, KEY, DEPTH = range(7)
 TILE_KEYS, TILE_ROWS, TILE_COLUMNS = 16, 16, 64
@@ -31,6 +31,9 @@ WANTED_WARPS = 7
 KEY_COUNTS = (32, 128, 1024, 1 << 40)
 # A warp that holds this many bytes for each key fits 128 registers, and so many such warps fit a multiprocessor.
 LIGHT_KEY_BYTES, LIGHT_WARPS = 512, 16
+# Large clusters leave some multiprocessors with two blocks and others with none. From this many bytes on, that costs
+# more than a second launch. A split then aims at this many warps for each multiprocessor.
+MIN_SPLIT_BYTES, SPLIT_WARPS = 12 << 20, 8
 # The tiled template halves its tiles unless each multiprocessor gets this many, and splits only so many keys.
 BLOCKS_FOR_LARGE_TILES, MIN_KEYS_TO_SPLIT = 2, 1024
 COMBINE_THREADS = 128
@@ -56,6 +59,7 @@ class Plan(NamedTuple):
     blocks: int
     tiles: int
     loops: bool
+    split: bool = False
 
 
 def attention(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -84,21 +88,23 @@ def _tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part:
     is_split = not sizes.at_most(splits, 1) and sizes.at_most(MIN_KEYS_TO_SPLIT, keys)
     blocks = heads * tiles * (splits if is_split else 1)
 
-    body = _functor(kernel, sizes)
+    body = _functor(kernel, sizes, tiles, splits if is_split else 1)
     lanes = _mask_lanes(kernel, kernel.ops[op.args[3]], tiling.keys // 4, sizes) if len(op.args) > 3 else 1
     body.out.line(f"\nstatic constexpr int query_axis = {QUERY}, mask_lanes = {lanes};")
     body.out.line(f"static constexpr bool latent = false, positive = {str(op.attr[0] > 0).lower()};")
-    body.out.line(f"FW_INLINE float* scratch() const {{ return (float*)p[{len(kernel.buffers)}]; }}")
-    for name, size in {"queries": kernel.outer[QUERY], "tiles": tiles, "splits": splits, "blocks": blocks}.items():
-        body.getter(name, size)
-    body.placer("place_head", (BATCH, HEAD))
+    body.getter("queries", kernel.outer[QUERY])
+    body.getter("blocks", blocks)
     template = f"fw::attention_tiled<{', '.join(map(str, tiling))}, {str(is_split).lower()}>"
-    first = part("attention_tiled", template, body, blocks, tiling.threads)
-    if is_split:
-        first = first._replace(scratch=4 * heads * rows * splits * (head.width + 2))
-        template = f"fw::attention_combine<{COMBINE_THREADS}>"
-        first = first._replace(then=first._replace(template=template, blocks=heads * rows, threads=COMBINE_THREADS))
-    return first._replace(shared_bytes=tiling.shared_bytes(head))
+    first = part("attention_tiled", template, body, blocks, tiling.threads, shared_bytes=tiling.shared_bytes(head))
+    return _combined(first, kernel, splits) if is_split else first
+
+
+def _combined(first: Part, kernel: Kernel, splits: Size) -> Part:
+    """With a second launch that sums the splits."""
+    rows = product(kernel.outer[:WIDTH])
+    first = first._replace(scratch=4 * rows * splits * (kernel.extents[WIDTH] + 2))
+    template = f"fw::attention_combine<{COMBINE_THREADS}>"
+    return first._replace(then=first._replace(template=template, blocks=rows, threads=COMBINE_THREADS, shared_bytes=0))
 
 
 def _tiling(head: flash.Head, heads: Size, rows: Size, sizes: Assumptions, card: Card) -> flash.Tiling:
@@ -119,17 +125,19 @@ def _mask_lanes(kernel: Kernel, mask: Op, run: int, sizes: Assumptions) -> int:
 
 def _spread(kernel: Kernel, sizes: Assumptions, card: Card) -> Part:
     plan = _plan(kernel, sizes, card)
-    clusters = (*kernel.outer[:GROUP], ceil_div(kernel.outer[GROUP] * kernel.outer[QUERY], plan.rows))
-    body = _functor(kernel, sizes)
-    body.placer("place_block", (BATCH, HEAD, GROUP), clusters)
+    heads, tiles = product(kernel.outer[:GROUP]), ceil_div(kernel.outer[GROUP] * kernel.outer[QUERY], plan.rows)
+    splits = (
+        maximum(SPLIT_WARPS * card.multiprocessors // maximum(heads * tiles * plan.warps, 1), 1) if plan.split else 1
+    )
+    body = _functor(kernel, sizes, tiles, splits)
+    body.placer("place_block", (BATCH, HEAD, GROUP), (*kernel.outer[:GROUP], tiles))
     template = f"fw::attention<{', '.join(str(argument).lower() for argument in plan)}>"
     # A loop carries its results besides. In the largest cluster a few spills cost less than a second wave.
     carried = 2 if plan.loops and (plan.rows > 8 or plan.blocks < 16) else 1
     light = _key_bytes(kernel) * plan.tiles * carried <= LIGHT_KEY_BYTES
-    blocks, resident = product(clusters) * plan.blocks, LIGHT_WARPS // plan.warps if light else 1
-    return part(
-        "attention", template, body, blocks, 32 * plan.warps, cluster=plan.blocks, blocks_per_multiprocessor=resident
-    )
+    shape = {"cluster": plan.blocks, "blocks_per_multiprocessor": LIGHT_WARPS // plan.warps if light else 1}
+    first = part("attention", template, body, heads * tiles * plan.blocks * splits, 32 * plan.warps, **shape)
+    return _combined(first, kernel, splits) if plan.split else first
 
 
 def _key_bytes(kernel: Kernel) -> int:
@@ -155,6 +163,10 @@ def _plan(kernel: Kernel, sizes: Assumptions, card: Card) -> Plan:
         warps *= 2
     while blocks < card.largest_cluster and wants_more(warps * blocks):
         blocks *= 2
+    if blocks > 1 and keys > KEY_COUNTS[-2]:
+        read = clusters * kernel.extents[KEY] * _key_bytes(kernel)
+        if sizes.at_most(MIN_SPLIT_BYTES, read):
+            return Plan(rows, warps, 1, 1, loops=True, split=True)
     loops = warps * blocks * TILE_KEYS < keys
     if loops or warps == 1 or 2 * _key_bytes(kernel) > LIGHT_KEY_BYTES:
         return Plan(rows, warps, blocks, 1, loops)
@@ -162,7 +174,7 @@ def _plan(kernel: Kernel, sizes: Assumptions, card: Card) -> Plan:
     return Plan(rows, warps, blocks // 2, 2, False) if blocks > 1 else Plan(rows, warps // 2, 1, 2, False)
 
 
-def _functor(kernel: Kernel, sizes: Assumptions) -> Body:
+def _functor(kernel: Kernel, sizes: Assumptions, tiles: Size, splits: Size) -> Body:
     op, result = kernel.ops[kernel.find("attention")[0]], kernel.ops[kernel.stores[0]]
     (query, key, value, *mask), (scale, causal) = (kernel.ops[arg] for arg in op.args), op.attr
     body, element = Body(kernel, Lanes(DEPTH), sizes), C_TYPES[op.dtype]
@@ -178,6 +190,10 @@ def _functor(kernel: Kernel, sizes: Assumptions) -> Body:
     body.out.line(f"static FW_INLINE float scale() {{ return {literal(repr(scale), torch.float32)}; }}")
     body.getter("rows", kernel.outer[GROUP] * kernel.outer[QUERY])
     body.getter("keys", kernel.extents[KEY])
+    body.getter("tiles", tiles)
+    body.getter("splits", splits)
+    body.out.line(f"FW_INLINE float* scratch() const {{ return (float*)p[{len(kernel.buffers)}]; }}")
+    body.placer("place_head", (BATCH, HEAD))
     body.placer("place_row", (GROUP, QUERY))
     with body.method("auto result(const Point& at)"):
         body.out.line(f"return {body.pointer(result, {}, False)};")

@@ -22,6 +22,9 @@ from fusewright.errors import FusewrightError
 MAX_ARGUMENT_BYTES = 4096
 # Equal layers make equal launches, so a new shape needs few descriptions.
 MAX_DESCRIPTIONS = 64
+# A kernel whose last value is this waits for the previous one before all else if it gets 0 instead. Its launch can
+# then overlap with a kernel that is not of its program, and that may write any of its inputs.
+STARTS_EARLY = -1
 # Bindings share what they can. Objects of their own would soon make Python collect its whole heap.
 MAX_PICKERS = 4096
 
@@ -89,8 +92,10 @@ def launcher(
     for launch in launches:
         first = first or launch.first  # a skipped launch hands this on
         if launch.geometry[0]:
-            pack, dimensions, values = _packed(len(launch.pointers), launch.values, launch.geometry)
-            attributes = _attributes(launch.geometry[2], dependent_launch and not first)
+            held_back = first and dependent_launch and launch.values[-1:] == (STARTS_EARLY,)
+            given = (*launch.values[:-1], 0) if held_back else launch.values
+            pack, dimensions, values = _packed(len(launch.pointers), given, launch.geometry)
+            attributes = _attributes(launch.geometry[2], held_back or (dependent_launch and not first))
             positions, offsets = zip(*launch.pointers, strict=True) if launch.pointers else ((), ())
             pick, name, handle = _picker(positions), *launch.function
             steps.append((pack, dimensions, attributes, pick, any(offsets) and offsets, values, handle, name))

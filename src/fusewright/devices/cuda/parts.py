@@ -5,6 +5,7 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from fusewright.devices.cuda.body import Body
+from fusewright.devices.cuda.launcher import STARTS_EARLY
 from fusewright.devices.cuda.tensor_maps import MAP_BYTES, TensorMap
 from fusewright.devices.render import Writer, banner, kernel_name
 from fusewright.fusion.kernel import Kernel
@@ -90,6 +91,8 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) 
         pointers += [(which, buffer) for which in twins for buffer in range(buffers)]
         values += [value for which in twins for value in parts[which].values]
     pointers += [SCRATCH] * (first.scratch != 0)
+    opening = f"  if (!a.n[{len(values)}]) fw::wait_for_previous_kernel();\n"
+    values.append(STARTS_EARLY)
 
     fused = [kernels[which] for which in group]
     name = kernel_name(first.scheduler, fused)
@@ -101,7 +104,7 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) 
         + f"  fw::TensorMap maps[{len(maps)}];\n" * bool(maps)
         + "};\n\n"
         + f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ Args a) '
-        + f"{{\n{entry}}}\n"
+        + f"{{\n{opening}{entry}}}\n"
     )
     scheduler = "+".join(dict.fromkeys(parts[which].scheduler for which in group))
     geometry = (sum(parts[which].blocks for which in group), first.threads, first.cluster, first.shared_bytes)

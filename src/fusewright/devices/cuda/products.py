@@ -10,7 +10,7 @@ from fusewright.ir.primitives import FLOAT8S
 from fusewright.ir.sizes import hint, product, symbols_of
 
 # Past this many rows, a product is no longer bound by reading its other operand. Several rows of float32 stay with
-# cuBLAS, whose arithmetic is exact where the tensor cores drop two bits.
+# cuBLAS, whose arithmetic is exact where the tensor cores drop the last bit.
 MAX_ROWS = 64
 # Between those and this many, cuBLAS is faster unless the columns are few too.
 FEW_ROWS, FEW_COLUMNS = 32, 1024

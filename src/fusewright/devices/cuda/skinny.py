@@ -51,7 +51,7 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
 
     copied = all(kernel.ops[at].kind == "load" for at in found.rights)
     all_columns = sum(map(_all_columns, step or [kernel]))
-    tiling, cluster, groups = plan(rows, all_columns, depth * dtype.itemsize, copied, sizes, card)
+    tiling, cluster, groups = plan(rows, all_columns, depth, dtype.itemsize, copied, sizes, card)
     run = tiling.depth // dtype.itemsize
     if products > 1:  # so that a stage stays as large
         tiling = tiling.halved()
@@ -89,8 +89,6 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     shape = ", ".join(map(str, (*geometry, "true" if groups else "false")))
     threads = 32 * tiling.across * tiling.deep * tiling.down
     first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster)
-    if tiling.down > 1 and products == 1 and dtype.itemsize == 2:  # the other types need all the registers
-        first = first._replace(blocks_per_multiprocessor=tiling.resident)
     if groups:
         sums = tiles * tiling.rows * tiling.columns
         first = first._replace(scratch=4 * products * groups * sums)

@@ -43,8 +43,10 @@ GROUPED_TILINGS = {
     32: Tiling(32, 32, 256, 4, 2, 4),
     64: Tiling(64, 64, 256, 4, 2, 4),
 }
-# With more rows, the largest of these that fills the card. It is bound by arithmetic, and is not split.
-LARGE_TILINGS = (Tiling(128, 128, 128, 3, 4, 1, resident=2, down=2), Tiling(64, 64, 128, 4, 2, 1, down=2))
+# With more rows, by the bytes of an element: the first of these that fills the card. It is bound by arithmetic, and is
+# not split. Float32 needs more registers for each sum.
+_WIDE, _SQUARE = Tiling(64, 128, 128, 3, 4, 1), Tiling(64, 64, 128, 4, 2, 1, down=2)
+LARGE_TILINGS = {1: (_SQUARE,), 2: (_WIDE, _SQUARE), 4: (_SQUARE,)}
 MAX_CLUSTER = 8
 # Each block of a split has at least this much of K.
 MIN_SHARE = 768
@@ -56,15 +58,16 @@ class Plan(NamedTuple):
     groups: Size | None = None  # whose sums a second launch adds
 
 
-def plan(rows: Size, columns: Size, depth: Size, copied: bool, sizes: Assumptions, card: Card) -> Plan:
+def plan(rows: Size, columns: Size, depth: Size, itemsize: int, copied: bool, sizes: Assumptions, card: Card) -> Plan:
     """`columns` counts those of every product in the launch. Operands that are not `copied` pass through registers."""
     bucket, cores = sizes.bucket(rows, list(TILINGS)), card.multiprocessors
+    depth *= itemsize
 
     def tiles(tiling: Tiling) -> Size:
         return ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
 
     if not sizes.at_most(rows, bucket):
-        if large := next((own for own in LARGE_TILINGS if sizes.at_most(cores, tiles(own))), None):
+        if large := next((own for own in LARGE_TILINGS[itemsize] if sizes.at_most(2 * cores, 3 * tiles(own))), None):
             return Plan(large)
         bucket = 32
     if sizes.at_most(MIN_GROUPED_DEPTH, depth) and sizes.at_most(columns, MAX_GROUPED_COLUMNS * cores):

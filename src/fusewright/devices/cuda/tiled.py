@@ -24,7 +24,8 @@ from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product,
 DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 64, 128, 8, 64, 8
 # For aligning the stages, and for the barriers.
 SPARE_SHARED_BYTES = 1024 + 512
-# Weights that at most this many tiles read are a stream, and should not push the activations out of L2.
+# Weights that at most this many tiles read are a stream, which should not push out of L2 the activations that
+# every block reads again.
 MAX_READERS_OF_A_STREAM = 2
 
 
@@ -143,8 +144,9 @@ def _write(kernel: Kernel, sizes: Assumptions, card: Card, axes: Axes, a: Matrix
     staged, result_map = _staged_store(kernel, sizes, axes, a.op.dtype, patch) if width == MAX_LANES else (None, None)
     maps = _write_maps(body, {"a": a_map, "b": b_map, "result": result_map})
     body.out.line(f"using Element = {C_TYPES[a.op.dtype]};")
-    _write_operand(body, "a", a, a_feed, streams=False)
-    _write_operand(body, "b", b, b_feed, streams=provably_le(down, MAX_READERS_OF_A_STREAM))
+    streams = kernel.buffers[b.op.attr.buffer].constant and provably_le(down, MAX_READERS_OF_A_STREAM)
+    _write_operand(body, "a", a, a_feed, "last" if streams else "normal")
+    _write_operand(body, "b", b, b_feed, "first" if streams else "normal")
     counts = {"rows": a.lines, "columns": b.lines, "depth": a.length, "steps": maximum(ceil_div(a.length, DEPTH), 1)}
     counts |= {"tiles_down": down, "tiles_along": along, "tiles": tiles, "clusters": clusters}
     for name, count in counts.items():
@@ -171,10 +173,10 @@ def _write_maps(body: Body, maps: dict[str, TensorMap | None]) -> tuple[TensorMa
     return tuple(present.values())
 
 
-def _write_operand(body: Body, name: str, side: Matrix, feed: str, streams: bool) -> None:
+def _write_operand(body: Body, name: str, side: Matrix, feed: str, eviction: str) -> None:
     access = side.op.attr
     early = body.kernel.buffers[access.buffer].constant
-    traits = f"fw::Feed::{feed}, {str(early).lower()}, fw::Eviction::{'first' if early and streams else 'normal'}"
+    traits = f"fw::Feed::{feed}, {str(early).lower()}, fw::Eviction::{eviction}"
     numbers = (access.place.offset, side.lines, side.stride, side.element_stride, side.batch_stride)
     fields = f"(Element*)p[{access.buffer}] + {', '.join(map(body.arguments.value, numbers))}"
     body.out.line(f"using {name.upper()} = fw::Operand<{traits}>;")

@@ -4,6 +4,7 @@
 #define FW_ATTENTION_CUH
 
 #include "attention_tile.cuh"
+#include "softmax.cuh"
 
 namespace fw {
 
@@ -14,7 +15,7 @@ constexpr int PREFETCH_BYTES = 64;
 
 // exp(score - top), where a top of minus infinity means that there are no keys yet.
 FW_INLINE float weight(float score, float top) {
-  return fast_exp2((score - (top == -infinity<float>() ? 0.0f : top)) * 1.4426950408889634f);
+  return fast_exp2((score - shift_for(top)) * LOG2_E);
 }
 
 FW_INLINE float as_bias(bool kept) { return kept ? 0.0f : -infinity<float>(); }
@@ -175,15 +176,14 @@ template <int Rows, int Warps, int Blocks, int Widths> struct Partials {
         total += shuffle_xor(total, distance);
         FW_EACH(l, 4) sum[l] += shuffle_xor(sum[l], distance);
       }
-      const float inverse = total == 0.0f ? 0.0f : fast_reciprocal(total);
-      FW_EACH(l, 4) sum[l] *= inverse;
-      if (member == 0 && own < count) store(row, 4 * (rank * quads + item % quads), sum);
+      if (member == 0 && own < count) store(row, 4 * (rank * quads + item % quads), sum, top, total);
     }
   }
 };
 
-// Unless it Loops, one step for each warp covers the keys.
-template <int Rows, int Warps, int Blocks, int Tiles, bool Loops, class Body>
+// Unless it Loops, one step for each warp covers the keys. If Split, several clusters share them, and the sums go to
+// scratch.
+template <int Rows, int Warps, int Blocks, int Tiles, bool Loops, bool Split, class Body>
 FW_INLINE void attention(const Body& body, u32 block) {
   using T = typename Body::Element;
   using Index = typename Body::Index;
@@ -195,9 +195,10 @@ FW_INLINE void attention(const Body& body, u32 block) {
   // Neighbouring tiles go to different blocks, so that a cache that is partly full keeps all of them busy.
   const int lane = threadIdx.x % 32, rank = Blocks > 1 ? cluster_rank() : 0, part = threadIdx.x / 32 * Blocks + rank;
   typename Body::Point at{};
-  body.place_block(at, Index(block / Blocks));
+  const Index splits = Split ? body.splits() : 1, cluster = block / Blocks / splits, split = block / Blocks % splits;
+  body.place_block(at, cluster);
   const Index first_row = at.c[ROW_AXIS] * Rows;
-  Index first = part * step_keys;
+  Index first = (split * Warps * Blocks + part) * step_keys;
   Running own{body};
   const T* queries[R];
   FW_EACH(r, R) {
@@ -216,7 +217,7 @@ FW_INLINE void attention(const Body& body, u32 block) {
   own.queries.load(queries);
   if constexpr (Loops) {
     while (first < body.keys()) {
-      const Index next = first + Warps * Blocks * step_keys;
+      const Index next = first + splits * Warps * Blocks * step_keys;
       const auto next_mask = own.load_mask(next);
       own.template step<false>(first, mask);
       first = next, mask = next_mask;
@@ -226,8 +227,15 @@ FW_INLINE void attention(const Body& body, u32 block) {
   }
 
   partials.exchange(own, part);
-  partials.combine(rank, [&](int row, int column, const float (&sum)[4]) {
-    if (first_row + row < body.rows() && column < Body::width) {
+  partials.combine(rank, [&](int row, int column, float (&sum)[4], float top, float total) {
+    if (first_row + row >= body.rows() || column >= Body::width) return;
+    if constexpr (Split) {
+      float* to = partial_of(body, cluster / body.tiles(), first_row + row, split);
+      store(to + column, {sum[0], sum[1]}), store(to + column + 2, {sum[2], sum[3]});
+      if (column == 0) store(to + Body::width, {as_power(top), total});
+    } else {
+      const float inverse = total == 0.0f ? 0.0f : fast_reciprocal(total);
+      FW_EACH(l, 4) sum[l] *= inverse;
       body.place_row(at, first_row + row);
       store(body.result(at) + column, sum);
     }

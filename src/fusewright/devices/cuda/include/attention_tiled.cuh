@@ -7,10 +7,6 @@
 
 namespace fw {
 
-// A mask's element as a term for scores in powers of two. A finite one stays finite, as in eager.
-FW_INLINE float as_term(bool kept) { return kept ? 0.0f : -infinity<float>(); }
-FW_INLINE float as_term(float bias) { return bias == -infinity<float>() ? bias : maximum(bias * LOG2_E, LOWEST_FLOAT); }
-
 // The keys that some neighbouring rows see: those that all of them do, and those that any does.
 struct Sight { int fewest, most; };
 
@@ -82,7 +78,7 @@ FW_INLINE void attention_tiled(const Body& body, u32 block) {
     own.score(stage, scores);
     const float scale = Body::scale() * LOG2_E;
     Tiles::each(scores, [&](float& score, int s, int r, int j) {
-      const float term = Body::masked ? as_term(lane(mask[s][r][j / L], j % L)) : 0.0f;
+      const float term = Body::masked ? as_power(lane(mask[s][r][j / L], j % L)) : 0.0f;
       if constexpr (!plain) score = ::fmaf(score, scale, term);
       else if (term != 0.0f) score = term;
     });
@@ -95,21 +91,9 @@ FW_INLINE void attention_tiled(const Body& body, u32 block) {
     const float weight = own.total_of(s, r);
     const Index row = first_row + own.own_row(s, r);
     if (row >= body.rows()) continue;
-    const i64 part = (i64(head) * body.rows() + row) * splits + split;
-    if constexpr (Split) own.write_partial(body.scratch() + part * (Body::width + 2), s, r, weight);
+    if constexpr (Split) own.write_partial(partial_of(body, head, row, split), s, r, weight);
     else own.write(body.result(rows[s][r]), s, r, inverse_of(weight));
   }
-}
-
-// A block for each row.
-template <int Threads, class Body> FW_INLINE void attention_combine(const Body& body, u32 block) {
-  launch_dependents();
-  typename Body::Point at{};
-  body.place_head(at, block / body.rows());
-  body.place_row(at, block % body.rows());
-  const float* partials = body.scratch() + i64(block) * body.splits() * (Body::width + 2);
-  wait_for_previous_kernel();
-  combine_splits<Body::width, Threads>(body.result(at), partials, body.splits());
 }
 
 }  // namespace fw

@@ -7,16 +7,12 @@
 #define FW_FLASH_CUH
 
 #include "mma.cuh"
+#include "softmax.cuh"
 
 namespace fw {
 
-constexpr float LOG2_E = 1.4426950408889634f;
 // Sums are rescaled only once a weight would pass 2 to this power, which is rare after the first keys.
 constexpr float MAX_LOG_WEIGHT = 8.0f;
-
-// What to subtract from scores whose highest is `top`, which is minus infinity while there are no keys.
-FW_INLINE float shift_for(float top) { return top == -infinity<float>() ? 0.0f : top; }
-FW_INLINE float inverse_of(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
 
 // P gives the Element, the depth of a key and the width of a value. It says whether rows are `aligned` to 16 bytes, and
 // whether the attention is `latent`, so that a value is the start of its key.
@@ -190,29 +186,12 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
     }
   }
 
-  // For one split of the keys: a row's sums, and after them its top score and its total weight.
+  // For `combine_splits`.
   FW_INLINE void write_partial(float* to, int s, int r, float weight) const {
     write(to, s, r, 1.0f);
     if (slice == 0 && lane % 4 == 0) to[P::width] = top[s][r], to[P::width + 1] = weight;
   }
 };
-
-// By a block, for one row, whose partial results lie one after the other.
-template <int Width, int Threads, class T> FW_INLINE void combine_splits(T* to, const float* partials, int splits) {
-  float top = -infinity<float>();
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split) top = ::fmaxf(top, partials[split * (Width + 2) + Width]);
-  for (int column = threadIdx.x; column < Width; column += Threads) {
-    float sum = 0.0f, total = 0.0f;
-#pragma unroll 8
-    for (int split = 0; split < splits; ++split) {
-      const float* part = partials + split * (Width + 2);
-      const float factor = fast_exp2(part[Width] - shift_for(top));
-      sum = ::fmaf(part[column], factor, sum), total = ::fmaf(part[Width + 1], factor, total);
-    }
-    store_one(to + column, sum * inverse_of(total));
-  }
-}
 
 }  // namespace fw
 
