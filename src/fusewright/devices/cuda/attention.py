@@ -1,4 +1,4 @@
-"""Attention: for few queries, split over the keys within one launch; or else tiled."""
+"""Attention: with the warps spread over the keys for few queries, or else tiled."""
 
 from math import gcd
 from typing import NamedTuple
@@ -20,8 +20,11 @@ from fusewright.ir.sizes import Size, ceil_div, hint, maximum, product, provably
 BATCH, HEAD, GROUP, QUERY, WIDTH, KEY, DEPTH = range(7)
 TILE_KEYS, TILE_ROWS, TILE_COLUMNS = 16, 16, 64
 MAX_HEAD_SIZE = 256
-# Every 16 queries read the keys and values again. With more, the library's kernels win unless that is little in all.
+# Every 16 queries read the keys and values again. With more, the tiled template wins unless that is little in all.
 MAX_QUERIES, MAX_BYTES_READ = 16, 8 << 20
+# The tiled template beats the library, by the bytes of an element: for heads up to this size, and up to this many
+# multiplications.
+TILED_WINS = {2: (128, 1 << 29), 4: (64, None)}
 # The partial results of a block's warps, which must leave shared memory for the next kernel.
 MAX_PARTIAL_BYTES = 32 << 10
 MAX_WARPS = 8
@@ -33,7 +36,7 @@ KEY_COUNTS = (32, 128, 1024, 1 << 40)
 LIGHT_KEY_BYTES, LIGHT_WARPS = 512, 16
 # Large clusters leave some multiprocessors with two blocks and others with none. From this many bytes on, that costs
 # more than a second launch. A split then aims at this many warps for each multiprocessor.
-MIN_SPLIT_BYTES, SPLIT_WARPS = 12 << 20, 8
+MIN_SPLIT_BYTES, SPLIT_WARPS = 8 << 20, 8
 # The tiled template halves its tiles unless each multiprocessor gets this many, and splits only so many keys.
 BLOCKS_FOR_LARGE_TILES, MIN_KEYS_TO_SPLIT = 2, 1024
 COMBINE_THREADS = 128
@@ -48,7 +51,10 @@ def attends(q: Value, k: Value, v: Value) -> bool:
         return False
     passes = ceil_div(q.sizes[GROUP] * q.sizes[QUERY], TILE_ROWS)
     little = q.dtype.itemsize == 2 and provably_le(passes * (k.numel + v.numel) * 2, MAX_BYTES_READ)
-    return little or provably_le(q.sizes[QUERY], MAX_QUERIES)
+    largest, most = TILED_WINS[q.dtype.itemsize]
+    terms = product(q.sizes[:-1]) * k.sizes[-2] * (k.sizes[-1] + v.sizes[-1])
+    tiled = all(provably_le(x.sizes[-1], largest) for x in (k, v)) and (most is None or provably_le(terms, most))
+    return little or tiled or provably_le(q.sizes[QUERY], MAX_QUERIES)
 
 
 class Plan(NamedTuple):
@@ -126,9 +132,8 @@ def _mask_lanes(kernel: Kernel, mask: Op, run: int, sizes: Assumptions) -> int:
 def _spread(kernel: Kernel, sizes: Assumptions, card: Card) -> Part:
     plan = _plan(kernel, sizes, card)
     heads, tiles = product(kernel.outer[:GROUP]), ceil_div(kernel.outer[GROUP] * kernel.outer[QUERY], plan.rows)
-    splits = (
-        maximum(SPLIT_WARPS * card.multiprocessors // maximum(heads * tiles * plan.warps, 1), 1) if plan.split else 1
-    )
+    warps = maximum(heads * tiles * plan.warps, 1)
+    splits = maximum(SPLIT_WARPS * card.multiprocessors // warps, 1) if plan.split else 1
     body = _functor(kernel, sizes, tiles, splits)
     body.placer("place_block", (BATCH, HEAD, GROUP), (*kernel.outer[:GROUP], tiles))
     template = f"fw::attention<{', '.join(str(argument).lower() for argument in plan)}>"

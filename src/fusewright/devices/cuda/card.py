@@ -1,5 +1,6 @@
 """One GPU: what it has, and how to load kernels, launch them and allocate on it."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -16,6 +17,9 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tens
 
 # The major capabilities whose clusters may have 16 blocks. The portable limit is 8.
 _LARGE_CLUSTERS = (9, 10)
+# Kernels overlap on a multiprocessor only if they divide its memory alike between L1 and shared memory. So the brief
+# kernels of a decode step all ask for the same. Long reductions would miss the L1.
+_BRIEF, BRIEF_SHARED_PERCENT = re.compile(r"fw_(matvec|attention(?!_tiled)|(row|pointwise)\w*_packed)"), 40
 
 
 def largest_cluster(capability: tuple[int, int]) -> int:
@@ -54,6 +58,9 @@ class CardToolchain:
             check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare)
             if self._large_clusters:
                 check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            if self._capability == (9, 0) and _BRIEF.match(name):
+                preference = attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                check(api.cuFuncSetAttribute, handle, preference, BRIEF_SHARED_PERCENT)
         return Function(name, handle)
 
 

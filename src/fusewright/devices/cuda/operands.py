@@ -109,6 +109,14 @@ def write_fetcher(body: Body, name: str, roots: Iterable[int], streamed: Sequenc
     return {at: f"fw::lane(held.v{at}, {'l' if at in body.varying else 0})" for at in loads}
 
 
+def write_prefetcher(body: Body, name: str, loads: Iterable[int]) -> None:
+    """Writes the `Ahead` half of a fetcher, for the loads whose addresses depend on no other."""
+    with body.method(f"void fetch(fw::Ahead, {name}&, const Point& at)"):
+        for op in (body.kernel.ops[at] for at in loads):
+            if not op.operands:
+                body.out.line(f"fw::prefetch_l2({body.pointer(op, {}, False)});")
+
+
 def _write_load(body: Body, at: int, streamed: bool) -> None:
     op = body.kernel.ops[at]
     with body.out.block(""):

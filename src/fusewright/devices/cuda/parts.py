@@ -29,6 +29,7 @@ class Part(NamedTuple):
     blocks_per_multiprocessor: int = 1  # that registers must leave room for
     scratch: Size = 0  # bytes; a part that has some gets it as the pointer after its buffers, and a launch to itself
     maps: tuple[TensorMap, ...] = ()  # of its buffers; the functor's third member points to them
+    prefetches: bool = False  # the template is told when it must wait before all else, and fills L2 meanwhile
     then: "Part | None" = None  # a second launch, which reads the scratch
 
 
@@ -78,24 +79,26 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) 
         buffers, integers = len(kernels[twins[0]].buffers), len(parts[twins[0]].values)
         structs.line(f"struct Body{number} {{\n{members}}};\n")
         mapped = len(parts[twins[0]].maps)
+        rest = "block" + ", held_back" * parts[twins[0]].prefetches
         if len(group) == 1:
-            entry.line(f"{template}(Body0{{a.p, a.n{', a.maps' * bool(mapped)}}}, block);")
+            entry.line(f"{template}(Body0{{a.p, a.n{', a.maps' * bool(mapped)}}}, {rest});")
         else:
             with entry.block(f"if (const int k = fw::find_part<{len(twins)}>(block, a.n + {done}); k < {len(twins)})"):
                 fields = f"a.p + {len(pointers)} + k * {buffers}, a.n + {len(values)} + k * {integers}"
                 fields += f", a.maps + {len(maps)} + k * {mapped}" * bool(mapped)
-                entry.line(f"return {template}(Body{number}{{{fields}}}, block);")
+                entry.line(f"return {template}(Body{number}{{{fields}}}, {rest});")
         done += len(twins)
         for k, which in enumerate(twins):
             maps += [own._replace(pointer=own.pointer + len(pointers) + k * buffers) for own in parts[which].maps]
         pointers += [(which, buffer) for which in twins for buffer in range(buffers)]
         values += [value for which in twins for value in parts[which].values]
     pointers += [SCRATCH] * (first.scratch != 0)
-    opening = f"  if (!a.n[{len(values)}]) fw::wait_for_previous_kernel();\n"
+    opening = f"  const bool held_back = !a.n[{len(values)}];\n"
+    opening += "  if (held_back) fw::wait_for_previous_kernel();\n" * any(not parts[k].prefetches for k in group)
     values.append(STARTS_EARLY)
 
     fused = [kernels[which] for which in group]
-    name = kernel_name(first.scheduler, fused)
+    name = kernel_name(first.scheduler, fused) + "_packed" * (len(group) > 1)
     bounds = f"{first.threads}, {min(parts[which].blocks_per_multiprocessor for which in group)}"
     source = (
         banner(fused)

@@ -9,8 +9,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.primitives import FLOAT8S
 from fusewright.ir.sizes import hint, product, symbols_of
 
-# Past this many rows, a product is no longer bound by reading its other operand. Several rows of float32 stay with
-# cuBLAS, whose arithmetic is exact where the tensor cores drop the last bit.
+# Past this many rows, a product is no longer bound by reading its other operand.
 MAX_ROWS = 64
 # Between those and this many, cuBLAS is faster unless the columns are few too.
 FEW_ROWS, FEW_COLUMNS = 32, 1024
@@ -28,12 +27,15 @@ def multiplies(a: Value, b: Value) -> bool:
     left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
     rows, columns = sorted(map(hint, (own_lines(left.layout, right.layout), own_lines(right.layout, left.layout))))
     depth, outputs = hint(a.sizes[-1]), hint(product(broadcast_sizes(left.sizes, right.sizes)[:-1]))
+    is_narrow = outputs <= rows * FEW_COLUMNS
     if rows == 1:
         longest = min(max(SHORT_VECTOR, DEPTH_FOR_A_COLUMN * outputs), LONG_VECTOR)
         if a.dtype not in skinny.DTYPES or columns == 1 or depth > longest:
             return False
-    elif a.dtype.itemsize > 2 or rows > (MAX_ROWS if outputs <= rows * FEW_COLUMNS or a.dtype in FLOAT8S else FEW_ROWS):
+    elif a.dtype not in skinny.DTYPES or rows > (MAX_ROWS if is_narrow or a.dtype in FLOAT8S else FEW_ROWS):
         return False
+    elif a.dtype.itemsize == 4 and (depth < MIN_DEPTH or rows > FEW_ROWS):
+        return False  # the tensor cores drop an operand's last bit, which only a long sum's rounding hides
     if max(hint(a.numel), hint(b.numel), outputs) <= SMALL_ELEMENTS:
         return True
     return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)

@@ -17,6 +17,7 @@ from fusewright.devices.cuda.operands import (
     stride,
     write_epilogue,
     write_fetcher,
+    write_prefetcher,
 )
 from fusewright.devices.cuda.parts import Part, part
 from fusewright.devices.cuda.skinny_plans import plan
@@ -88,13 +89,15 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     geometry = (tiling.rows, tiling.columns, run, stages, tiling.across, tiling.deep, tiling.down, cluster)
     shape = ", ".join(map(str, (*geometry, "true" if groups else "false")))
     threads = 32 * tiling.across * tiling.deep * tiling.down
-    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster)
+    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster, prefetches=True)
     if groups:
         sums = tiles * tiling.rows * tiling.columns
         first = first._replace(scratch=4 * products * groups * sums)
         template = f"fw::skinny_finish<{tiling.rows}, {tiling.columns}, {FINISH_THREADS}>"
         first = first._replace(
-            then=first._replace(template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1)
+            then=first._replace(
+                template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1, prefetches=False
+            )
         )
     return first._replace(shared_bytes=shared(stages))
 
@@ -120,6 +123,7 @@ def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int],
     copied = [at for at in operands if width * itemsize == ACCESS_BYTES and _is_plain(body, at)]
     computed = [at for at in operands if at not in copied]
     held = write_fetcher(body, f"{name}Loads", computed)
+    write_prefetcher(body, f"{name}Loads", loads)
     constant = all(is_constant(kernel, at) for at in operands)
     traits = f"{len(operands)}, {width}, {str(transposed).lower()}, {str(constant).lower()}"
     out.line(f"\nusing {name} = fw::Side<{name}Loads, {traits}>;")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fusewright.devices.cuda.card import Card
 from fusewright.fusion.scheduler import Assumptions
-from fusewright.ir.sizes import Size, ceil_div, maximum, minimum
+from fusewright.ir.sizes import Size, ceil_div, maximum
 
 
 class Tiling(NamedTuple):
@@ -40,7 +40,7 @@ MAX_GROUPED_COLUMNS, MIN_GROUPED_DEPTH = 4, 1 << 15
 GROUPED_TILINGS = {
     8: Tiling(8, 32, 512, 4, 2, 4),
     16: Tiling(16, 32, 512, 4, 2, 4),
-    32: Tiling(32, 32, 256, 4, 2, 4),
+    32: Tiling(32, 32, 256, 3, 2, 2),
     64: Tiling(64, 64, 256, 4, 2, 4),
 }
 # With more rows, by the bytes of an element: the first of these that fills the card. It is bound by arithmetic, and is
@@ -72,7 +72,8 @@ def plan(rows: Size, columns: Size, depth: Size, itemsize: int, copied: bool, si
         bucket = 32
     if sizes.at_most(MIN_GROUPED_DEPTH, depth) and sizes.at_most(columns, MAX_GROUPED_COLUMNS * cores):
         tiling = GROUPED_TILINGS[bucket]
-        return Plan(tiling, groups=maximum(minimum(cores // maximum(tiles(tiling), 1), depth // tiling.depth), 1))
+        steps, most = ceil_div(depth, tiling.depth), maximum(cores // maximum(tiles(tiling), 1), 1)
+        return Plan(tiling, groups=ceil_div(steps, maximum(ceil_div(steps, most), 1)))
     # Only asynchronous copies keep a ring full. Otherwise it takes many small blocks to hide the latency.
     choices = TILINGS[bucket].items()
     tiling = next(own for most, own in choices if most is None or not copied or sizes.at_most(columns, most * cores))

@@ -9,6 +9,8 @@ namespace fw {
 // The loads that may be issued before the previous kernel ends, and the others.
 struct Early {};
 struct Late {};
+// Prefetches in place of the early loads, for when the previous kernel may be writing what they read.
+struct Ahead {};
 
 template <int N, class T> FW_INLINE Pack<T, N> stream(const T* from) {
   return load_streaming(reinterpret_cast<const Pack<T, N>*>(from));

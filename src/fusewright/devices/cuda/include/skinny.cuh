@@ -29,8 +29,8 @@ template <class T, class S, int Lines, int Depth> struct Panel {
     return plain ^ (length < line ? plain / line % (length / piece<T>) : run % 8) * piece<T>;
   }
 
-  // Lines from `lines` on, and K from `end` on, become zeros.
-  template <int Threads, class Body, class Index>
+  // Lines from `lines` on, and K from `end` on, become zeros. If it Prefetches, it only starts to bring them to L2.
+  template <int Threads, bool Prefetches, class Body, class Index>
   FW_INLINE void fill(const Body& body, const typename Body::Point& tile, Index line, Index lines, Index k, Index end) {
     constexpr int across = length / S::lanes, vectors = runs * across, own = (vectors + Threads - 1) / Threads;
     constexpr int together = own < 8 ? own : 8;
@@ -50,9 +50,12 @@ template <class T, class S, int Lines, int Depth> struct Panel {
       };
       typename S::Loads held[together];
       each_vector([&](int i, T*, const auto& at, bool valid) {
-        if (valid) body.fetch(Early{}, held[i], at), body.fetch(Late{}, held[i], at);
+        if (valid && Prefetches) body.fetch(Ahead{}, held[i], at);
+        else if (valid) body.fetch(Early{}, held[i], at), body.fetch(Late{}, held[i], at);
       });
-      each_vector([&](int i, T* to, const auto& at, bool valid) { body.put(to, runs * length, held[i], at, valid); });
+      if constexpr (!Prefetches) {
+        each_vector([&](int i, T* to, const auto& at, bool valid) { body.put(to, runs * length, held[i], at, valid); });
+      }
     }
   }
 
@@ -97,7 +100,7 @@ template <int Rows, int Columns, class Body> struct Tile {
 // Down x Across warps share a tile; Deep such sets take turns along K. If Grouped, the sums go to scratch.
 template <int Rows, int Columns, int Depth, int Stages, int Across, int Deep, int Down, int Blocks, bool Grouped,
           class Body>
-FW_INLINE void skinny(const Body& body, u32 block) {
+FW_INLINE void skinny(const Body& body, u32 block, bool held_back) {
   using Index = typename Body::Index;
   using T = typename Body::Element;
   using Four = Pack<float, 4>;
@@ -109,7 +112,6 @@ FW_INLINE void skinny(const Body& body, u32 block) {
     Panel<T, typename Body::Right, Columns, Depth> right;
   };
   __shared__ Mailbox mailbox;
-  launch_dependents();
   if constexpr (Blocks > 1) {
     if (threadIdx.x == 0) mailbox.open();
     cluster_arrive_relaxed();
@@ -122,7 +124,7 @@ FW_INLINE void skinny(const Body& body, u32 block) {
   Stage* stages = dynamic_shared<Stage>();
   const Index steps = (end - start + Depth - 1) / Depth;
   const auto fill = [&](auto& panel, Index line, Index lines, Index step) {
-    if (step < steps) panel.template fill<threads>(body, tile.at, line, lines, start + step * Depth, end);
+    if (step < steps) panel.template fill<threads, false>(body, tile.at, line, lines, start + step * Depth, end);
   };
   const auto fill_left = [&](int stage, Index step) { fill(stages[stage].left, tile.row, body.rows(), step); };
   const auto fill_right = [&](int stage, Index step) { fill(stages[stage].right, tile.column, body.columns(), step); };
@@ -137,6 +139,15 @@ FW_INLINE void skinny(const Body& body, u32 block) {
     }
   };
 
+  if (held_back) {
+#pragma unroll 1
+    for (Index k = start; k < minimum<Index>(end, start + (Stages - 1) * Depth); k += Depth) {
+      stages->left.template fill<threads, true>(body, tile.at, tile.row, body.rows(), k, end);
+      stages->right.template fill<threads, true>(body, tile.at, tile.column, body.columns(), k, end);
+    }
+    wait_for_previous_kernel();
+  }
+  launch_dependents();
   // A thread's copies complete in order, so the first step waits for all that start early.
   constexpr int early = Body::Right::constant ? (Stages > 2 ? 2 : 1) : 0;
 #pragma unroll 1

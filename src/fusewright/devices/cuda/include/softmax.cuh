@@ -18,16 +18,22 @@ FW_INLINE float inverse_of(float total) { return total == 0.0f ? 0.0f : 1.0f / t
 
 // By a block, for one row. Each split has left its sums, and after them its top score and its total weight.
 template <int Width, int Threads, class T> FW_INLINE void combine_splits(T* to, const float* partials, int splits) {
-  float top = -infinity<float>();
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split) top = ::fmaxf(top, partials[split * (Width + 2) + Width]);
+  constexpr int together = 16;
   for (int column = threadIdx.x; column < Width; column += Threads) {
-    float sum = 0.0f, total = 0.0f;
-#pragma unroll 8
-    for (int split = 0; split < splits; ++split) {
-      const float* part = partials + split * (Width + 2);
-      const float factor = fast_exp2(part[Width] - shift_for(top));
-      sum = ::fmaf(part[column], factor, sum), total = ::fmaf(part[Width + 1], factor, total);
+    float top = -infinity<float>(), sum = 0.0f, total = 0.0f;
+    for (int first = 0; first < splits; first += together) {
+      float tops[together], sums[together], totals[together], highest = top;
+      FW_EACH(i, together) {
+        const float* part = partials + minimum(first + i, splits - 1) * (Width + 2);
+        sums[i] = part[column], tops[i] = part[Width], totals[i] = part[Width + 1];
+      }
+      FW_EACH(i, together) highest = ::fmaxf(highest, tops[i]);
+      const float fade = fast_exp2(top - shift_for(highest));
+      top = highest, sum *= fade, total *= fade;
+      FW_EACH(i, together) {
+        const float factor = fast_exp2(tops[i] - shift_for(top));
+        if (first + i < splits) sum = ::fmaf(sums[i], factor, sum), total = ::fmaf(totals[i], factor, total);
+      }
     }
     store_one(to + column, sum * inverse_of(total));
   }
