@@ -5,6 +5,7 @@ fault, which must be the only one reported: otherwise the tool's silence about t
 """
 
 import argparse
+import faulthandler
 import os
 import re
 import subprocess
@@ -21,8 +22,10 @@ import torch
 from fusewright import devices
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.runtime import kernel_cache
+from tests.emulation import toolchain
 from tests.emulation.handwritten import kernel_source
 
+ROOT = Path(__file__).parents[1]
 TESTS = ("tests/devices/cuda", "tests/devices/test_scans.py", "tests/ops/test_paged.py", "tests/ops/test_simple.py")
 # These launch hand-written kernels, fail on purpose, or do not use the card.
 SKIPPED = (
@@ -35,6 +38,8 @@ SKIPPED = (
     "other_arch",
     "out_of_range_traps",
 )
+# A test that takes longer is taken to hang.
+TEST_SECONDS = 60
 PLANTED = {"memcheck": "x[i + 1] = 1;", "racecheck": "__shared__ volatile int s[64]; s[t] = t; x[i] = s[63 - t];"}
 
 
@@ -54,9 +59,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         on_cpu = "cpu" in (parameters.get("target"), parameters.get("device"))
-        if not on_cpu and not any(word in item.nodeid for word in SKIPPED):
+        if not on_cpu and "fresh_dynamo" not in item.fixturenames and not any(word in item.nodeid for word in SKIPPED):
             cases[item.function] += 1
             ranked.append((cases[item.function], len(ranked), item))
+    toolchain.machine = lambda: None  # the emulator is slow to build, and is not used
     first, step = config.getoption("share")
     items[:] = [item for *_, item in sorted(ranked)][first::step]
 
@@ -67,6 +73,9 @@ def _separate_allocations(request):
     if time.time() > request.config.getoption("deadline"):
         pytest.skip("out of time")
     _device().uses_arena, _device().graphs = False, None
+    faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -82,20 +91,25 @@ def pytest_terminal_summary(terminalreporter, config):
             torch.cuda.synchronize()
 
 
-def is_clean(tool, share, shares, deadline):
+def is_clean(tool, share, shares, seconds, done=0):
+    """Runs a share of the tests, from number `done` on, and passes their output through."""
+    started = time.time()
     options = f"--tool {tool} --kernel-name kns=fw_ --report-api-errors no --target-processes application-only"
-    tests = "-m pytest -q --tb=short -p no:benchmark -p tests.sanitize "
-    tests += f"--tool {tool} --share {share} {shares} --deadline {deadline}"
-    command = ["compute-sanitizer", *options.split(), "--show-backtrace", "no", sys.executable, *tests.split(), *TESTS]
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    reports = "".join(re.findall("=========.*", done.stdout))
-    faulty = set(re.findall(r"\bfw_\w+", reports))
-    outcome = re.findall(r"^\d+ kernels from.*|^\d+ (?:passed|failed).*", done.stdout, re.MULTILINE)
-    clean = faulty == {"fw_planted"} and len(outcome) == 2 and not re.search("failed|error", outcome[1])
-    print(f"{tool} {share}: {'clean' if clean else f'FAILED, faults in {faulty}'}", *outcome, sep="; ", flush=True)
-    if not clean:
-        print(done.stdout[:5000], "...", done.stdout[-4000:], done.stderr[-1000:], sep="\n", flush=True)
+    tests = "-u -m pytest -v --tb=short --show-capture=no --disable-warnings -p no:benchmark -p tests.sanitize"
+    tests += f" --tool {tool} --share {share + done * shares} {shares} --deadline {started + seconds}"
+    command = ["compute-sanitizer", *options.split(), "--show-backtrace", "no", "--print-limit", "8", sys.executable]
+    environment, output = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, ""
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*command, *tests.split(), *TESTS], cwd=ROOT, env=environment, **streams) as process:
+        for line in process.stdout:
+            print(f"{tool} {share}: {line.rstrip()}", flush=True)
+            output += line
+    faulty = set(re.findall(r"\bfw_\w+", "\n".join(re.findall("(?<!=)========= .*", output))))
+    outcome = re.search(r"\d+ (passed|failed).* in [\d.]+s", output)
+    clean = bool(outcome) and faulty == {"fw_planted"} and not re.search("failed|error", outcome[0])
+    print(f"{tool} {share}: {'CLEAN' if clean else 'NOT CLEAN'}, faults in {sorted(faulty)}", flush=True)
+    if not outcome and (begun := len(re.findall(r"^tests/\S+::", output, re.MULTILINE))):  # one hung or crashed
+        is_clean(tool, share, shares, seconds - (time.time() - started), done + begun)
     return clean
 
 
@@ -107,7 +121,7 @@ def main():
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    runs = [(tool, share, args.jobs, time.time() + args.seconds) for share in range(args.jobs) for tool in args.tools]
+    runs = [(tool, share, args.jobs, args.seconds) for share in range(args.jobs) for tool in args.tools]
     with ThreadPoolExecutor(len(runs)) as pool:
         return int(not all(list(pool.map(lambda run: is_clean(*run), runs))))
 

@@ -69,7 +69,10 @@ class _AnyMode(compat.DispatchMode):
 
 
 def gradient_cases(op, dtype, limit=6, device="cpu"):
-    """A seeded choice of samples, with the backward pass. It reaches the backward ops, which have no entries."""
+    """A seeded choice of samples, with the backward pass. It reaches the backward ops, which have no entries.
+
+    Sparse gradients are left out, since sparse tensors are not recorded.
+    """
 
     def with_gradient(x, *args, **kwargs):
         with torch.enable_grad(), _AnyMode():
@@ -79,7 +82,7 @@ def gradient_cases(op, dtype, limit=6, device="cpu"):
             return torch.autograd.grad(roots, leaf, weights)
 
     for case in cases(op, dtype, limit, device) if op.supports_autograd else ():
-        if case.function is op.op and isinstance(case.args[0], torch.Tensor):
+        if case.function is op.op and isinstance(case.args[0], torch.Tensor) and not case.kwargs.get("sparse"):
             yield case._replace(function=with_gradient)
 
 
