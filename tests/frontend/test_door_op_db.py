@@ -20,9 +20,7 @@ def with_channels_last(x):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "op", random.Random(0).sample(OPERATORS, 30), ids=lambda op: op.full_name
-)
+@pytest.mark.parametrize("op", random.Random(0).sample(OPERATORS, 30), ids=lambda op: op.full_name)
 def test_operator(op):
     for case in cases(op, torch.float32, limit=2):
         args, kwargs = tree_map_only(torch.Tensor, with_channels_last, (case.args, case.kwargs))

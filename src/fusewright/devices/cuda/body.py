@@ -208,10 +208,10 @@ class Body:
                     sides = ", ".join(direct[side] for side in pair)
                     self.out.line(f"fw::store_pairs({self.pointer(op, names, False)}, {sides});")
             else:
-                operands = f"{self.pointer(op, lane_names, True)}, s{op.args[0]}[l]"
+                arguments = f"{self.pointer(op, lane_names, True)}, s{op.args[0]}[l]"
                 if op.kind == "store" or op.attr.fold == "sum":
                     self.out.line(
-                        f"FW_EACH(l, V) fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({operands});"
+                        f"FW_EACH(l, V) fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({arguments});"
                     )
                 else:
                     self.out.line(f"FW_EACH(l, V) fw::atomic_fold({operands}, {step_of(op.attr.fold)});")

@@ -26,7 +26,7 @@ ZEROS, BORDER, REFLECTION = range(3)
 
 
 class Tap(NamedTuple):
-    index: Value
+    at: Value
     weight: Value
 
 
@@ -119,7 +119,7 @@ def _weighted_sum(axes: Sequence[Sequence[Tap]], read: Callable[..., Value]) -> 
     """`read` takes an index for each axis."""
     if not axes:
         return read().to_compute_type()
-    return reduce(operator.add, (_weighted_sum(axes[1:], partial(read, tap.index)) * tap.weight for tap in axes[0]))
+    return reduce(operator.add, (_weighted_sum(axes[1:], partial(read, tap.at)) * tap.weight for tap in axes[0]))
 
 
 def _read(x: Value, first: int, *indices: Value) -> Value:
