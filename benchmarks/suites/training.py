@@ -73,8 +73,8 @@ class StepTrial(Trial):
 def suite(settings: Settings) -> Suite:
     batch, length = (8, 1024) if settings.cuda else (2, 128)
     workloads = [
-        Workload(f"gpt2-{batch}x{length}", partial(StepTrial, batch, length, True), 14),
-        Workload(f"gpt2-{batch}x{length}-graph-break", partial(StepTrial, batch, length, False), 14, settings.cuda),
+        Workload(f"gpt2-{batch}x{length}", partial(StepTrial, batch, length, True), 18),
+        Workload(f"gpt2-{batch}x{length}-graph-break", partial(StepTrial, batch, length, False), 18, settings.cuda),
     ]
     metrics = [
         Metric("time", "wall ms a step", spec.RIVALS),
