@@ -59,7 +59,7 @@ class DecodeStep(nn.Module):
 
 
 class AheadOfTime(Trial):
-    """The peers `export` and `aot-inductor` go from the model to a file, `torch.export` included, and load that."""
+    """The peers `export` and `aot-inductor` go from the model to a file, `torch.export` included. Only ours is run."""
 
     example: Any = None
     dynamic_shapes: Any = None
@@ -85,19 +85,19 @@ class AheadOfTime(Trial):
             self.export()
             seconds, self.compiled = time.perf_counter() - start, fusewright.load(self.path)
         elif self.peer == "aot-inductor" and self.has_rival:
-            from torch._inductor import aoti_compile_and_package, aoti_load_package
+            from torch._inductor import aoti_compile_and_package
 
             program = torch.export.export(
-                self.fn, tuple(self.example or self.inputs), None, dynamic_shapes=self.dynamic_shapes
+                self.fn, tuple(self.example or self.inputs), dynamic_shapes=self.dynamic_shapes
             )
-            package = aoti_compile_and_package(program, package_path=str(self.path.with_suffix(".pt2")))
-            seconds, self.compiled = time.perf_counter() - start, aoti_load_package(package)
+            aoti_compile_and_package(program, package_path=str(self.path.with_suffix(".pt2")))
+            seconds = time.perf_counter() - start
         else:
             return {}
         return {"export_s": seconds}
 
-    def sample(self, round_index: int) -> float | None:
-        return super().sample(round_index) if self.has_rival or self.peer != "aot-inductor" else None
+    def check(self) -> Cell:
+        return {} if self.peer == "aot-inductor" else super().check()
 
 
 class ModelTrial(AheadOfTime):
@@ -230,4 +230,13 @@ def suite(settings: Settings) -> Suite:
         spec.ERROR_RATIO,
     ]
     peers, enough = ("aot-inductor", "jit", "export"), 2.0 if settings.cuda else 8.0
-    return Suite(workloads, peers, metrics, rounds=9, enough_seconds=enough, preload=MODEL_MODULES, derive=derive)
+    return Suite(
+        workloads,
+        peers,
+        metrics,
+        rounds=9,
+        enough_seconds=enough,
+        untimed=peers[:1],
+        preload=MODEL_MODULES,
+        derive=derive,
+    )
