@@ -10,7 +10,7 @@ import fusewright
 from fusewright import devices
 from fusewright.devices.cuda.device import CudaDevice
 from tests.emulation import EmulatedCard
-from tests.support import assert_matches_eager, compiled_trace
+from tests.support import assert_matches_eager, compiled_trace, schedulers_of
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CLOSE = {"rtol": 2e-2, "atol": 2e-2}
@@ -87,7 +87,15 @@ def test_dequantised_weights(gpu, dtype):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
-    ("m", "n", "k", "dtype"), [(3, 72, 1160, BF16), (16, 104, 520, F16), (24, 200, 136, F16), (45, 67, 131, BF16)]
+    ("m", "n", "k", "dtype"),
+    [
+        (3, 72, 1160, BF16),
+        (16, 104, 520, F16),
+        (24, 200, 136, F16),
+        (20, 400, 72, F16),
+        (45, 67, 131, BF16),
+        (9, 72, 264, F32),
+    ],
 )
 def test_few_rows_with_an_epilogue(gpu, m, n, k, dtype, transposed):
     def fn(x, weight, bias, residual):
@@ -103,6 +111,12 @@ def test_few_columns_in_a_batch(gpu):
     assert_matches_eager(
         torch.bmm, weights(gpu, 3, 80, 64), activations(gpu, 3, 64, 16), schedulers=["skinny"], **CLOSE
     )
+
+
+def test_a_large_batch_stays_with_the_library_unless_it_has_a_prologue(gpu):
+    x, weight = activations(gpu, 16, 4, 512), torch.zeros(16, 512, 512, dtype=BF16, device=gpu)
+    assert schedulers_of(compiled_trace(torch.bmm, x, weight)[0]) == []
+    assert schedulers_of(compiled_trace(lambda x, w: x @ (w * 2), x, weight)[0]) == ["skinny"]
 
 
 def test_few_rows_leave_their_norm_to_its_own_kernel(gpu):

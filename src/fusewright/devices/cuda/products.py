@@ -1,18 +1,22 @@
 """Which matrix products are generated rather than left to cuBLAS, and what is fused into them. All by hints."""
 
+import math
+
 from fusewright.devices.cuda import skinny
 from fusewright.devices.cuda.operands import Product, find_product
 from fusewright.devices.prologues import may_follow, own_lines
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.ir.build import Value, broadcast_sizes
 from fusewright.ir.graph import Node
-from fusewright.ir.primitives import FLOAT8S
+from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import hint, product, symbols_of
 
 # Past this many rows, a product is no longer bound by reading its other operand.
 MAX_ROWS = 64
-# Between those and this many, cuBLAS is faster unless the columns are few too.
-FEW_ROWS, FEW_COLUMNS = 32, 1024
+# By the bytes of an element: up to these rows and columns, cuBLAS is slower. It gains where the columns fill the card.
+REACH = {1: ((8, math.inf), (32, 8192), (MAX_ROWS, 4096)), 2: ((32, math.inf), (MAX_ROWS, 1024)), 4: ((32, math.inf),)}
+# So does a batch of matrices with this many elements, unless each meets one vector along its lines.
+LARGE_BATCH = 1 << 22
 # With operands and a result this small, a launch saved is worth more than wide accesses and full blocks.
 SMALL_ELEMENTS = 1 << 18
 # Shorter sums, and narrower results, leave most of a block idle.
@@ -22,23 +26,34 @@ SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
 
 
 def multiplies(a: Value, b: Value) -> bool:
+    if a.dtype not in skinny.DTYPES:
+        return False
     if any(symbol.args[2] is None for symbol in symbols_of((*a.sizes, *b.sizes))):
         return False  # a size depends on data
     left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
     rows, columns = sorted(map(hint, (own_lines(left.layout, right.layout), own_lines(right.layout, left.layout))))
     depth, outputs = hint(a.sizes[-1]), hint(product(broadcast_sizes(left.sizes, right.sizes)[:-1]))
-    is_narrow = outputs <= rows * FEW_COLUMNS
     if rows == 1:
         longest = min(max(SHORT_VECTOR, DEPTH_FOR_A_COLUMN * outputs), LONG_VECTOR)
-        if a.dtype not in skinny.DTYPES or columns == 1 or depth > longest:
+        if columns == 1 or depth > longest:
             return False
-    elif a.dtype not in skinny.DTYPES or rows > (MAX_ROWS if is_narrow or a.dtype in FLOAT8S else FEW_ROWS):
+    elif not any(rows <= most and outputs <= rows * width for most, width in REACH[a.dtype.itemsize]):
         return False
-    elif a.dtype.itemsize == 4 and (depth < MIN_DEPTH or rows > FEW_ROWS):
+    elif a.dtype.itemsize == 4 and depth < MIN_DEPTH:
         return False  # the tensor cores drop an operand's last bit, which only a long sum's rounding hides
+    large = max(left, right, key=lambda operand: hint(operand.numel))
+    if outputs > rows * columns and _is_large_and_plain(large) and not (rows == 1 and large.strides[-1] == 1):
+        return False
     if max(hint(a.numel), hint(b.numel), outputs) <= SMALL_ELEMENTS:
         return True
     return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)
+
+
+def _is_large_and_plain(operand: Value) -> bool:
+    """Whether the library would read it just once, as it is."""
+    repeats = any(step == 0 and size != 1 for size, step in zip(operand.sizes, operand.strides, strict=True))
+    is_computed = operand.node.op in (*ELEMENTWISE, "gather", "concat")
+    return hint(operand.numel) >= LARGE_BATCH and not (repeats or is_computed)
 
 
 def _is_aligned(operand: Value) -> bool:

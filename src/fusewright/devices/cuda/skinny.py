@@ -89,16 +89,14 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     geometry = (tiling.rows, tiling.columns, run, stages, tiling.across, tiling.deep, tiling.down, cluster)
     shape = ", ".join(map(str, (*geometry, "true" if groups else "false")))
     threads = 32 * tiling.across * tiling.deep * tiling.down
-    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster, prefetches=True)
+    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster)
     if groups:
         sums = tiles * tiling.rows * tiling.columns
         first = first._replace(scratch=4 * products * groups * sums)
         template = f"fw::skinny_finish<{tiling.rows}, {tiling.columns}, {FINISH_THREADS}>"
-        first = first._replace(
-            then=first._replace(
-                template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1, prefetches=False
-            )
-        )
+        second = first._replace(template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1)
+        # Other tilings share operands between blocks, each of which would prefetch them again.
+        first = first._replace(then=second, prefetches=True)
     return first._replace(shared_bytes=shared(stages))
 
 

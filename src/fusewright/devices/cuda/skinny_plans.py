@@ -32,7 +32,12 @@ TILINGS: dict[int, dict[int | None, Tiling]] = {
         32: Tiling(16, 32, 512, 6, 2, 4),
         None: Tiling(16, 64, 256, 3, 4, 1, resident=2),
     },
-    32: {16: Tiling(32, 32, 256, 4, 2, 4), None: Tiling(32, 64, 256, 4, 4, 2)},
+    32: {
+        16: Tiling(32, 32, 256, 4, 2, 4),
+        32: Tiling(32, 32, 512, 4, 2, 4),
+        96: Tiling(32, 64, 256, 4, 4, 2),
+        None: Tiling(32, 128, 256, 4, 4, 2),
+    },
     64: {16: Tiling(32, 32, 256, 4, 2, 4), None: Tiling(64, 64, 256, 3, 4, 2)},
 }
 # Clusters cannot fill the card with so few columns for each multiprocessor, and from this K on a second launch pays.

@@ -100,7 +100,7 @@ template <int Rows, int Columns, class Body> struct Tile {
 // Down x Across warps share a tile; Deep such sets take turns along K. If Grouped, the sums go to scratch.
 template <int Rows, int Columns, int Depth, int Stages, int Across, int Deep, int Down, int Blocks, bool Grouped,
           class Body>
-FW_INLINE void skinny(const Body& body, u32 block, bool held_back) {
+FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
   using Index = typename Body::Index;
   using T = typename Body::Element;
   using Four = Pack<float, 4>;
