@@ -214,7 +214,7 @@ class Body:
                         f"FW_EACH(l, V) fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({arguments});"
                     )
                 else:
-                    self.out.line(f"FW_EACH(l, V) fw::atomic_fold({operands}, {step_of(op.attr.fold)});")
+                    self.out.line(f"FW_EACH(l, V) fw::atomic_fold({arguments}, {step_of(op.attr.fold)});")
 
     def fetcher(
         self, loads: Sequence[int], known: Mapping[int, str], extra: Sequence[str] = (), row: str = ""
