@@ -99,7 +99,7 @@ def test_damage_is_found(good, tmp_path):
     for damaged, message in [
         (data[: len(data) // 2], "is truncated"),
         (b"", "is truncated"),
-        (data[:900] + bytes([data[900] ^ 1]) + data[901:], "'binaries/0' cannot be read"),
+        (data[:900] + bytes([data[900] ^ 1]) + data[901:], "'weights/0.safetensors' cannot be read"),
         (data[: directory + 20] + struct.pack("<2I", 1 << 31, 1 << 31) + data[directory + 28 :], "declares 2147483648"),
     ]:
         bad.write_bytes(damaged)

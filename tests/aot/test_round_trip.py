@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
-from fusewright.aot import planning
+from fusewright.aot import planning, weights
 from tests.aot.models import Fn, Memo, padded_tokens, shift, tiny_bert
 
 
@@ -67,7 +67,9 @@ def test_odd_inputs_are_copied_in_and_back(saved):
         loaded(x, x)
 
 
-def test_tied_strided_and_complex_weights(saved):
+def test_tied_strided_and_complex_weights(saved, monkeypatch):
+    monkeypatch.setattr(weights, "MEMBER_BYTES", 1)
+
     class Model(nn.Module):
         def __init__(self):
             super().__init__()

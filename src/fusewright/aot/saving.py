@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
 from importlib import metadata
@@ -147,10 +148,8 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _members(tracer: Tracer, cases: Sequence[Case], devices: Devices) -> Iterator[tuple[str, bytes]]:
     encoder, first = Encoder(devices), cases[0].traced
-    state, arguments = (
-        _State(tracer, encoder),
-        range(len(first.dimensions), len(first.dimensions) + len(first.arguments)),
-    )
+    state = _State(tracer, encoder)
+    arguments = range(len(first.dimensions), len(first.dimensions) + len(first.arguments))
     if any(at in arguments for case in cases for at in case.traced.recording.at_offset_zero):
         raise Unsupported("it addresses an input by its offset in a storage, with as_strided")
     described: Json = {
@@ -169,13 +168,15 @@ def _members(tracer: Tracer, cases: Sequence[Case], devices: Devices) -> Iterato
         "state": state.entries,
     }
     described["devices"] = [_device(where, devices, encoder) for where in encoder.devices]
-    binaries = kernel_cache.binaries([source for _, source in encoder.binaries])
-    described["binaries"] = []
+    pool = ThreadPoolExecutor(1)
+    compiling = pool.submit(kernel_cache.binaries, [source for _, source in encoder.binaries])
+    pool.shutdown(wait=False)  # the weights are written meanwhile
+    yield from weights.members(state.entries, state.tensors)
+    binaries, described["binaries"] = compiling.result(), []
     for number, (where, source) in enumerate(encoder.binaries):
         entry = {"member": f"binaries/{number}", "function": source.name, "device": encoder.device(where)}
         described["binaries"].append(entry)
         yield f"binaries/{number}", binaries[source]
-    yield from weights.members(state.entries, state.tensors)
     described["sizes"] = encoder.size.definitions
     yield archive.PROGRAM, json.dumps(described, separators=(",", ":")).encode()
 

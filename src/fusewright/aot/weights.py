@@ -13,7 +13,8 @@ from fusewright.aot.notation import dtype_named, integer
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import hint
 
-MEMBER_BYTES = 128 << 20
+# The C library reuses blocks this small. Larger ones are new pages each time, which takes longer than writing them.
+MEMBER_BYTES = 16 << 20
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
