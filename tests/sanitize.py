@@ -6,6 +6,7 @@ fault, which must be the only one reported: otherwise the tool's silence about t
 
 import argparse
 import faulthandler
+import inspect
 import os
 import re
 import subprocess
@@ -13,13 +14,14 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
-from fusewright import devices
+from fusewright import compat, devices
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.runtime import kernel_cache
 from tests.emulation import toolchain
@@ -28,19 +30,27 @@ from tests.emulation.handwritten import kernel_source
 ROOT = Path(__file__).parents[1]
 TESTS = ("tests/devices/cuda", "tests/devices/test_scans.py", "tests/ops/test_paged.py", "tests/ops/test_simple.py")
 # These launch hand-written kernels, fail on purpose, or do not use the card.
-SKIPPED = (
-    "test_card",
-    "primitives",
-    "test_without_a_card",
-    "test_faults",
-    "test_packed",
-    "other_cards",
-    "other_arch",
-    "out_of_range_traps",
-)
+SKIPPED = "test_card|primitives|without_a_card|test_faults|test_packed|other_cards|other_arch|range_traps|compiles_"
 # A test that takes longer is taken to hang.
-TEST_SECONDS = 60
+TEST_SECONDS = 40
 PLANTED = {"memcheck": "x[i + 1] = 1;", "racecheck": "__shared__ volatile int s[64]; s[t] = t; x[i] = s[63 - t];"}
+
+
+class ProductsOnTheHost(compat.DispatchMode):
+    """Racecheck crashes in some of cuBLAS's kernels, even unwatched, so eager's products are made on the CPU."""
+
+    OPS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_scaled_mm"}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if name not in self.OPS:
+            return op(*args, **kwargs)
+        home = args[0]
+        wide = tree_map_only(torch.Tensor, lambda x: x.cpu().double(), args)
+        if name != "_scaled_mm":
+            return op(*wide, **kwargs).to(home.dtype).contiguous().to(home.device)
+        a, b, a_scale, b_scale, bias, _, dtype = (*wide, None, None, None)[:7]
+        return (a @ b * a_scale * b_scale + (0 if bias is None else bias)).to(dtype or home.dtype).to(home.device)
 
 
 def _device():
@@ -59,7 +69,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         on_cpu = "cpu" in (parameters.get("target"), parameters.get("device"))
-        if not on_cpu and "fresh_dynamo" not in item.fixturenames and not any(word in item.nodeid for word in SKIPPED):
+        # A graph cannot be captured without the caching allocator.
+        unfit = "fresh_dynamo" in item.fixturenames or "cuda.graph" in inspect.getsource(item.function)
+        if not (on_cpu or unfit or re.search(SKIPPED, item.nodeid)):
             cases[item.function] += 1
             ranked.append((cases[item.function], len(ranked), item))
     toolchain.machine = lambda: None  # the emulator is slow to build, and is not used
@@ -74,14 +86,19 @@ def _separate_allocations(request):
         pytest.skip("out of time")
     _device().uses_arena, _device().graphs = False, None
     faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=sys.__stderr__)
-    yield
+    has_products = request.path.stem in ("test_products", "test_tiled")
+    with ProductsOnTheHost() if has_products and request.config.getoption("tool") != "memcheck" else nullcontext():
+        yield
     faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_terminal_summary(terminalreporter, config):
     sources = [source.text for source in kernel_cache.load([]) if source.device is _device()]
     headers = {header for text in sources for header in re.findall(r'#include "(\w+)\.cuh"', text)}
-    terminalreporter.write_line(f"{len(sources)} kernels from the templates {', '.join(sorted(headers))}")
+    counts = {kind: len(terminalreporter.stats.get(kind, ())) for kind in ("passed", "failed", "error", "skipped")}
+    # Memcheck ends the process at the planted fault, before pytest's own count.
+    terminalreporter.write_line(f"Tests: {counts}. {len(sources)} kernels from {', '.join(sorted(headers))}.")
+    terminalreporter.flush()
     if tool := config.getoption("tool"):
         card, x = _device().card, torch.zeros(64, dtype=torch.int32, device="cuda")
         source = kernel_source(PLANTED[tool], {"x": x}).replace("void test", "void fw_planted")
@@ -97,19 +114,25 @@ def is_clean(tool, share, shares, seconds, done=0):
     options = f"--tool {tool} --kernel-name kns=fw_ --report-api-errors no --target-processes application-only"
     tests = "-u -m pytest -v --tb=short --show-capture=no --disable-warnings -p no:benchmark -p tests.sanitize"
     tests += f" --tool {tool} --share {share + done * shares} {shares} --deadline {started + seconds}"
-    command = ["compute-sanitizer", *options.split(), "--show-backtrace", "no", "--print-limit", "8", sys.executable]
-    environment, output = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, ""
+    command = ["compute-sanitizer", *options.split(), "--show-backtrace", "no", "--print-limit", "8"]
+    command += ["--launch-timeout", "300", sys.executable]
+    environment, output = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "CUDA_LAUNCH_BLOCKING": "1"}, ""
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([*command, *tests.split(), *TESTS], cwd=ROOT, env=environment, **streams) as process:
         for line in process.stdout:
-            print(f"{tool} {share}: {line.rstrip()}", flush=True)
+            if "site-packages" not in line:
+                print(f"{tool} {share}: {line.rstrip()}", flush=True)
             output += line
     faulty = set(re.findall(r"\bfw_\w+", "\n".join(re.findall("(?<!=)========= .*", output))))
-    outcome = re.search(r"\d+ (passed|failed).* in [\d.]+s", output)
-    clean = bool(outcome) and faulty == {"fw_planted"} and not re.search("failed|error", outcome[0])
+    outcome = re.search("^Tests: .*", output, re.MULTILINE)
+    clean = bool(outcome) and faulty == {"fw_planted"} and "'failed': 0, 'error': 0" in outcome[0]
     print(f"{tool} {share}: {'CLEAN' if clean else 'NOT CLEAN'}, faults in {sorted(faulty)}", flush=True)
-    if not outcome and (begun := len(re.findall(r"^tests/\S+::", output, re.MULTILINE))):  # one hung or crashed
-        is_clean(tool, share, shares, seconds - (time.time() - started), done + begun)
+    begun, left = re.findall(r"^tests/\S+::\S+", output, re.MULTILINE), seconds - (time.time() - started)
+    if begun and not outcome:
+        whose = "our kernel" if "<fusewright" in output else "PyTorch's work, or hung"
+        print(f"{tool} {share}: {begun[-1]} crashed in {whose}", flush=True)
+        if left > 0:
+            is_clean(tool, share, shares, left, done + len(begun))
     return clean
 
 
