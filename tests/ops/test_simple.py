@@ -56,7 +56,7 @@ def test_a_new_number_of_tokens_compiles_nothing(target, name, monkeypatch):
         assert_agrees(name, *getattr(samples, name)(target, torch.float32, (tokens,) if "add" in name else tokens))
 
     call(5)
-    monkeypatch.delattr("fusewright.ops.eager.Compiled")
+    monkeypatch.delattr("fusewright.runtime.compiled.Compiled")
     before = fusewright.stats()
     for tokens in 1, 2, 33:
         call(tokens)

@@ -114,6 +114,8 @@ def test_ctrl_c_during_a_compile(tmp_path):
     compiler.write_text(f'#!/bin/sh\n[ -e "{started}.done" ] || {{ touch "{started}"; sleep 100; }}\nexec c++ "$@"\n')
     compiler.chmod(0o755)
     code = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 x, f = torch.randn(64), fusewright.jit(lambda x: x * 2 + 1, strict=True)
 try:
     [f(x) for _ in range(3)]

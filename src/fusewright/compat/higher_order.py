@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+_set_frame_count = getattr(_C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)  # not in PyTorch 2.11
 
 
 class StepOp:
@@ -76,6 +77,13 @@ def forgive_skipped_frames() -> None:
     for frame in takewhile(lambda frame: not _is_ours(frame), dropwhile(_is_ours, stack)):
         if frame.f_back and frame.f_back.f_code.co_name == "compile_wrapper":
             frames.set_code_exec_strategy(frame.f_code, usual)
-    # A count that is running cannot be set, only stopped.
-    if (set_count := getattr(frames, "set_fullgraph_compiled_frame_count", None)) and set_count(-1) >= 0:
-        set_count(1)
+    count_a_frame()
+
+
+def count_a_frame() -> bool:
+    """Whether a `fullgraph=True` call is running that has compiled nothing. It will now not complain of that."""
+    # A count that is running cannot be read or set, only stopped.
+    if _set_frame_count is None or (count := _set_frame_count(-1)) < 0:
+        return False
+    _set_frame_count(max(count, 1))
+    return count == 0

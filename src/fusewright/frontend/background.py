@@ -50,7 +50,10 @@ class Background:
         return self._eager(*args)
 
     def _signature(self, compiled: Compiled, inputs: tuple[Any, ...]) -> tuple[int, ...]:
-        return (*compiled.symbol_values(*inputs), *(at for at in self._moving if inputs[at].data_ptr() % 16))
+        return (
+            *compiled.symbol_values(*inputs),
+            *(at for at in self._moving if inputs[at].data_ptr() % compiled.alignment),
+        )
 
     def _prepare(self, inputs: tuple[Any, ...], future: Future[None]) -> None:
         try:

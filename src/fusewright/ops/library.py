@@ -53,8 +53,8 @@ def _define(name: str, parameters: str, bind: Binder) -> None:
             if not found:
                 tensors = itemgetter(*(at for at, x in enumerate(args) if isinstance(x, torch.Tensor)))
                 found.append((bound_for(args), tensors))
-            run, tensors = found[0]
-            run(*tensors(args))
+            run, pick = found[0]
+            run(*pick(args))
 
         return call
 

@@ -45,6 +45,7 @@ class Compiled:
         places = {memory.device for memory in program.memories}
         devices = {where: device_for(where) for where in places}
         self._runners = [StageRunner(stage, program.memories, devices, options) for stage in program.stages]
+        self.alignment = max((runner.alignment for runner in self._runners), default=1)
         self.tap = tap = Tap(program, self._runners, options, restrides, trace)
         pinned = _pinned_memories(trace, program) if any(stage.replayable for stage in program.stages) else set()
         # The signature level: for each stage, from the values of its symbols to the bound stage.
@@ -62,8 +63,9 @@ class Compiled:
         """Compile, load and bind all that can be without running anything."""
         values = self.symbol_values(*inputs)
         windows = zip(self.program.inputs, inputs, strict=True)
-        alignment = max((runner.alignment for runner in self._runners), default=1)
-        misaligned = frozenset(at.memory for at, x in windows if isinstance(at, Window) and x.data_ptr() % alignment)
+        misaligned = frozenset(
+            at.memory for at, x in windows if isinstance(at, Window) and x.data_ptr() % self.alignment
+        )
         ready = [runner for runner in self._runners if len(runner.stage.symbols) == len(values)]
         patterns = {frozenset[int](), misaligned}
         schedules = [(runner, runner.schedules(values, pattern)) for runner in ready for pattern in patterns]

@@ -25,5 +25,7 @@ def test_every_scheduler_on_every_architecture(capability):
         return y.softmax(0).logcumsumexp(0).sigmoid(), long.softmax(-1), long.flatten().cumsum(0)
 
     with devices.override(torch.device("cpu"), CudaDevice(EmulatedCard(capability, nvrtc=[capability]))):
-        schedulers = ["transpose", "row", "scan", "scan", "reduction", "pointwise"]
+        # With no cluster, the long rows have the transpose's shape of block, and share its launch.
+        schedulers = ["row+transpose"] if capability < (9, 0) else ["transpose", "row"]
+        schedulers += ["scan", "scan", "reduction", "pointwise"]
         assert_matches_eager(fn, torch.randn(128, 128), torch.randn(3, 50_001), fallbacks=2, schedulers=schedulers)

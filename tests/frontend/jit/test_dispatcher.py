@@ -206,3 +206,12 @@ def test_many_shapes_stay_within_a_budget_of_kernels(gpu):
         torch.testing.assert_close(results[2], results[0], rtol=0.05, atol=0.1)
         counts.append(stats().kernels_compiled + stats().disk_hits)
     assert counts[-1] - counts[0] <= 3 * (counts[1] - counts[0]), counts
+
+
+def test_a_compiled_function_is_recorded_through_and_still_compiles_alone(fresh_dynamo):
+    inner, x = torch.compile(lambda x: x.sin() + 1, backend="fusewright", fullgraph=True), torch.randn(5)
+    outer, before = jit(lambda x: inner(x) * 2, strict=True), stats().kernel_launches
+    for _ in range(3):
+        torch.testing.assert_close(outer(x), (x.sin() + 1) * 2)
+    torch.testing.assert_close(inner(x), x.sin() + 1)
+    assert stats().kernel_launches == before + 2

@@ -97,7 +97,7 @@ def launcher(
             pack, dimensions, values = _packed(len(launch.pointers), given, launch.geometry)
             attributes = _attributes(launch.geometry[2], held_back or (dependent_launch and not first))
             positions, offsets = zip(*launch.pointers, strict=True) if launch.pointers else ((), ())
-            pick, name, handle = _picker(positions), *launch.function
+            pick, (name, handle) = _picker(positions), launch.function
             steps.append((pack, dimensions, attributes, pick, any(offsets) and offsets, values, handle, name))
             first = False
 

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fusewright import compat
+from fusewright.compat import higher_order
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.inlining import is_inlined, run_inline
 from fusewright.frontend.jit.observer import Observer
@@ -24,6 +25,8 @@ class Sentry(TorchFunctionMode):
         if isinstance(func, compat.HigherOrderOperator) and is_inlined(func):
             with self:
                 return run_inline(func, args, kwargs or {})
+        if higher_order.count_a_frame():  # the function calls one that was given to `torch.compile`
+            higher_order.forgive_skipped_frames()
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = f"{getattr(func.__self__, '__name__', '')}.{name}"
