@@ -127,3 +127,15 @@ def test_a_product_over_rows_that_a_mask_keeps(captures_data):
 
     x, weight = torch.randn(9, 4), torch.randn(12, 4)
     assert_door_matches_eager(fn, *((x, torch.arange(9) < count, weight) for count in (5, 1, 0)))
+
+
+def test_a_negative_number_fails_the_check_that_it_is_not(fresh_dynamo):
+    def scaled(x):
+        count = x.sum().item()
+        torch._check(count >= 0)
+        return x * count
+
+    compiled = torch.compile(scaled, backend="fusewright", fullgraph=True)
+    assert compiled(torch.tensor([1, 2])).tolist() == [3, 6]
+    with pytest.raises(RuntimeError, match="is -3, but must not be negative"):
+        compiled(torch.tensor([-1, -2]))

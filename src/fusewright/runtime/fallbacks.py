@@ -10,7 +10,7 @@ from fusewright.devices import Plugin
 from fusewright.errors import LayoutError
 from fusewright.ir.graph import leaves
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Expr, evaluate
+from fusewright.ir.sizes import Expr, evaluate, provably_le
 from fusewright.options import Options, op_name
 from fusewright.runtime.program import CallStep
 
@@ -109,7 +109,11 @@ def bind_results(
             pairs = [(promise.number, result)] if promise and promise.number is not None else []
         for size, actual in pairs:
             if size in step.fallback.binds:
-                values.setdefault(size, int(actual))
+                # A check that the number is not negative made its symbol so, and was then dropped as proved.
+                if values.setdefault(size, int(actual)) < 0 and provably_le(0, size):
+                    raise RuntimeError(
+                        f"A number read from a tensor is {actual}, but must not be negative ({step.source})."
+                    )
     tensors = []
     for position in step.results:
         layout: Layout = step.fallback.results[position].layout  # type: ignore[union-attr,assignment]
