@@ -192,7 +192,8 @@ template <class T> void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2])
     const int g = twin::lane() / 4, column = twin::lane() % 4 * 2 + i % 2;
     double sum = c[i];
     for (int word = 0; word < 8; ++word) {
-      const T *left = lanes[4 * g + word % 4].a[i / 2 + word / 4 * 2], *right = lanes[4 * column + word % 4].b[word / 4];
+      const T *left = lanes[4 * g + word % 4].a[i / 2 + word / 4 * 2];
+      const T* right = lanes[4 * column + word % 4].b[word / 4];
       for (int k = 0; k < count; ++k) sum += value(left[k]) * value(right[k]);
     }
     c[i] = float(sum);

@@ -15,7 +15,7 @@ from fusewright.ir.sizes import hint, product, symbols_of
 MAX_ROWS = 64
 # By the bytes of an element: up to these rows and columns, cuBLAS is slower. It gains where the columns fill the card.
 REACH = {1: ((8, math.inf), (32, 8192), (MAX_ROWS, 4096)), 2: ((32, math.inf), (MAX_ROWS, 1024)), 4: ((32, math.inf),)}
-# So does a batch of matrices with this many elements, unless each meets one vector along its lines.
+# It also wins on a batch of matrices with this many elements, unless each meets one vector along its lines.
 LARGE_BATCH = 1 << 22
 # With operands and a result this small, a launch saved is worth more than wide accesses and full blocks.
 SMALL_ELEMENTS = 1 << 18

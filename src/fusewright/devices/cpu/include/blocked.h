@@ -88,8 +88,8 @@ struct Blocks {
   float panel[BLOCK_DEPTH * 32], strip[32 * BLOCK_PITCH], left[];
 };
 
-// out[m][n] = left(top + m) . right(first + n) for the rows of `out` and for `columns`. `ahead` is like `right`, but only
-// starts to fetch what that will read.
+// out[m][n] = left(top + m) . right(first + n) for the rows of `out` and for `columns`. `ahead` is like `right`, but
+// only starts to fetch what that will read.
 template <bool LeftAlongK, bool RightAlongK, class Left, class Right, class Ahead>
 FW_INLINE void blocked(Rows out, Blocks& held, i64 top, i64 first, i64 columns, i64 segments, i64 length, Left left,
                        Right right, Ahead ahead) {
@@ -100,19 +100,23 @@ FW_INLINE void blocked(Rows out, Blocks& held, i64 top, i64 first, i64 columns, 
     return Patch{first + n, minimum(columns - n, i64(PANEL)), k, minimum(k + step, total), length};
   };
   for (i64 k = 0; k < total; k += step) {
-    const i64 depth = minimum(step, total - k);
+    const i64 depth = minimum(step, total - k), whole = whole_vectors(depth);
     if constexpr (LeftAlongK) {
       fill<true>(held.left, BLOCK_PITCH, {top, out.count, k, k + depth, length}, left);
     } else {
       for (i64 m = 0; m < out.count; m += PANEL) {
         const i64 rows = minimum(out.count - m, i64(PANEL));
         fill<false>(held.panel, PANEL, {top + m, rows, k, k + depth, length}, left);
-        transpose(held.left + m * BLOCK_PITCH, BLOCK_PITCH, held.panel, PANEL, whole_vectors(depth), whole_vectors(rows));
+        transpose(held.left + m * BLOCK_PITCH, BLOCK_PITCH, held.panel, PANEL, whole, whole_vectors(rows));
       }
     }
     for (i64 n = 0; n < columns; n += PANEL) {
-      fill<RightAlongK>(RightAlongK ? held.strip : held.panel, RightAlongK ? BLOCK_PITCH : PANEL, columns_at(n, k), right);
-      if constexpr (RightAlongK) transpose(held.panel, PANEL, held.strip, BLOCK_PITCH, PANEL, whole_vectors(depth));
+      if constexpr (RightAlongK) {
+        fill<true>(held.strip, BLOCK_PITCH, columns_at(n, k), right);
+        transpose(held.panel, PANEL, held.strip, BLOCK_PITCH, PANEL, whole);
+      } else {
+        fill<false>(held.panel, PANEL, columns_at(n, k), right);
+      }
       // The next panel comes from memory while this one is multiplied, a part before each tile.
       const Patch next = n + PANEL < columns ? columns_at(n + PANEL, k) : columns_at(0, k + step);
       const i64 segment = next.k / length, begin = next.k - segment * length, end = begin + next.end - next.k;

@@ -60,7 +60,8 @@ template <int Depth, int Width> struct Flash {
 
   // For the rows of `out`, whose memory reaches to a whole panel. No query sees a key from `end` on.
   template <class Query, class Key, class Value, class Bias>
-  __attribute__((always_inline)) void attend(Rows out, i64 end, float scale, Query query, Key key, Value value, Bias bias) {
+  __attribute__((always_inline)) void attend(Rows out, i64 end, float scale, Query query, Key key, Value value,
+                                             Bias bias) {
     const int used = (out.count + PANEL - 1) / PANEL;
     const auto rows_of = [&](int panel) { return minimum(out.count - panel * PANEL, i64(PANEL)); };
     for (int panel = 0; panel < used; panel++) {

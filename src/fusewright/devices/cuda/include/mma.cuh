@@ -9,7 +9,7 @@ namespace fw {
 // The elements in 16 bytes, which is one row of a matrix that `load_matrices` reads.
 template <class T> constexpr int piece = 16 / sizeof(T);
 
-// The high part is the nearest finite tf32. So an infinity or a NaN is all in the low part, which meets only high parts.
+// The high part is the nearest finite tf32. So an infinity or a NaN is in the low part, which meets only high parts.
 template <int N> FW_INLINE void split_tf32(const u32 (&x)[N], u32 (&high)[N], u32 (&low)[N]) {
   constexpr float largest = 0x1.ffcp127f;
   FW_EACH(i, N) {

@@ -65,7 +65,8 @@ template <class T, class S, int Lines, int Depth> struct Panel {
     const auto line_of = [&](u32 matrix) { return line + (Count == 4 ? matrix % 2 * 8 : 0); };
     const auto k_of = [&](u32 matrix) { return k + (Count == 4 ? matrix / 2 : matrix % 2) * piece<T>; };
     if constexpr (S::transposed && !is_half<T>) {  // `load_matrices` transposes only 16-bit elements
-      FW_EACH(i, Count) parts[i] = __float_as_uint(elements[operand][offset(k_of(i) + lane % 4, line_of(i) + lane / 4)]);
+      const T* own = elements[operand];
+      FW_EACH(i, Count) parts[i] = __float_as_uint(own[offset(k_of(i) + lane % 4, line_of(i) + lane / 4)]);
     } else {
       const u32 own_line = line_of(lane / 8), own_k = k_of(lane / 8), r = lane % 8;
       const u32 row = S::transposed ? offset(own_k + r, own_line) : offset(own_line + r, own_k);
