@@ -22,9 +22,9 @@ TILE_KEYS, TILE_ROWS, TILE_COLUMNS = 16, 16, 64
 MAX_HEAD_SIZE = 256
 # Every 16 queries read the keys and values again. With more, the tiled template wins unless that is little in all.
 MAX_QUERIES, MAX_BYTES_READ = 16, 8 << 20
-# The tiled template beats the library, by the bytes of an element: for heads up to this size, and up to this many
+# By the bytes of an element: for heads up to these sizes, the tiled template beats the library up to so many
 # multiplications.
-TILED_WINS = {2: (128, 1 << 29), 4: (64, None)}
+TILED_WINS = {2: ((64, 1 << 29), (128, 1 << 28)), 4: ((64, None),)}
 # The partial results of a block's warps, which must leave shared memory for the next kernel.
 MAX_PARTIAL_BYTES = 32 << 10
 MAX_WARPS = 8
@@ -33,10 +33,10 @@ WANTED_WARPS = 7
 # Lengths are rounded up to one of these, so that a growing cache rarely compiles.
 KEY_COUNTS = (32, 128, 1024, 1 << 40)
 # A warp that holds this many bytes for each key fits 128 registers, and so many such warps fit a multiprocessor.
-LIGHT_KEY_BYTES, LIGHT_WARPS = 512, 16
+LIGHT_KEY_BYTES, LIGHT_WARPS, OTHER_WARPS = 512, 16, 12
 # Large clusters leave some multiprocessors with two blocks and others with none. From this many bytes on, that costs
-# more than a second launch. A split then aims at this many warps for each multiprocessor.
-MIN_SPLIT_BYTES, SPLIT_WARPS = 8 << 20, 8
+# more than a second launch; later under a mask, which may hide most. A split aims at this many warps for each.
+MIN_SPLIT_BYTES, MIN_MASKED_SPLIT_BYTES, SPLIT_WARPS = 4 << 20, 16 << 20, 8
 # The tiled template halves its tiles unless each multiprocessor gets this many, and splits only so many keys.
 BLOCKS_FOR_LARGE_TILES, MIN_KEYS_TO_SPLIT = 2, 1024
 COMBINE_THREADS = 128
@@ -51,9 +51,10 @@ def attends(q: Value, k: Value, v: Value) -> bool:
         return False
     passes = ceil_div(q.sizes[GROUP] * q.sizes[QUERY], TILE_ROWS)
     little = q.dtype.itemsize == 2 and provably_le(passes * (k.numel + v.numel) * 2, MAX_BYTES_READ)
-    largest, most = TILED_WINS[q.dtype.itemsize]
+    head = max(hint(x.sizes[-1]) for x in (k, v))
     terms = product(q.sizes[:-1]) * k.sizes[-2] * (k.sizes[-1] + v.sizes[-1])
-    tiled = all(provably_le(x.sizes[-1], largest) for x in (k, v)) and (most is None or provably_le(terms, most))
+    wins = TILED_WINS[q.dtype.itemsize]
+    tiled = any(head <= largest and (most is None or provably_le(terms, most)) for largest, most in wins)
     return little or tiled or provably_le(q.sizes[QUERY], MAX_QUERIES)
 
 
@@ -163,15 +164,18 @@ def _plan(kernel: Kernel, sizes: Assumptions, card: Card) -> Plan:
     def wants_more(parts: int) -> bool:
         return parts * TILE_KEYS < keys and not sizes.at_most(WANTED_WARPS * card.multiprocessors, clusters * parts)
 
-    warps, blocks = 1, 1
-    while warps < MAX_WARPS and 2 * warps * rows * columns * 4 <= MAX_PARTIAL_BYTES and wants_more(warps):
-        warps *= 2
+    teams = [1 << n for n in range(MAX_WARPS.bit_length()) if (rows * columns * 4 << n) <= MAX_PARTIAL_BYTES]
+    least = MIN_MASKED_SPLIT_BYTES if kernel.ops[kernel.find("attention")[0]].args[3:] else MIN_SPLIT_BYTES
+    if keys > KEY_COUNTS[-2] and sizes.at_most(least, clusters * kernel.extents[KEY] * _key_bytes(kernel)):
+        if sizes.at_most(2 * clusters * teams[-1], SPLIT_WARPS * card.multiprocessors):
+            return Plan(rows, teams[-1], 1, 1, loops=True, split=True)
+        # The largest blocks that are all resident at once.
+        room = LIGHT_WARPS if 2 * _key_bytes(kernel) <= LIGHT_KEY_BYTES else OTHER_WARPS
+        fitting = (warps for warps in teams[:0:-1] if sizes.at_most(clusters, room // warps * card.multiprocessors))
+        return Plan(rows, next(fitting, 1), 1, 1, loops=True)
+    warps, blocks = next((warps for warps in teams[:-1] if not wants_more(warps)), teams[-1]), 1
     while blocks < card.largest_cluster and wants_more(warps * blocks):
         blocks *= 2
-    if blocks > 1 and keys > KEY_COUNTS[-2]:
-        read = clusters * kernel.extents[KEY] * _key_bytes(kernel)
-        if sizes.at_most(MIN_SPLIT_BYTES, read):
-            return Plan(rows, warps, 1, 1, loops=True, split=True)
     loops = warps * blocks * TILE_KEYS < keys
     if loops or warps == 1 or 2 * _key_bytes(kernel) > LIGHT_KEY_BYTES:
         return Plan(rows, warps, blocks, 1, loops)

@@ -13,7 +13,6 @@ from fusewright.devices.cuda.operands import (
     stride,
     write_epilogue,
     write_fetcher,
-    write_prefetcher,
 )
 from fusewright.devices.cuda.parts import Part, part
 from fusewright.devices.render import held_type, literal
@@ -73,8 +72,7 @@ def _along_depth(kernel: Kernel, found: Product, loads: list[int], sizes: Assump
     _write_matrix(body, found, loads, known, "x[{}][l]", "sums[{}][0]")
     write_epilogue(body, found, known, ", const Row& row")
     template = f"fw::matvec<{threads}, {chunks}, {str(holds).lower()}, {columns}>"
-    resident = _resident(threads, chunks, body)
-    return part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=resident, prefetches=True)
+    return part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=_resident(threads, chunks, body))
 
 
 def _resident(threads: int, chunks: int, body: Body) -> int:
@@ -161,7 +159,6 @@ def _write_matrix(body: Body, found: Product, loads: list[int], known: dict[int,
     """`x` and `total` spell a lane's element of a numbered vector, and its sum for a numbered product."""
     body.out.line(f"static constexpr int matrix_lanes = {body.lanes.width};")
     held = write_fetcher(body, "Matrix", found.rights, loads)
-    write_prefetcher(body, "Matrix", loads)
     lefts = list(dict.fromkeys(found.lefts))
     body.out.line("\ntemplate <class Sums, class X>")
     with body.out.block(

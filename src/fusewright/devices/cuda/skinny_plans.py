@@ -25,18 +25,26 @@ class Tiling(NamedTuple):
 
 # By rows, and then by the most columns for each multiprocessor. Narrow tiles fill the card sooner, and wide ones read
 # the rows less often. One block for each multiprocessor with a deep ring is best where the columns allow just that.
+# Otherwise all blocks should be resident at once, since a second wave of a few leaves memory idle.
 TILINGS: dict[int, dict[int | None, Tiling]] = {
-    8: {None: Tiling(8, 32, 256, 4, 2, 2, resident=4)},
+    8: {
+        32: Tiling(8, 32, 256, 4, 2, 2, resident=4),
+        64: Tiling(8, 32, 256, 3, 2, 2, resident=3),
+        None: Tiling(8, 32, 256, 4, 2, 2, resident=4),
+    },
     16: {
         24: Tiling(16, 32, 256, 3, 2, 2, resident=4),
         32: Tiling(16, 32, 512, 6, 2, 4),
+        48: Tiling(16, 64, 256, 3, 4, 1, resident=2),
+        64: Tiling(16, 64, 256, 4, 4, 2),
         None: Tiling(16, 64, 256, 3, 4, 1, resident=2),
     },
     32: {
         16: Tiling(32, 32, 256, 4, 2, 4),
         32: Tiling(32, 32, 512, 4, 2, 4),
-        96: Tiling(32, 64, 256, 4, 4, 2),
-        None: Tiling(32, 128, 256, 4, 4, 2),
+        128: Tiling(32, 32, 256, 3, 2, 2, resident=3),
+        192: Tiling(32, 64, 256, 3, 4, 1, resident=2),
+        None: Tiling(32, 64, 256, 4, 4, 2),
     },
     64: {16: Tiling(32, 32, 256, 4, 2, 4), None: Tiling(64, 64, 256, 3, 4, 2)},
 }

@@ -64,7 +64,8 @@ def _hopper(problem: Problem) -> list[Candidate]:
     best = tilings[0]
     if at_once:
         small = best.rows * best.columns <= MAX_SMALL_TILE and problem.m * problem.k <= MAX_SMALL_LEFT
-        wins = small and problem.batch == 1 and not problem.dynamic
+        idles = 2 * hint(_blocks(best, *shape)) <= problem.cores and 2 * problem.k > MAX_DEPTH  # cuBLAS splits K
+        wins = small and not idles and problem.batch == 1 and not problem.dynamic
     else:
         elements = problem.batch * problem.m * problem.n
         room = math.ceil(hint(_blocks(best, *shape)) / problem.cores) * problem.cores * best.rows * best.columns

@@ -84,10 +84,12 @@ template <int Count, int Distance = 16> FW_INLINE float sum_across_warp(const fl
 
 // For a matrix that is contiguous along K. The threads share out K, so each needs only its own piece of the vector.
 template <int Threads, int Chunks, bool Holds, int Columns, class Body>
-FW_INLINE void matvec(const Body& body, u32 block, bool held_back) {
+FW_INLINE void matvec(const Body& body, u32 block) {
   using Index = typename Body::Index;
   using Point = typename Body::Point;
   constexpr int axis = Body::column_axis, products = Body::products, warps = Threads / 32;
+  launch_dependents();
+
   VectorShare<Threads, Chunks, Holds, Body> vector{body};
   body.place_tile(vector.tile, block);
   // Columns past the end repeat the last one.
@@ -105,8 +107,6 @@ FW_INLINE void matvec(const Body& body, u32 block, bool held_back) {
   const bool finishes = threadIdx.x < Columns && vector.tile.c[axis] * Columns + threadIdx.x < body.columns();
   typename Body::Extra extra;
 
-  if (held_back) fetch_matrix(Ahead{}, 0), wait_for_previous_kernel();
-  launch_dependents();
   if constexpr (Holds) vector.fetch(Early{});
   fetch_matrix(Early{}, 0);
   if (finishes) body.fetch(Early{}, extra, output);
