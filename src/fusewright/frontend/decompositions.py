@@ -32,7 +32,7 @@ _MEAN = 1
 _SEEN_THROUGH = "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data nll_loss_forward"
 # These occur only in training, and have no lowering rule.
 _TRAINING_ONLY = """
-    _native_batch_norm_legit_functional native_batch_norm_backward native_group_norm_backward _fused_rms_norm_backward
+    _native_batch_norm_legit_functional native_batch_norm_backward _fused_rms_norm_backward
     elu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward log_sigmoid_backward
     mish_backward softplus_backward huber_loss_backward mse_loss_backward smooth_l1_loss_backward
 """
