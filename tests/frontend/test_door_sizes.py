@@ -137,5 +137,5 @@ def test_a_negative_number_fails_the_check_that_it_is_not(fresh_dynamo):
 
     compiled = torch.compile(scaled, backend="fusewright", fullgraph=True)
     assert compiled(torch.tensor([1, 2])).tolist() == [3, 6]
-    with pytest.raises(RuntimeError, match="is -3, but must not be negative"):
+    with pytest.raises(RuntimeError, match="is -3, but may not be negative"):
         compiled(torch.tensor([-1, -2]))

@@ -108,12 +108,9 @@ def bind_results(
         else:
             pairs = [(promise.number, result)] if promise and promise.number is not None else []
         for size, actual in pairs:
-            if size in step.fallback.binds:
-                # A check that the number is not negative made its symbol so, and was then dropped as proved.
-                if values.setdefault(size, int(actual)) < 0 and provably_le(0, size):
-                    raise RuntimeError(
-                        f"A number read from a tensor is {actual}, but must not be negative ({step.source})."
-                    )
+            # A check that a number is not negative made its symbol so, and was then dropped as proved.
+            if size in step.fallback.binds and values.setdefault(size, int(actual)) < 0 and provably_le(0, size):
+                raise RuntimeError(f"A number read from a tensor is {actual}, but may not be negative ({step.source}).")
     tensors = []
     for position in step.results:
         layout: Layout = step.fallback.results[position].layout  # type: ignore[union-attr,assignment]
