@@ -10,7 +10,7 @@ import torch
 from fusewright import compat
 from fusewright.aot import targets
 from fusewright.aot.archive import Archive
-from fusewright.aot.notation import SizeReader, dtype_named, integer, read_constant
+from fusewright.aot.notation import Json, SizeReader, dtype_named, integer, read_constant
 from fusewright.devices import device_for
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
@@ -21,8 +21,6 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr
 from fusewright.runtime import kernel_cache
 from fusewright.runtime.program import CallStep, KernelStep, Memory, Program, Stage, Step, Window
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fusewright.aot.notation import SizeWriter, name_of, write_constant
+from fusewright.aot.notation import Json, SizeWriter, name_of, write_constant
 from fusewright.aot.planning import Case, Variant
 from fusewright.compat import OpOverload, schema
 from fusewright.errors import Unsupported
@@ -16,8 +16,6 @@ from fusewright.ir.sizes import Expr
 from fusewright.runtime.assemble import Devices
 from fusewright.runtime.kernel_cache import Source, source_of
 from fusewright.runtime.program import CallStep, KernelStep, Stage, Window
-
-Json = dict[str, Any]
 
 
 class Encoder:

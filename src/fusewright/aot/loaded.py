@@ -10,8 +10,8 @@ import torch
 
 from fusewright import compat
 from fusewright.aot import archive, structure, weights
-from fusewright.aot.decoding import Decoder, Json
-from fusewright.aot.notation import integer, range_text
+from fusewright.aot.decoding import Decoder
+from fusewright.aot.notation import Json, integer, range_text
 from fusewright.errors import FusewrightError
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.ir.layout import Layout

@@ -11,6 +11,7 @@ from fusewright.ir.sizes import Expr, Size
 
 # A size in a file is an integer, or the name of a symbol or of a definition.
 Saved = int | str
+Json = dict[str, Any]
 
 _OPERATIONS: dict[str, Any] = {
     "add": lambda *terms: sum(terms),

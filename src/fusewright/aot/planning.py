@@ -10,7 +10,7 @@ import torch
 from fusewright.aot.coverage import Points
 from fusewright.aot.tracing import Traced, Tracer
 from fusewright.errors import Unsupported
-from fusewright.frontend.reach import FEW_ROWS
+from fusewright.frontend.reach import FEW_ROWS, product_extents
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch
 from fusewright.heuristics import LIBRARY, Candidate
@@ -125,9 +125,7 @@ def _assemble(trace: Trace, devices: Devices, options: Options, libraries: bool)
 
 def _reach(program: Program, points: Points) -> list[Size]:
     """A product that was generated for few rows is left to another program once they are many."""
-    steps = [step for stage in program.stages for step in stage.steps if isinstance(step, KernelStep)]
-    outers = {kernel.outer for step in steps for kernel in step.kernels if kernel.find("matmul")}
-    rows = {product(sorted(outer, key=hint)[:-1]) for outer in outers}
+    rows = {product(sorted(outer, key=hint)[:-1]) for outer in product_extents(program)}
     return sorted((FEW_ROWS - n for n in rows if symbols_of([n]) and points.knows(n) and hint(n) <= FEW_ROWS), key=str)
 
 

@@ -14,7 +14,8 @@ import torch
 
 from fusewright import compat
 from fusewright.aot import archive, targets, weights
-from fusewright.aot.encoding import Encoder, Json
+from fusewright.aot.encoding import Encoder
+from fusewright.aot.notation import Json
 from fusewright.aot.planning import Case, plan
 from fusewright.aot.tracing import Tracer
 from fusewright.errors import FusewrightError, Unsupported

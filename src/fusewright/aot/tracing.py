@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import count
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -85,7 +86,7 @@ class Tracer:
         self.results = structure.describe(program.call_spec.out_spec, count())
         attributes = [node.target for node in graph.nodes if node.op == "get_attr"]
         every = dict(self.module.named_parameters(remove_duplicate=False))
-        self.state_names = [name for name in attributes if isinstance(_attribute(self.module, name), torch.Tensor)]
+        self.state_names = [name for name in attributes if isinstance(attrgetter(name)(self.module), torch.Tensor)]
         self.named_tensors = every | dict(self.module.named_buffers(remove_duplicate=False))
 
     def _find_dimensions(self, ranges: Mapping[Any, Any]) -> dict[Any, Dimension]:
@@ -170,11 +171,6 @@ def _squeezes_a_symbol(node: torch.fx.Node) -> bool:
     shape = fx.example(node.all_input_nodes[0]).shape
     dims = compat.pytree.tree_leaves((node.args[1:], node.kwargs)) or range(len(shape))
     return bool(shape) and any(isinstance(shape[dim], torch.SymInt) for dim in dims)
-
-
-def _attribute(module: torch.nn.Module, name: str) -> Any:
-    owner, _, last = name.rpartition(".")
-    return getattr(module.get_submodule(owner), last)
 
 
 def _order(x: torch.Tensor) -> tuple[int, ...]:

@@ -4,12 +4,18 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fusewright.ir.sizes import evaluator, hint, symbols_of
+from fusewright.ir.sizes import Shape, evaluator, hint, symbols_of
 from fusewright.runtime.compiled import Compiled
-from fusewright.runtime.program import KernelStep
+from fusewright.runtime.program import KernelStep, Program
 
 # No template for few rows competes with the library past this many.
 FEW_ROWS = 64
+
+
+def product_extents(program: Program) -> set[Shape]:
+    """The outer extents of each kernel that has a matrix product."""
+    steps = [step for stage in program.stages for step in stage.steps if isinstance(step, KernelStep)]
+    return {kernel.outer for step in steps for kernel in step.kernels if kernel.find("matmul")}
 
 
 def within_reach(compiled: Compiled, plain: Callable[[], Compiled]) -> Callable[..., Any]:
@@ -18,8 +24,7 @@ def within_reach(compiled: Compiled, plain: Callable[[], Compiled]) -> Callable[
     def has_few_rows(extents: Iterable[int]) -> bool:
         return math.prod(sorted(extents)[:-1]) <= FEW_ROWS
 
-    steps = [step for stage in compiled.program.stages for step in stage.steps if isinstance(step, KernelStep)]
-    outers = {kernel.outer for step in steps for kernel in step.kernels if kernel.find("matmul")}
+    outers = product_extents(compiled.program)
     varying = [outer for outer in outers if symbols_of(outer) and symbols_of(outer) <= set(compiled.symbols)]
     if not (watched := tuple(outer for outer in varying if has_few_rows(map(hint, outer)))):
         return compiled.run

@@ -3,7 +3,7 @@
 Running a function for a report    `subject`, with `state`
 What is said about it              `collect` and `work` fill a `model`; `timing` adds to it
 Showing it                         `text`, `page/`
-The `fusewright` command           `cli`, with `doctor` and `bench`
+The `fusewright` command           `cli`, with `commands`, `bench` and `saved`
 
 Each is imported when it is first needed, since few programs ask for a report.
 """

@@ -112,9 +112,8 @@ def _timed(subject: Subject, devices: set[torch.device]) -> tuple[float, float]:
     return returned - began, finished - began
 
 
-Run = tuple[
-    float, list[tuple[Action, float]]
-]  # the share of a call spent outside of programs, and each action's seconds
+# The share of a call spent outside of programs, and each action's seconds.
+Run = tuple[float, list[tuple[Action, float]]]
 
 
 class _Stopwatch:

@@ -18,7 +18,7 @@ from fusewright.aot.native.shims import (
     pytorch_code,
     type_name,
 )
-from fusewright.aot.notation import dtype_named, read_constant, write_constant
+from fusewright.aot.notation import Json, dtype_named, read_constant, write_constant
 from fusewright.devices import plugin_for
 from fusewright.errors import Unsupported
 from fusewright.lower.schema import out_parameters
@@ -27,7 +27,6 @@ from fusewright.options import op_name
 if TYPE_CHECKING:
     from fusewright.aot.native.table import Table
 
-Json = dict[str, Any]
 ABSENT = -1
 KINDS = "none truth narrow integer real complex text tensor item list device gpu number result".split()  # noqa: SIM905
 BINDINGS = ("number", "sizes", "strides", "offset")

@@ -11,9 +11,9 @@ import torch
 
 from fusewright.aot.archive import Archive
 from fusewright.aot.decoding import kept_results
-from fusewright.aot.native.calls import ABSENT, Calls, Json
+from fusewright.aot.native.calls import ABSENT, Calls
 from fusewright.aot.native.shims import Shims, device_code, pytorch_code
-from fusewright.aot.notation import Saved, dtype_named, range_text
+from fusewright.aot.notation import Json, Saved, dtype_named, range_text
 from fusewright.devices import plugin_for
 from fusewright.devices.cpu.launcher import WORK_FOR_A_THREAD
 from fusewright.errors import Unsupported

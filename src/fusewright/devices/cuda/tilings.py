@@ -56,11 +56,11 @@ def _can_map(operand: Value) -> bool:
 
 @heuristics.register("tiled", device="sm_90")
 def _hopper(problem: Problem) -> list[Candidate]:
+    if problem.dynamic and problem.batch == 1 and problem.n * problem.k <= MAX_DYNAMIC_WEIGHT:
+        return [(ONE_WAVE[1], ONE_WAVE[3], _many_waves(problem.k <= MAX_DEPTH)), LIBRARY]
     shape = problem.batch, problem.m, problem.n
     at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
     tilings = at_once[:3] if len(at_once) >= 3 else [*at_once, *(x for x in MANY_WAVES if x not in at_once)]
-    if problem.dynamic and problem.batch == 1 and problem.n * problem.k <= MAX_DYNAMIC_WEIGHT:
-        return [(ONE_WAVE[1], ONE_WAVE[3], _many_waves(problem.k <= MAX_DEPTH)), LIBRARY]
     best = tilings[0]
     if at_once:
         small = best.rows * best.columns <= MAX_SMALL_TILE and problem.m * problem.k <= MAX_SMALL_LEFT
