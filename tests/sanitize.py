@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map_only
 
 from fusewright import compat, devices
 from fusewright.devices.protocol import BoundLaunch
-from fusewright.runtime import kernel_cache
+from fusewright.runtime.caches import kernel_cache
 from tests.emulation import toolchain
 from tests.emulation.handwritten import kernel_source
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import fusewright
 
 ROOT = Path(fusewright.__file__).parent
-STAGES = ["ir", "lower", "passes", "fusion", "devices", "runtime", "frontend", "ops", "aot", "testing", "report"]
+STAGES = "ir lower passes plan fusion devices program runtime frontend ops aot testing llm report".split()  # noqa: SIM905
 FILES = sorted(path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py")
 
 
@@ -31,7 +31,10 @@ def test_a_stage_imports_only_earlier_stages():
         for name in imports(path):
             if name.startswith("fusewright."):
                 assert rank(name.split(".")[1]) <= rank(own), (path, name)
-                assert own != "runtime" or not re.match(r"fusewright\.devices\.(cpu|cuda)", name), (path, name)
+                assert own not in ("program", "runtime") or not re.match(r"fusewright\.devices\.(cpu|cuda)", name), (
+                    path,
+                    name,
+                )
 
 
 def test_private_pytorch_names_stay_in_compat():

@@ -93,7 +93,7 @@ def test_a_heuristic_sees_the_problem_and_decides(target, register):
     ],
 )
 def test_hopper_tiles_only_where_that_beats_the_library(sizes, changes, tiled):
-    importlib.import_module("fusewright.devices.cuda.tilings")
+    importlib.import_module("fusewright.devices.cuda.products.tilings")
     found = heuristics.candidates(
         "tiled", "sm_90", "mm", replace(PROBLEM, **dict(zip("mnk", sizes, strict=True)), **changes)
     )

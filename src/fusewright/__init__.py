@@ -11,7 +11,7 @@ from fusewright.report import explain, last_run, profile
 
 if TYPE_CHECKING:
     from fusewright.frontend.jit import jit
-    from fusewright.runtime.piecewise import capture_piecewise, get_capture_piecewise, set_capture_piecewise
+    from fusewright.runtime.graphs.piecewise import capture_piecewise, get_capture_piecewise, set_capture_piecewise
 
 __all__ = [
     "CheckError",
@@ -38,7 +38,7 @@ def __getattr__(name: str) -> Any:
     """The names that bring in the whole compiler are imported when they are first used."""
     if name not in __all__:
         raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
-    home = "fusewright.frontend.jit" if name == "jit" else "fusewright.runtime.piecewise"
+    home = "fusewright.frontend.jit" if name == "jit" else "fusewright.runtime.graphs.piecewise"
     return globals().setdefault(name, getattr(import_module(home), name))
 
 

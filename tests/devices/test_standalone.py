@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusewright.runtime import program_cache
-from fusewright.runtime.assemble import assemble
-from fusewright.runtime.program import CallStep
+from fusewright.program.assemble import assemble
+from fusewright.program.program import CallStep
+from fusewright.runtime.caches import program_cache
 from tests.support import assert_matches_eager, compiled_trace, schedulers_of
 
 
@@ -102,7 +102,7 @@ def test_long_queries(target, monkeypatch, dtype, group, queries, keys, size, ma
         k, v = (x.repeat_interleave(group, 1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=masking == "causal")
 
-    monkeypatch.setattr("fusewright.devices.cuda.attention.MAX_BYTES_READ", 0)
+    monkeypatch.setattr("fusewright.devices.cuda.attention.attention.MAX_BYTES_READ", 0)
     q = normal(target, dtype, 2, queries, 2 * group, size).transpose(1, 2)
     k, v = (normal(target, dtype, 2, 2, keys, size) for _ in range(2))
     mask = torch.rand(2, 1, queries, keys, device=target) < 0.7 if masking == "bool" else None

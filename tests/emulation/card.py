@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fusewright import compat
-from fusewright.devices.cuda.card import Allocator, largest_cluster
-from fusewright.devices.cuda.launcher import MAX_ARGUMENT_BYTES
-from fusewright.devices.cuda.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, maps_in
+from fusewright.devices.cuda.driver.card import Allocator, largest_cluster
+from fusewright.devices.cuda.driver.launcher import MAX_ARGUMENT_BYTES
+from fusewright.devices.cuda.driver.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, maps_in
 from fusewright.devices.protocol import BoundLaunch
 from tests.emulation.toolchain import ALL_TARGETS, SANITIZED, EmulatedToolchain, machine
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from fusewright.devices.cuda import nvrtc
+from fusewright.devices.cuda.driver import nvrtc
 from fusewright.errors import ToolchainError
 
 HERE = Path(__file__).parent
@@ -19,6 +19,7 @@ SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")
 # One for each way in which the headers and the schedulers differ.
 ALL_TARGETS = ((8, 0), (9, 0), (10, 0))
 
+_INCLUDES = sorted({f"-I{header.parent}" for header in nvrtc.HEADERS})
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fno-rtti")
 _KERNEL_FLAGS = (
     *("-Og", "-w", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
@@ -96,7 +97,7 @@ class EmulatedToolchain:
         text = _WRAPPER.format(name=name, source=source)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.so")
-            _gxx(*self._flags, "-I", HERE, "-I", nvrtc.INCLUDE, "-xc++", "-", "-o", path, "-lm", source=text)
+            _gxx(*self._flags, "-I", HERE, *_INCLUDES, "-xc++", "-", "-o", path, "-lm", source=text)
             return path.read_bytes()
 
     def load(self, binary: bytes, name: str) -> Function:

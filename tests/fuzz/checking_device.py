@@ -14,9 +14,9 @@ from fusewright.fusion.scheduler import Launch
 from fusewright.ir import interpreter
 from fusewright.ir.primitives import REDUCTIONS, SCANS, compute_type, identity
 from fusewright.ir.sizes import Expr, evaluate
-from fusewright.passes import split_reductions
-from fusewright.passes.convolutions import Preferences
-from fusewright.runtime.program import KernelStep
+from fusewright.plan import split_reductions
+from fusewright.plan.convolutions import Preferences
+from fusewright.program.program import KernelStep
 from fusewright.runtime.stage import StageRunner
 
 

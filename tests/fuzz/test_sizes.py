@@ -9,7 +9,7 @@ import pytest
 from fusewright.ir import sizes
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import evaluate, provably_le, symbol
-from fusewright.runtime.memory_plan import plan_arena
+from fusewright.program.memory_plan import plan_arena
 from tests.fuzz.compare import SCALE, SEED
 
 LOWEST = {symbol("a", 0, 5): 0, symbol("b", 1, 3): 1, symbol("c", 2, 8): 2, symbol("d", None): -3}

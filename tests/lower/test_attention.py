@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from fusewright.runtime.program import CallStep
+from fusewright.program.program import CallStep
 from tests.lower.checks import assert_lowered_like_eager, fallbacks
 from tests.support import assert_same, compiled_trace, lowered
 

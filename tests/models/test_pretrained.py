@@ -6,7 +6,7 @@ import transformers
 
 import fusewright
 from fusewright.frontend import dynamo
-from fusewright.runtime.program import CallStep
+from fusewright.program.program import CallStep
 
 LIBRARY_OPS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product")
 

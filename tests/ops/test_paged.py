@@ -8,7 +8,7 @@ from transformers.models.deepseek_v2 import modeling_deepseek_v2 as deepseek
 import fusewright
 from fusewright import devices, ops
 from fusewright.devices.cuda.device import CudaDevice
-from fusewright.devices.cuda.nvrtc import Compiler
+from fusewright.devices.cuda.driver.nvrtc import Compiler
 from fusewright.devices.paged import Constants, Paged
 from tests.emulation import EmulatedCard
 from tests.ops import samples

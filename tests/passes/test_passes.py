@@ -8,7 +8,7 @@ from fusewright.ir.printer import print_graph
 from fusewright.ir.verifier import verify
 from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.share import share
-from fusewright.passes.split_reductions import split_reductions
+from fusewright.plan.split_reductions import split_reductions
 from tests.support import lowered
 
 

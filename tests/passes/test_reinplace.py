@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusewright.frontend import dynamo
-from fusewright.runtime.program import KernelStep
+from fusewright.program.program import KernelStep
 from tests.support import assert_matches_eager, compiled_trace
 
 

@@ -13,8 +13,8 @@ import fusewright
 from fusewright import devices
 from fusewright.devices import render
 from fusewright.devices.cpu import CpuDevice
-from fusewright.runtime import kernel_cache
-from fusewright.runtime.bounds import Bounds
+from fusewright.runtime.caches import kernel_cache
+from fusewright.runtime.inspect.bounds import Bounds
 from tests.conftest import CPU
 from tests.support import compiled_trace
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fusewright
-from fusewright.runtime import disk_cache, program_cache
+from fusewright.runtime.caches import disk_cache, program_cache
 from tests.support import assert_matches_eager
 
 # Importing PyTorch is slow, so one process forks the processes under test.
@@ -69,7 +69,7 @@ def test_processes_share_a_folder_and_survive_damage_to_it(tmp_path):
     run(
         tmp_path / "a folder",
         """
-from fusewright.runtime import disk_cache
+from fusewright.runtime.caches import disk_cache
 succeeds(*[forked(check) for _ in range(8)])
 succeeds(forked(lambda: counts(0, 1)))
 assert disk_cache.folder().stat().st_mode & 0o077 == 0

@@ -120,7 +120,7 @@ def test_threads(own_streams):
 
 
 def test_a_disturbed_capture_fails_no_call(monkeypatch):
-    from fusewright.devices.cuda.graphs import StreamGraphs
+    from fusewright.devices.cuda.driver.graphs import StreamGraphs
 
     capture, disturbed = StreamGraphs.capture, []
 

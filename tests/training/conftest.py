@@ -4,8 +4,8 @@ import pytest
 
 from fusewright.errors import FusewrightWarning
 from fusewright.frontend import dynamo
+from fusewright.program.program import CallStep, KernelStep
 from fusewright.runtime.compiled import Compiled
-from fusewright.runtime.program import CallStep, KernelStep
 from tests.fuzz.checking_device import CheckingDevice
 
 

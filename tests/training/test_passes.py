@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewright
 from fusewright.frontend import decompositions, training
-from fusewright.runtime import release
+from fusewright.program import release
 from tests.frontend.door import assert_door_matches_eager
 
 F = torch.nn.functional

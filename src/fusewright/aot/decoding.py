@@ -19,8 +19,8 @@ from fusewright.fusion.scheduler import SCRATCH, Assumptions, Launch
 from fusewright.ir.graph import Fallback, Operand, Promise
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr
-from fusewright.runtime import kernel_cache
-from fusewright.runtime.program import CallStep, KernelStep, Memory, Program, Stage, Step, Window
+from fusewright.program.program import CallStep, KernelStep, Memory, Program, Stage, Step, Window
+from fusewright.runtime.caches import kernel_cache
 
 
 @dataclass(frozen=True)

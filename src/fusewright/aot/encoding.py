@@ -13,9 +13,9 @@ from fusewright.fusion.scheduler import SCRATCH, Launch
 from fusewright.ir.graph import Operand, Promise
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr
-from fusewright.runtime.assemble import Devices
-from fusewright.runtime.kernel_cache import Source, source_of
-from fusewright.runtime.program import CallStep, KernelStep, Stage, Window
+from fusewright.program.assemble import Devices
+from fusewright.program.program import CallStep, KernelStep, Stage, Window
+from fusewright.runtime.caches.kernel_cache import Source, source_of
 
 
 class Encoder:

@@ -17,9 +17,9 @@ from fusewright.frontend.overlap import writes_overlap
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, Size, evaluate
 from fusewright.options import Options
+from fusewright.program.program import Memory, Program
 from fusewright.runtime.compiled import bind_stage, collector_paused
 from fusewright.runtime.entry_script import write_entry
-from fusewright.runtime.program import Memory, Program
 from fusewright.runtime.stage import StageRunner
 
 _OPTIONS = Options()

@@ -19,10 +19,10 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, Size, hint, product, symbols_of
 from fusewright.lower.trace import Call, Formula, TensorRef, Trace
 from fusewright.options import Options
-from fusewright.runtime.assemble import Devices, assemble
+from fusewright.program.assemble import Devices, assemble
+from fusewright.program.program import KernelStep, Program, Stage
 from fusewright.runtime.autotune import Tuner
 from fusewright.runtime.compiled import with_candidate
-from fusewright.runtime.program import KernelStep, Program, Stage
 
 MAX_PROGRAMS, MAX_VARIANTS = 16, 1024
 # Sizes at which one tensor would be larger than this need no kernels.

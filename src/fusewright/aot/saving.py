@@ -25,10 +25,10 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import hint
 from fusewright.lower.schema import written_arguments
 from fusewright.options import Options
-from fusewright.runtime import kernel_cache
-from fusewright.runtime.assemble import Devices
+from fusewright.program.assemble import Devices
+from fusewright.program.program import Window
+from fusewright.runtime.caches import kernel_cache
 from fusewright.runtime.compiled import collector_paused
-from fusewright.runtime.program import Window
 
 
 def exported(

@@ -106,8 +106,8 @@ def _create(device: torch.device) -> Device | None:
 
         base = CpuDevice()
     elif plugin.borrows == "cuda":
-        from fusewright.devices.cuda.card import Card
         from fusewright.devices.cuda.device import CudaDevice
+        from fusewright.devices.cuda.driver.card import Card
 
         base = CudaDevice(Card(device.index))
     return base if isinstance(plugin, _BuiltIn) or not (base or plugin.schedulers) else Adapter(plugin, device, base)

@@ -19,7 +19,7 @@ from fusewright.ir.build import Value, broadcast_sizes
 from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product
 from fusewright.options import op_name
-from fusewright.passes.convolutions import Preferences
+from fusewright.plan.convolutions import Preferences
 
 # Addressing, copying and masking need these, so every scheduler generates them.
 BASIC_KINDS = frozenset({"number", "size", "position", "inside", "load", "store", "cast", "where", "bitwise_and"})

@@ -11,7 +11,7 @@ from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Limits
 from fusewright.ir.graph import View
 from fusewright.lower.registry import Target
-from fusewright.passes.convolutions import Preferences
+from fusewright.plan.convolutions import Preferences
 
 
 class Toolchain(Protocol):

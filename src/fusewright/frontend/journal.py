@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from fusewright.compat import profiling
 from fusewright.frontend.recorder import LIBRARY_FOLDERS
 from fusewright.options import Options
-from fusewright.runtime.logbook import Logbook, Recompile, logger
-from fusewright.runtime.tap import Tap
+from fusewright.runtime.inspect.logbook import Logbook, Recompile, logger
+from fusewright.runtime.inspect.tap import Tap
 
 _CALL_METHODS = ("forward", "__call__", "_call_impl", "_wrapped_call_impl")
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fusewright.ir.sizes import Shape, evaluator, hint, symbols_of
+from fusewright.program.program import KernelStep, Program
 from fusewright.runtime.compiled import Compiled
-from fusewright.runtime.program import KernelStep, Program
 
 # No template for few rows competes with the library past this many.
 FEW_ROWS = 64

@@ -13,8 +13,8 @@ from fusewright.devices.paged import Constants, Paged
 from fusewright.devices.protocol import BoundLaunch, Device
 from fusewright.fusion.scheduler import SCRATCH
 from fusewright.ir.sizes import hint
-from fusewright.runtime import kernel_cache
-from fusewright.runtime.kernel_cache import Source
+from fusewright.runtime.caches import kernel_cache
+from fusewright.runtime.caches.kernel_cache import Source
 
 _address = Tensor.data_ptr
 

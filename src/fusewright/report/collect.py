@@ -6,11 +6,11 @@ from typing import Any
 
 from fusewright.devices.render import banner
 from fusewright.ir.sizes import Expr, evaluate
+from fusewright.program.program import CallStep, KernelStep
 from fusewright.report import work
 from fusewright.report.model import Entry, Fallback, Kernel, Report, Visit
-from fusewright.runtime.logbook import copies_of
-from fusewright.runtime.program import CallStep, KernelStep
-from fusewright.runtime.tap import Action
+from fusewright.runtime.inspect.logbook import copies_of
+from fusewright.runtime.inspect.tap import Action
 
 _BANNER = re.compile(r"\A// ops:.*\n(//.*\n)*")
 

@@ -19,7 +19,7 @@ from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.errors import FusewrightError
 from fusewright.frontend.jit import jit
 from fusewright.report.text import amount, counted
-from fusewright.runtime import disk_cache
+from fusewright.runtime.caches import disk_cache
 
 
 def add_commands(subparsers: Any) -> None:

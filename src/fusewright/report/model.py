@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fusewright.fusion.notes import Cut
-from fusewright.runtime.logbook import Recompile
+from fusewright.runtime.inspect.logbook import Recompile
 
 
 @dataclass(eq=False, kw_only=True)

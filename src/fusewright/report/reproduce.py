@@ -6,7 +6,7 @@ import torch
 
 from fusewright.devices import device_for
 from fusewright.options import Options
-from fusewright.runtime.tap import StepRunner
+from fusewright.runtime.inspect.tap import StepRunner
 
 
 def reproduce(case: Path) -> None:

@@ -14,7 +14,7 @@ from fusewright.errors import Unsupported
 from fusewright.frontend.jit import jit
 from fusewright.frontend.jit.function import JitFunction, JitMethod
 from fusewright.report.state import SavedState
-from fusewright.runtime.tap import Action, observing
+from fusewright.runtime.inspect.tap import Action, observing
 
 # `jit` records twice, and once more if the first call sets something up. Two compiled calls must then agree.
 MAX_CALLS = 6

@@ -13,7 +13,7 @@ from fusewright import compat
 from fusewright.compat import profiling
 from fusewright.report.model import Entry, Limit, Report
 from fusewright.report.subject import Subject
-from fusewright.runtime.tap import Action, observing
+from fusewright.runtime.inspect.tap import Action, observing
 
 # A measurement is repeated this often, or less once it has taken this many seconds.
 MIN_ROUNDS, MAX_ROUNDS, PATIENCE = 3, 25, 0.5

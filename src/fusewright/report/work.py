@@ -12,7 +12,7 @@ from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import Expr, Size, evaluate
 from fusewright.lower import schema
 from fusewright.options import op_name
-from fusewright.runtime.program import CallStep, Memory
+from fusewright.program.program import CallStep, Memory
 
 Sizes = Mapping[Expr, int]
 _PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::_addmm_activation", "aten::_scaled_mm")

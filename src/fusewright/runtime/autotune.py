@@ -16,7 +16,7 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, hint
 from fusewright.lower.epilogues import epilogue, has_activation
 from fusewright.lower.trace import TensorRef, Trace, tensor_refs
-from fusewright.runtime import disk_cache, kernel_cache
+from fusewright.runtime.caches import disk_cache, kernel_cache
 
 ROUNDS = 9
 # Reading this much empties any cache, and keeps a GPU busy while the host queues the candidate.

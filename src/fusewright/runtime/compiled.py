@@ -19,17 +19,17 @@ from fusewright.ir.sizes import evaluate
 from fusewright.lower.driver import Chooser
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
-from fusewright.runtime import kernel_cache
+from fusewright.program.program import CallStep, Memory, Program, Window
 from fusewright.runtime.autotune import Tuner
+from fusewright.runtime.caches import kernel_cache
+from fusewright.runtime.caches.program_cache import program_for
 from fusewright.runtime.entry_script import symbol_sources, write_entry
-from fusewright.runtime.piece_plan import plan_pieces
-from fusewright.runtime.piecewise import Piecewise
-from fusewright.runtime.program import CallStep, Memory, Program, Window
-from fusewright.runtime.program_cache import program_for
-from fusewright.runtime.replay import Extent, Replayer, is_launch_bound
+from fusewright.runtime.graphs.piece_plan import plan_pieces
+from fusewright.runtime.graphs.piecewise import Piecewise
+from fusewright.runtime.graphs.replay import Extent, Replayer, is_launch_bound
+from fusewright.runtime.inspect.tap import Tap
 from fusewright.runtime.stage import StageRunner
 from fusewright.runtime.stage_script import Bound
-from fusewright.runtime.tap import Tap
 
 
 class Compiled:

@@ -10,8 +10,8 @@ from fusewright import compat
 from fusewright.errors import Unsupported
 from fusewright.ir.graph import Operand
 from fusewright.ir.sizes import Expr, symbols_of
+from fusewright.program.program import Memory, Program, Window
 from fusewright.runtime.fallbacks import restrided
-from fusewright.runtime.program import Memory, Program, Window
 from fusewright.runtime.script import Script, is_plain, listed
 from fusewright.runtime.stage_script import Bound
 

@@ -12,7 +12,7 @@ from fusewright.ir.graph import leaves
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, evaluate, provably_le
 from fusewright.options import Options, op_name
-from fusewright.runtime.program import CallStep
+from fusewright.program.program import CallStep
 
 # Our own ops. Each entry makes a function for calls that all have one signature, which skips the dispatcher.
 DIRECT_CALLS: dict[Any, Callable[[], Callable[..., Any]]] = {}

@@ -9,8 +9,8 @@ from typing import Any
 from fusewright import compat
 from fusewright.ir.graph import Operand
 from fusewright.ir.sizes import FUNCTIONS, Expr
+from fusewright.program.program import Memory, Window
 from fusewright.runtime.fallbacks import retyped
-from fusewright.runtime.program import Memory, Window
 
 
 class Script:

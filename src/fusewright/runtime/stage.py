@@ -13,10 +13,11 @@ from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import SCRATCH, Launch
 from fusewright.ir.sizes import evaluator
 from fusewright.options import Options
-from fusewright.runtime import dump, kernel_cache
-from fusewright.runtime.kernel_cache import Schedule, Source
-from fusewright.runtime.logbook import logger
-from fusewright.runtime.program import KernelStep, Memory, Stage
+from fusewright.program import dump
+from fusewright.program.program import KernelStep, Memory, Stage
+from fusewright.runtime.caches import kernel_cache
+from fusewright.runtime.caches.kernel_cache import Schedule, Source
+from fusewright.runtime.inspect.logbook import logger
 from fusewright.runtime.stage_script import Bound, StageWriter
 
 # Inputs can be misaligned in very many ways. Bindings are kept for this many.

@@ -12,8 +12,8 @@ from fusewright.counters import counters
 from fusewright.devices import plugin_for
 from fusewright.ir.graph import Operand, leaves
 from fusewright.options import Options
+from fusewright.program.program import CallStep, KernelStep, Memory, Stage, Step, Window
 from fusewright.runtime.fallbacks import DIRECT_CALLS, bind_results, conform
-from fusewright.runtime.program import CallStep, KernelStep, Memory, Stage, Step, Window
 from fusewright.runtime.script import Script, is_plain, listed
 
 # Takes the tensors of `Stage.takes`. Returns those of `Stage.gives`, then the values of `Stage.binds`.

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from fusewright import compat
-from fusewright.devices.cuda import launcher, nvrtc
-from fusewright.devices.cuda.card import Card
+from fusewright.devices.cuda.driver import launcher, nvrtc
+from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import ToolchainError
 from tests.emulation.handwritten import kernel_source, load
@@ -24,7 +24,7 @@ STEP = "fw::launch_dependents(); fw::wait_for_previous_kernel(); x[i] = x[i] * s
 def test_importing_does_not_import_the_bindings():
     # PyTorch's CUDA builds import some of the bindings themselves.
     check = (
-        "import sys, torch; before = set(sys.modules); import fusewright.devices.cuda.card;"
+        "import sys, torch; before = set(sys.modules); import fusewright.devices.cuda.driver.card;"
         "assert not [name for name in set(sys.modules) - before if name.startswith('cuda.bindings')]"
     )
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusewright.devices import device_for
-from fusewright.devices.cuda.tensor_maps import TensorMap
+from fusewright.devices.cuda.driver.tensor_maps import TensorMap
 from fusewright.devices.protocol import BoundLaunch
 from tests.emulation.handwritten import load
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fusewright.devices.cuda.card import Card
+from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.render import C_TYPES, held_type
 from fusewright.ir.primitives import COMPARISONS, DTYPES, ELEMENTWISE, FLOAT8S, compute_type
 from tests.emulation import EmulatedCard

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fusewright import heuristics
-from fusewright.devices.cuda.nvrtc import Compiler
+from fusewright.devices.cuda.driver.nvrtc import Compiler
 from fusewright.heuristics import Tiling
 from tests.support import assert_matches_eager, compiled_trace
 

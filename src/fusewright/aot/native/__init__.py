@@ -21,7 +21,7 @@ from fusewright.aot.native.shims import TORCH, Shims
 from fusewright.aot.native.table import Table
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.errors import ToolchainError
-from fusewright.runtime import disk_cache
+from fusewright.runtime.caches import disk_cache
 
 HOST = Path(__file__).parent / "host"
 DLPACK = TORCH / "include" / "ATen" / "dlpack.h"

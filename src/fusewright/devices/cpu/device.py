@@ -28,7 +28,7 @@ from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import SCANS
 from fusewright.ir.sizes import product, provably_le
-from fusewright.passes.convolutions import Preferences
+from fusewright.plan.convolutions import Preferences
 
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 

@@ -6,19 +6,19 @@ from functools import partial
 import torch
 
 from fusewright.devices.choice import ask
-from fusewright.devices.cuda import products
-from fusewright.devices.cuda.attention import attends, attention
-from fusewright.devices.cuda.card import Card
-from fusewright.devices.cuda.folding import reduction, row
-from fusewright.devices.cuda.matvec import matvec
-from fusewright.devices.cuda.paged import paged_attention
-from fusewright.devices.cuda.parts import Part, launches
-from fusewright.devices.cuda.pointwise import pointwise
-from fusewright.devices.cuda.scan import scan
-from fusewright.devices.cuda.skinny import skinny
-from fusewright.devices.cuda.tiled import tiled
-from fusewright.devices.cuda.tilings import can_tile
-from fusewright.devices.cuda.transpose import transpose
+from fusewright.devices.cuda.attention.attention import attends, attention
+from fusewright.devices.cuda.attention.paged import paged_attention
+from fusewright.devices.cuda.driver.card import Card
+from fusewright.devices.cuda.loops.folding import reduction, row
+from fusewright.devices.cuda.loops.pointwise import pointwise
+from fusewright.devices.cuda.loops.scan import scan
+from fusewright.devices.cuda.loops.transpose import transpose
+from fusewright.devices.cuda.products import choice
+from fusewright.devices.cuda.products.matvec import matvec
+from fusewright.devices.cuda.products.skinny import skinny
+from fusewright.devices.cuda.products.tiled import tiled
+from fusewright.devices.cuda.products.tilings import can_tile
+from fusewright.devices.cuda.writing.parts import Part, launches
 from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
@@ -26,7 +26,7 @@ from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product, symbols_of
-from fusewright.passes.convolutions import Preferences
+from fusewright.plan.convolutions import Preferences
 
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
 
@@ -61,7 +61,7 @@ class CudaDevice:
         return [x for x in found if not (type(x) is tuple and symbols_of(a.sizes[-1:]))] or [LIBRARY]
 
     def multiplies(self, a: Value, b: Value) -> bool:
-        return products.multiplies(a, b)
+        return choice.multiplies(a, b)
 
     def attends(self, q: Value, k: Value, v: Value) -> bool:
         return attends(q, k, v)
@@ -72,7 +72,7 @@ class CudaDevice:
         return Preferences(on_tensor_cores, separate_bias=True, channel_multiple=16 // x.dtype.itemsize)
 
     def takes_prologue(self, product: Node, side: int) -> bool:
-        return products.takes_prologue(product, side)
+        return choice.takes_prologue(product, side)
 
     def splits(self, outputs: int, length: int, contiguous: bool) -> int:
         if contiguous and length <= MAX_UNSPLIT_ROW and self.card.largest_cluster > 1:
@@ -85,7 +85,7 @@ class CudaDevice:
 
     def pack(self, kernel: Kernel) -> str | None:
         if kernel.find("matmul"):
-            return products.family(kernel)
+            return choice.family(kernel)
         if all(op.kind in ("load", "store") for op in kernel.ops) and kernel.buffers[0].constant:
             return "small"  # many weights may be copied to another layout at once
         if kernel.find("attention"):

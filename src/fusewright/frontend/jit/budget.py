@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from fusewright.lower.trace import Trace
 from fusewright.options import Options
+from fusewright.runtime.caches.kernel_cache import Source
 from fusewright.runtime.compiled import Compiled
-from fusewright.runtime.kernel_cache import Source
 
 # This many programs get the best kernels for their shapes, whatever that takes.
 FREE_PROGRAMS = 4

@@ -16,7 +16,7 @@ from fusewright.frontend.jit.structure import tensor_kind
 from fusewright.frontend.jit.traits import stand_in
 from fusewright.lower.trace import tensor_refs
 from fusewright.options import Options
-from fusewright.runtime.tap import Tap
+from fusewright.runtime.inspect.tap import Tap
 
 # For one signature: how many aliasing patterns and read values get a recording of their own.
 MAX_CASES = 8

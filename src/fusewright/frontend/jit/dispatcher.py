@@ -28,7 +28,7 @@ from fusewright.frontend.jit.structure import difference, walk_arguments
 from fusewright.frontend.jit.watch import Watch
 from fusewright.frontend.recorder import caller_line
 from fusewright.options import Options
-from fusewright.runtime.logbook import Logbook, Recompile, logger
+from fusewright.runtime.inspect.logbook import Logbook, Recompile, logger
 
 _FIRST, _SECOND = "the first call", "a second run, to confirm the first"
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()

@@ -12,7 +12,7 @@ from fusewright.frontend.jit.dispatcher import Dispatcher
 from fusewright.frontend.jit.replay import MISS
 from fusewright.frontend.jit.structure import Wrapper
 from fusewright.options import Options
-from fusewright.runtime.tap import Tap
+from fusewright.runtime.inspect.tap import Tap
 
 
 class JitFunction(Wrapper):

@@ -1,0 +1,1 @@
+"""The card itself: compiling, loading, launching and recording graphs."""

@@ -1,0 +1,103 @@
+"""One GPU: what it has, and how to load kernels, launch them and allocate on it."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from fusewright import compat
+from fusewright.devices.cuda.driver.context import Context, check
+from fusewright.devices.cuda.driver.graphs import CurrentGraphs
+from fusewright.devices.cuda.driver.launcher import Function, Scratch, launcher
+from fusewright.devices.cuda.driver.nvrtc import Compiler
+from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
+
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+# The major capabilities whose clusters may have 16 blocks. The portable limit is 8.
+_LARGE_CLUSTERS = (9, 10)
+# Kernels overlap on a multiprocessor only if they divide its memory alike between L1 and shared memory. So the brief
+# kernels of a decode step all ask for the same. Long reductions would miss the L1.
+_BRIEF, BRIEF_SHARED_PERCENT = re.compile(r"fw_(matvec|attention(?!_tiled)|(row|pointwise)\w*_packed)"), 40
+
+
+def largest_cluster(capability: tuple[int, int]) -> int:
+    return 16 if capability[0] in _LARGE_CLUSTERS else 8 if capability[0] > 9 else 1
+
+
+class CardToolchain:
+    """NVRTC is loaded only when something is compiled, so a saved program runs without it."""
+
+    def __init__(self, context: Context, capability: tuple[int, int], shared_memory: int) -> None:
+        self._context, self._capability = context, capability
+        self._shared_memory = shared_memory
+        self._large_clusters = capability[0] in _LARGE_CLUSTERS
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(self._capability)
+
+    @property
+    def identity(self) -> str:
+        return self._compiler.identity
+
+    def compile(self, source: str, name: str) -> bytes:
+        return self._compiler.compile(source, name)
+
+    def load(self, binary: bytes, name: str) -> Function:
+        """The module is never unloaded, because a captured graph may outlive whatever refers to its kernels."""
+        api = self._context.api
+        attribute = api.CUfunction_attribute
+        with self._context.current(), self._context.outside_captures():
+            module = check(api.cuModuleLoadData, binary)
+            handle = check(api.cuModuleGetFunction, module, name.encode())
+            spare = self._shared_memory - check(
+                api.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
+            )
+            check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare)
+            if self._large_clusters:
+                check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            if self._capability == (9, 0) and _BRIEF.match(name):
+                preference = attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                check(api.cuFuncSetAttribute, handle, preference, BRIEF_SHARED_PERCENT)
+        return Function(name, handle)
+
+
+class Card:
+    """A kernel is `extern "C" __global__ void name(const __grid_constant__ Args a)`.
+
+    `Args` is the launch's pointers and then its values, eight bytes each. The launch's geometry is (blocks, threads,
+    blocks in a cluster, bytes of dynamic shared memory), and then the numbers of any tensor maps, which end `Args`.
+    """
+
+    uses_arena = True
+
+    def __init__(self, index: int) -> None:
+        self._context = context = Context(index)
+        self._scratch = Scratch(context.api)
+        self.name: str = check(context.api.cuDeviceGetName, 256, context.device).partition(b"\0")[0].decode()
+        self.capability = (context.attribute("COMPUTE_CAPABILITY_MAJOR"), context.attribute("COMPUTE_CAPABILITY_MINOR"))
+        self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
+        self.shared_memory = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")  # static and dynamic, in bytes
+        self.toolchain: Toolchain = CardToolchain(context, self.capability, self.shared_memory)
+        self.largest_cluster = largest_cluster(self.capability)
+        self.graphs: Callable[[], Graphs | None] | None = CurrentGraphs(context)
+        torch.cuda.init()  # the shortcuts to PyTorch's streams and allocator do not do this themselves
+
+    def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[object] = ()) -> Callable[..., None]:
+        """A function of addresses that starts the launches on PyTorch's current stream for this card."""
+        return launcher(self._context, self._scratch, launches, dependent_launch=self.capability >= (9, 0))
+
+    def allocator(self, nbytes: int) -> Allocator:
+        empty, index = compat.EMPTY_STRIDED["cuda"], self._context.index
+        if torch.cuda.device_count() == 1:
+            return empty
+
+        def allocate(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+            if compat.current_cuda_index() == index:
+                return empty(sizes, strides, dtype)
+            with torch.cuda.device(index):
+                return empty(sizes, strides, dtype)
+
+        return allocate

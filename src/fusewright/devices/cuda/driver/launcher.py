@@ -1,0 +1,128 @@
+"""Kernel launches at the least host cost: one `pack_into` and one driver call each.
+
+Setting the fields of the bindings' structures costs microseconds, so each thread wraps one piece of memory once, and
+a launch overwrites it with a CUlaunchConfig, its attributes and the kernel's argument. The driver copies all three
+before it returns.
+"""
+
+import ctypes
+import functools
+import operator
+import struct
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from fusewright import compat
+from fusewright.devices.cuda.driver.context import Context, check, failure
+from fusewright.devices.cuda.driver.tensor_maps import maps_in, with_maps
+from fusewright.devices.protocol import BoundLaunch
+from fusewright.errors import FusewrightError
+
+MAX_ARGUMENT_BYTES = 4096
+# Equal layers make equal launches, so a new shape needs few descriptions.
+MAX_DESCRIPTIONS = 64
+# A kernel whose last value is this waits for the previous one before all else if it gets 0 instead. Its launch can
+# then overlap with a kernel that is not of its program, and that may write any of its inputs.
+STARTS_EARLY = -1
+# Bindings share what they can. Objects of their own would soon make Python collect its whole heap.
+MAX_PICKERS = 4096
+
+# A CUlaunchConfig is the dimensions of grid and block and the shared bytes, the stream, the address of the
+# attributes, and their number. A CUlaunchAttribute is an id and a union of 64 bytes.
+_DIMENSIONS = struct.Struct("=7I4x")
+_ATTRIBUTE_COUNT = struct.Struct("=I4x")
+_ATTRIBUTE = struct.Struct("=I4x3I52x")
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+
+_ATTRIBUTES_AT = _DIMENSIONS.size + 16 + _ATTRIBUTE_COUNT.size
+_ARGUMENT_AT = _ATTRIBUTES_AT + 2 * _ATTRIBUTE.size
+
+
+class Function(NamedTuple):
+    name: str
+    handle: Any  # a CUfunction
+
+
+class Scratch(threading.local):
+    """Each thread's own memory to describe a launch in."""
+
+    def __init__(self, api: Any) -> None:
+        words = (ctypes.c_uint64 * ((_ARGUMENT_AT + MAX_ARGUMENT_BYTES) // 8 + 1))()
+        start = ctypes.addressof(words)
+        words[-1] = start + _ARGUMENT_AT  # the list of the kernel's parameters, of which there is one
+        parameters = start + ctypes.sizeof(words) - 8
+        self.parts = (memoryview(words), api.CUlaunchConfig(_ptr=start), start + _ATTRIBUTES_AT, parameters)
+
+
+@functools.cache
+def _packer(pointers: int, values: int) -> Callable[..., None]:
+    if 8 * (pointers + values) > MAX_ARGUMENT_BYTES:
+        raise FusewrightError(f"A kernel takes at most {MAX_ARGUMENT_BYTES // 8} arguments, not {pointers + values}.")
+    attributes = _ATTRIBUTE_COUNT.size + 2 * _ATTRIBUTE.size
+    return struct.Struct(f"={_DIMENSIONS.size}sQQ{attributes}s{pointers}Q{8 * values}s").pack_into
+
+
+@functools.cache
+def _attributes(cluster: int, dependent: bool) -> bytes:
+    chosen = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)] if cluster > 1 else []
+    if dependent:
+        chosen.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
+    return _ATTRIBUTE_COUNT.pack(len(chosen)) + b"".join(chosen)
+
+
+@functools.lru_cache(MAX_DESCRIPTIONS)
+def _packed(pointers: int, values: tuple[int, ...], geometry: tuple[int, ...]) -> tuple[Any, bytes, bytes]:
+    blocks, threads, _, shared, *maps = geometry
+    pack = with_maps(_packer, pointers, len(values), maps_in(maps)) if maps else _packer(pointers, len(values))
+    return pack, _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared), struct.pack(f"={len(values)}q", *values)
+
+
+@functools.lru_cache(MAX_PICKERS)
+def _picker(positions: tuple[int, ...]) -> Callable[[tuple[int, ...]], Iterable[int]]:
+    """A function from the launcher's addresses to those of one launch."""
+    return operator.itemgetter(*positions) if len(positions) > 1 else lambda given: [given[at] for at in positions]
+
+
+def launcher(
+    context: Context, scratch: Scratch, launches: Sequence[BoundLaunch], dependent_launch: bool
+) -> Callable[..., None]:
+    steps = []
+    first = False
+    for launch in launches:
+        first = first or launch.first  # a skipped launch hands this on
+        if launch.geometry[0]:
+            held_back = first and dependent_launch and launch.values[-1:] == (STARTS_EARLY,)
+            given = (*launch.values[:-1], 0) if held_back else launch.values
+            pack, dimensions, values = _packed(len(launch.pointers), given, launch.geometry)
+            attributes = _attributes(launch.geometry[2], held_back or (dependent_launch and not first))
+            positions, offsets = zip(*launch.pointers, strict=True) if launch.pointers else ((), ())
+            pick, (name, handle) = _picker(positions), launch.function
+            steps.append((pack, dimensions, attributes, pick, any(offsets) and offsets, values, handle, name))
+            first = False
+
+    index, own_context, get_stream = context.index, int(context.handle), compat.current_raw_stream
+    get_context, start = context.api.cuCtxGetCurrent, context.api.cuLaunchKernelEx
+
+    def run(*addresses: int) -> None:
+        memory, config, attributes_at, parameters = scratch.parts
+        stream = get_stream(index)
+        status, current = get_context()
+        if status:
+            raise failure("cuCtxGetCurrent", status)
+        # A new thread has no context, and any thread may have another device's.
+        foreign = int(current) != own_context
+        if foreign:
+            check(context.api.cuCtxPushCurrent, context.handle)
+        try:
+            for pack, dimensions, attributes, pick, offsets, values, handle, name in steps:
+                pointers = map(operator.add, pick(addresses), offsets) if offsets else pick(addresses)
+                pack(memory, 0, dimensions, stream, attributes_at, attributes, *pointers, values)
+                (status,) = start(config, handle, parameters, 0)
+                if status:
+                    raise failure(f"Launching {name} with the dimensions {_DIMENSIONS.unpack(dimensions)}", status)
+        finally:
+            if foreign:
+                check(context.api.cuCtxPopCurrent)
+
+    return run

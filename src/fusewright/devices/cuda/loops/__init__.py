@@ -1,0 +1,1 @@
+"""Templates for elementwise work, reductions, scans and transposes."""

@@ -1,0 +1,171 @@
+"""Products of a matrix and a vector. Every block computes the vector, with its reductions, for itself.
+
+A block's share of the matrix fits its registers, and is on its way before the previous kernel has ended.
+"""
+
+from fusewright.devices.cuda.driver.card import Card
+from fusewright.devices.cuda.products.operands import (
+    Product,
+    find_product,
+    main_loads,
+    stride,
+    write_epilogue,
+    write_fetcher,
+)
+from fusewright.devices.cuda.writing.body import Body
+from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes
+from fusewright.devices.cuda.writing.parts import Part, part
+from fusewright.devices.render import held_type, literal
+from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.ir.primitives import REDUCTIONS, identity
+from fusewright.ir.sizes import Size, ceil_div, product
+
+# Threads, and vectors along K for each. The first that covers K is used.
+TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (192, 2), (512, 1), (384, 2), (512, 2), (512, 4))
+# The matrix loads that a thread has in flight.
+LOADS = 8
+# Registers leave room for this many, so that the next kernel's blocks arrive early.
+RESIDENT_THREADS = 1024
+
+# Where the matrix is contiguous along N: a block's threads, and how many of them read one stretch of memory. The
+# longest stretch that leaves enough blocks is used.
+COLUMN_THREADS, SIDE_BY_SIDE = 256, (16, 8, 4)
+# A block's sums pass through static shared memory.
+MAX_SUMS = 512
+# A cluster shares out K while the card is not full, or while a block's part of the vector is longer than this.
+MAX_CLUSTER, LONG_SHARE = 8, 8192
+WIDEST_VECTOR = ACCESS_BYTES  # in elements
+
+
+def matvec(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
+    found = find_product(kernel)
+    if isinstance(found, Refusal):
+        return found
+    loads = main_loads(kernel, found.rights, found.columns[-1:])
+    if not loads:
+        return Refusal("its matrix is not in memory")
+    if stride(kernel, loads[0], -1) != 1 and stride(kernel, loads[0], found.columns[-1]) == 1:
+        return _along_columns(kernel, found, loads, sizes, card)
+    return _along_depth(kernel, found, loads, sizes)
+
+
+def _lanes(kernel: Kernel, axis: int, loads: list[int], sizes: Assumptions) -> Lanes:
+    width = ACCESS_BYTES // max((kernel.ops[at].dtype.itemsize for at in loads), default=ACCESS_BYTES)
+    while not sizes.divides(width, kernel.extents[axis]):
+        width //= 2
+    return Lanes(axis, width)
+
+
+def _team(vectors: Size, sizes: Assumptions) -> tuple[int, int, bool]:
+    """Threads, vectors for each, and whether that covers all of them."""
+    threads, chunks = next((team for team in TEAMS if sizes.at_most(vectors, team[0] * team[1])), TEAMS[-1])
+    return threads, chunks, sizes.at_most(vectors, threads * chunks)
+
+
+def _along_depth(kernel: Kernel, found: Product, loads: list[int], sizes: Assumptions) -> Part:
+    body = Body(kernel, _lanes(kernel, len(kernel.extents) - 1, loads, sizes), sizes)
+    threads, chunks, holds = _team(product(kernel.inner) // body.lanes.width, sizes)
+    columns = 1 << max(LOADS // (chunks * len(loads)), 1).bit_length() - 1
+    tiles = _write_tiles(body, found, columns)
+    known = _write_vector(body, found)
+    _write_matrix(body, found, loads, known, "x[{}][l]", "sums[{}][0]")
+    write_epilogue(body, found, known, ", const Row& row")
+    template = f"fw::matvec<{threads}, {chunks}, {str(holds).lower()}, {columns}>"
+    return part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=_resident(threads, chunks, body))
+
+
+def _resident(threads: int, chunks: int, body: Body) -> int:
+    return max(RESIDENT_THREADS // threads, 1) if chunks <= 2 and body.lanes.width <= 8 else 1
+
+
+def _along_columns(kernel: Kernel, found: Product, loads: list[int], sizes: Assumptions, card: Card) -> Part | Refusal:
+    depth, lanes = product(kernel.inner), _lanes(kernel, found.columns[-1], loads, sizes)
+    if not (sides := [side for side in SIDE_BY_SIDE if side * lanes.width * len(found.folds) <= MAX_SUMS]):
+        return Refusal("it has too many products")
+    most_blocks = product(kernel.outer) // lanes.width * min(card.largest_cluster, MAX_CLUSTER)
+    side = next((side for side in sides if sizes.at_most(3 * card.multiprocessors * side, 2 * most_blocks)), sides[-1])
+    inner = len(kernel.extents) - 1
+    body = Body(kernel, _lanes(kernel, inner, main_loads(kernel, found.lefts, []), sizes), sizes)
+    tiles = _write_tiles(body, found, side * lanes.width)
+    in_flight = max(LOADS // len(loads), 1)
+    reach = COLUMN_THREADS // side * in_flight
+    cluster = 1
+    while cluster < min(card.largest_cluster, MAX_CLUSTER) and not sizes.at_most(depth, cluster * reach):
+        if sizes.at_most(depth, cluster * LONG_SHARE) and sizes.at_most(2 * card.multiprocessors, tiles * cluster):
+            break
+        cluster *= 2
+    share = ceil_div(depth, cluster * WIDEST_VECTOR) * WIDEST_VECTOR
+    shared = 4 * share * len(set(found.lefts))
+    if not sizes.at_most(shared, card.shared_memory * 3 // 4):
+        return Refusal("its vector does not fit in shared memory")
+    chunks = sizes.bucket(ceil_div(depth, COLUMN_THREADS * body.lanes.width), (1, 2, 4))
+    holds = sizes.at_most(depth, chunks * COLUMN_THREADS * body.lanes.width)
+
+    known = _write_vector(body, found)
+    body.getter("share", share)
+    body.use_lanes(lanes)
+    _write_matrix(body, found, loads, known, "x[{}][0]", "sums[{}][l]")
+    write_epilogue(body, found, known, ", const Row& row")
+    shape = f"{COLUMN_THREADS}, {chunks}, {str(holds).lower()}, {side}, {in_flight}, {cluster}"
+    template = f"fw::matvec_by_columns<{shape}>"
+    return part("matvec", template, body, tiles * cluster, COLUMN_THREADS, cluster=cluster, shared_bytes=shared)
+
+
+def _write_tiles(body: Body, found: Product, columns: int) -> Size:
+    """A tile is some neighbours along the last axis of N. Gives the number of tiles."""
+    outer, axis = body.kernel.outer, found.columns[-1]
+    # Tiles that read the same part of the matrix run side by side.
+    axes = [*found.batch, *found.columns, *found.rows]
+    extents = [ceil_div(outer[at], columns) if at == axis else outer[at] for at in axes]
+    body.out.line(f"static constexpr int column_axis = {axis}, products = {len(found.folds)};")
+    body.getter("columns", outer[axis])
+    body.placer("place_tile", axes, extents)
+    return product(extents)
+
+
+def _write_vector(body: Body, found: Product) -> dict[int, str]:
+    """The members that `fw::VectorShare` calls. Gives the names of the reductions in `row`."""
+    kernel, ops, out = body.kernel, body.kernel.ops, body.out
+    rounds = [plain for folds in kernel.rounds if (plain := [at for at in folds if at not in found.folds])]
+    known = {at: f"row.v{at}" for folds in rounds for at in folds}
+    lefts = list(dict.fromkeys(found.lefts))
+    out.line(f"static constexpr int vectors = {len(lefts)}, lanes = {body.lanes.width}, rounds = {len(rounds)};")
+    body.getter("depth", product(kernel.inner))
+    body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
+    out.line()
+    with out.block("struct Row", ";"):
+        for at in known:
+            start = literal(repr(identity(ops[at].kind, ops[at].dtype)), ops[at].dtype)
+            out.line(f"{held_type(ops[at].dtype)} v{at} = {start};")
+    names = known | write_fetcher(body, "Vector", [*lefts, *(ops[at].args[0] for at in known)])
+
+    for number, folds in enumerate(rounds):
+        with body.method(f"void fold(fw::Round<{number}>, const Vector& held, Row& row, const Point& at)"):
+            out.line("constexpr int V = lanes;")
+            with body.compute([ops[at].args[0] for at in folds], names) as values:
+                for at in folds:
+                    out.line(f"{known[at]} = fw::{REDUCTIONS[ops[at].kind]}({values[ops[at].args[0]]}, {known[at]});")
+        body.each_fold(number, folds)
+    with body.method("void vector(float (&x)[vectors][lanes], const Vector& held, const Row& row, const Point& at)"):
+        out.line("constexpr int V = lanes;")
+        with body.compute(lefts, names) as values:
+            for number, at in enumerate(lefts):
+                out.line(f"x[{number}][l] = {values[at]};")
+    return known
+
+
+def _write_matrix(body: Body, found: Product, loads: list[int], known: dict[int, str], x: str, total: str) -> None:
+    """`x` and `total` spell a lane's element of a numbered vector, and its sum for a numbered product."""
+    body.out.line(f"static constexpr int matrix_lanes = {body.lanes.width};")
+    held = write_fetcher(body, "Matrix", found.rights, loads)
+    lefts = list(dict.fromkeys(found.lefts))
+    body.out.line("\ntemplate <class Sums, class X>")
+    with body.out.block(
+        "FW_INLINE void multiply(Sums& sums, const X& x, const Matrix& held, const Row& row, const Point& at) const"
+    ):
+        body.out.line("constexpr int V = matrix_lanes;")
+        with body.compute(found.rights, known | held) as values:
+            for number, (left, right) in enumerate(zip(found.lefts, found.rights, strict=True)):
+                own = total.format(number)
+                body.out.line(f"{own} = fw::fma({x.format(lefts.index(left))}, {values[right]}, {own});")

@@ -1,0 +1,149 @@
+"""Products with few rows, or few rows and columns, whose time is that of reading their operands.
+
+With large tiles the same template is the general product, for any card, dtype and layout.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from fusewright.devices.cuda.driver.card import Card
+from fusewright.devices.cuda.products.blockings import divide_work
+from fusewright.devices.cuda.products.operands import (
+    find_product,
+    is_constant,
+    main_loads,
+    stride,
+    write_epilogue,
+    write_fetcher,
+    write_prefetcher,
+)
+from fusewright.devices.cuda.writing.body import Body
+from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes
+from fusewright.devices.cuda.writing.parts import Part, part
+from fusewright.devices.render import C_TYPES
+from fusewright.fusion.kernel import FOLDS, Kernel
+from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.ir.sizes import Size, ceil_div, product
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
+FINISH_THREADS = 256
+STATIC_BYTES = 1024  # of shared memory, at most
+
+
+def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
+    """The kernels of a `step` fill the card together, and get blocks of one shape so that they can share a launch."""
+    found = find_product(kernel)
+    if isinstance(found, Refusal):
+        return found
+    if not found.rows:
+        return Refusal("it has one row")
+    if kernel.find(*FOLDS) != found.folds:
+        return Refusal("it has a reduction besides its products")
+    dtypes = {kernel.ops[at].dtype for at in found.lefts + found.rights}
+    if len(dtypes) > 1 or not dtypes <= set(DTYPES):
+        return Refusal("its operands are not of one dtype that the tensor cores take")
+    (dtype,) = dtypes
+    if dtype.itemsize == 1 and card.capability < (8, 9):
+        return Refusal("the card has no tensor cores for 8-bit floats")
+    lefts = found.lefts[:1] if len(set(found.lefts)) == 1 else found.lefts
+    rows, columns = (product(kernel.outer[axis] for axis in axes) for axes in (found.rows, found.columns))
+    depth, products = product(kernel.inner), len(found.folds)
+
+    copied = all(kernel.ops[at].kind == "load" for at in found.rights)
+    all_columns = sum(map(_all_columns, step or [kernel]))
+    blocking, cluster, groups = divide_work(rows, all_columns, depth, dtype.itemsize, copied, sizes, card)
+    run = blocking.depth // dtype.itemsize
+    if products > 1:  # so that a stage stays as large
+        blocking = blocking.halved()
+    counts = [kernel.outer[axis] for axis in found.batch]
+    counts += [ceil_div(columns, blocking.columns), ceil_div(rows, blocking.rows)]
+    tiles = product(counts)
+    splits = cluster * (groups or 1)
+
+    body = Body(kernel, Lanes(0), sizes)
+    body.out.line(f"using Element = {C_TYPES[dtype]};")
+    body.out.line(f"static constexpr int row_axis = {found.rows[0]}, column_axis = {found.columns[0]};")
+    body.out.line(f"static constexpr int products = {products};")
+    body.out.line(f"FW_INLINE float* scratch() const {{ return (float*)p[{len(kernel.buffers)}]; }}")
+    share = ceil_div(depth, splits * run) * run
+    for name, size in {"rows": rows, "columns": columns, "depth": depth, "share": share}.items():
+        body.getter(name, size)
+    body.getter("groups", groups or 1)
+    body.placer("place_tile", [*found.batch, found.columns[0], found.rows[0]], counts)
+    body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
+    stage = _write_side(body, "Left", lefts, found.rows, blocking.rows, run)
+    stage += _write_side(body, "Right", found.rights, found.columns, blocking.columns, run)
+    write_epilogue(body, found, {})
+
+    collected = 4 * products * blocking.deep * blocking.rows * blocking.columns
+
+    def shared(stages: int) -> int:
+        return stages * stage + collected if cluster > 1 else max(stages * stage, collected)
+
+    stages = next(
+        (count for count in range(blocking.stages, 1, -1) if shared(count) + STATIC_BYTES <= card.shared_memory), None
+    )
+    if stages is None:
+        return Refusal("its operands do not fit in shared memory")
+    geometry = (blocking.rows, blocking.columns, run, stages, blocking.across, blocking.deep, blocking.down, cluster)
+    shape = ", ".join(map(str, (*geometry, "true" if groups else "false")))
+    threads = 32 * blocking.across * blocking.deep * blocking.down
+    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster)
+    if groups:
+        sums = tiles * blocking.rows * blocking.columns
+        first = first._replace(scratch=4 * products * groups * sums)
+        template = f"fw::skinny_finish<{blocking.rows}, {blocking.columns}, {FINISH_THREADS}>"
+        second = first._replace(template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1)
+        # Other blockings share operands between blocks, each of which would prefetch them again.
+        first = first._replace(then=second, prefetches=True)
+    return first._replace(shared_bytes=shared(stages))
+
+
+def _all_columns(kernel: Kernel) -> Size:
+    found = find_product(kernel)
+    if isinstance(found, Refusal):
+        return 0
+    return len(found.folds) * product(kernel.outer[axis] for axis in found.batch + found.columns)
+
+
+def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int], lines: int, depth: int) -> int:
+    """The members that `fw::Panel` calls. Gives the panel's bytes."""
+    kernel, ops, out = body.kernel, body.kernel.ops, body.out
+    loads = main_loads(kernel, operands, axes[-1:])
+    transposed = bool(loads) and stride(kernel, loads[0], -1) != 1 and stride(kernel, loads[0], axes[-1]) == 1
+    itemsize = ops[operands[0]].dtype.itemsize
+    transposed &= itemsize > 1  # nothing would turn such fragments
+    axis, width = axes[-1] if transposed else len(kernel.extents) - 1, ACCESS_BYTES // itemsize
+    while not body.sizes.divides(width, kernel.extents[axis]):
+        width //= 2
+    body.use_lanes(Lanes(axis, width))
+    copied = [at for at in operands if width * itemsize == ACCESS_BYTES and _is_plain(body, at)]
+    computed = [at for at in operands if at not in copied]
+    held = write_fetcher(body, f"{name}Loads", computed)
+    write_prefetcher(body, f"{name}Loads", loads)
+    constant = all(is_constant(kernel, at) for at in operands)
+    traits = f"{len(operands)}, {width}, {str(transposed).lower()}, {str(constant).lower()}"
+    out.line(f"\nusing {name} = fw::Side<{name}Loads, {traits}>;")
+    body.placer(f"place_{name.lower()}", axes)
+    out.line(f"FW_INLINE void place_line({name}, Point& at, Index line) const {{ place_{name.lower()}(at, line); }}")
+    with body.method(f"void put(Element* to, int apart, const {name}Loads& held, const Point& at, bool valid)"):
+        out.line(f"constexpr int V = {width};")
+        for number, at in enumerate(operands):
+            with out.block(""):
+                if at in copied:
+                    out.line("const Element* from = (const Element*)p[0];")
+                    with out.block("if (valid)"):
+                        out.line(f"from = {body.pointer(ops[at], body.prepare(ops[at].args, {})[0], False)};")
+                    out.line(f"fw::copy_async16(to + {number} * apart, from, valid);")
+                else:
+                    out.line("float values[V] = {};")
+                    with out.block("if (valid)"), body.compute([at], held) as values:
+                        out.line(f"values[l] = {values[at]};")
+                    out.line(f"fw::store(to + {number} * apart, values);")
+    return itemsize * len(operands) * lines * depth
+
+
+def _is_plain(body: Body, at: int) -> bool:
+    op = body.kernel.ops[at]
+    return op.kind == "load" and op.mask is None and body.is_wide(op)

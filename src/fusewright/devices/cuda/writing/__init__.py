@@ -1,0 +1,1 @@
+"""Writes the functors that templates call. The headers here serve every template."""

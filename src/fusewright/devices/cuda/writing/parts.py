@@ -1,0 +1,117 @@
+"""One launch from one or more parts: independent kernels that each take a range of its blocks."""
+
+from collections.abc import Sequence
+from itertools import chain, groupby
+from typing import NamedTuple
+
+from fusewright.devices.cuda.driver.launcher import STARTS_EARLY
+from fusewright.devices.cuda.driver.tensor_maps import MAP_BYTES, TensorMap
+from fusewright.devices.cuda.writing.body import Body
+from fusewright.devices.render import Writer, banner, kernel_name
+from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.scheduler import SCRATCH, Launch
+from fusewright.ir.sizes import Shape, Size
+
+# Kernel arguments are limited to 4 KB.
+MAX_ARGUMENTS = 500
+
+
+class Part(NamedTuple):
+    scheduler: str
+    header: str
+    template: str  # called as `template(body, block)`; it waits for the previous kernel itself
+    members: str  # of the functor
+    values: Shape
+    blocks: Size
+    threads: int
+    cluster: int = 1
+    shared_bytes: Size = 0  # dynamic
+    blocks_per_multiprocessor: int = 1  # that registers must leave room for
+    scratch: Size = 0  # bytes; a part that has some gets it as the pointer after its buffers, and a launch to itself
+    maps: tuple[TensorMap, ...] = ()  # of its buffers; the functor's third member points to them
+    prefetches: bool = False  # the template is told when it must wait before all else, and fills L2 meanwhile
+    then: "Part | None" = None  # a second launch, which reads the scratch
+
+
+def part(scheduler: str, template: str, body: Body, blocks: Size, threads: int, **rest: Size) -> Part:
+    values = tuple(body.arguments.values)
+    return Part(scheduler, f"{scheduler}.cuh", template, str(body.out), values, blocks, threads, **rest)  # type: ignore[arg-type]
+
+
+def launches(kernels: Sequence[Kernel], parts: Sequence[Part]) -> list[Launch]:
+    """As few launches as the parts' block shapes allow."""
+    groups: list[list[int]] = []
+    for which, new in enumerate(parts):
+        for group in groups:
+            first = parts[group[0]]
+            count = sum(len(kernels[k].buffers) + len(parts[k].values) + 1 for k in (*group, which))
+            count += sum(len(parts[k].maps) for k in (*group, which)) * MAP_BYTES // 8
+            alike = (first.threads, first.cluster, first.shared_bytes) == (new.threads, new.cluster, new.shared_bytes)
+            if alike and first.scratch == new.scratch == 0 and count <= MAX_ARGUMENTS:
+                group.append(which)
+                break
+        else:
+            groups.append([which])
+    made = []
+    for group in groups:
+        made.append(_launch(kernels, parts, group))
+        if then := parts[group[0]].then:
+            made.append(_launch(kernels, [then] * len(parts), group))
+    return made
+
+
+def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) -> Launch:
+    def code(which: int) -> tuple[str, str]:
+        return parts[which].template, parts[which].members
+
+    group = sorted(group, key=code)
+    first = parts[group[0]]
+    pointers: list[tuple[int, int]] = []
+    values: list[Size] = []
+    maps: list[TensorMap] = []
+    if len(group) > 1:  # the arguments begin with the number of blocks in each part
+        values += [parts[which].blocks for which in group]
+    structs, entry = Writer(), Writer(depth=1)
+    entry.line("fw::u32 block = blockIdx.x;")
+    done = 0
+    for number, ((template, members), same) in enumerate(groupby(group, code)):
+        twins = list(same)
+        buffers, integers = len(kernels[twins[0]].buffers), len(parts[twins[0]].values)
+        structs.line(f"struct Body{number} {{\n{members}}};\n")
+        mapped = len(parts[twins[0]].maps)
+        rest = "block" + ", held_back" * parts[twins[0]].prefetches
+        if len(group) == 1:
+            entry.line(f"{template}(Body0{{a.p, a.n{', a.maps' * bool(mapped)}}}, {rest});")
+        else:
+            with entry.block(f"if (const int k = fw::find_part<{len(twins)}>(block, a.n + {done}); k < {len(twins)})"):
+                fields = f"a.p + {len(pointers)} + k * {buffers}, a.n + {len(values)} + k * {integers}"
+                fields += f", a.maps + {len(maps)} + k * {mapped}" * bool(mapped)
+                entry.line(f"return {template}(Body{number}{{{fields}}}, {rest});")
+        done += len(twins)
+        for k, which in enumerate(twins):
+            maps += [own._replace(pointer=own.pointer + len(pointers) + k * buffers) for own in parts[which].maps]
+        pointers += [(which, buffer) for which in twins for buffer in range(buffers)]
+        values += [value for which in twins for value in parts[which].values]
+    pointers += [SCRATCH] * (first.scratch != 0)
+    opening = f"  const bool held_back = !a.n[{len(values)}];\n"
+    opening += "  if (held_back) fw::wait_for_previous_kernel();\n" * any(not parts[k].prefetches for k in group)
+    values.append(STARTS_EARLY)
+
+    fused = [kernels[which] for which in group]
+    name = kernel_name(first.scheduler, fused) + "_packed" * (len(group) > 1)
+    bounds = f"{first.threads}, {min(parts[which].blocks_per_multiprocessor for which in group)}"
+    source = (
+        banner(fused)
+        + "".join(f'#include "{header}"\n' for header in dict.fromkeys(parts[which].header for which in group))
+        + f"\n{structs}struct Args {{\n  void* p[{len(pointers)}];\n  fw::i64 n[{len(values)}];\n"
+        + f"  fw::TensorMap maps[{len(maps)}];\n" * bool(maps)
+        + "};\n\n"
+        + f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ Args a) '
+        + f"{{\n{opening}{entry}}}\n"
+    )
+    scheduler = "+".join(dict.fromkeys(parts[which].scheduler for which in group))
+    geometry = (sum(parts[which].blocks for which in group), first.threads, first.cluster, first.shared_bytes)
+    described = (*geometry, *chain.from_iterable(maps))
+    templates = " ".join(dict.fromkeys(parts[which].template for which in group))
+    named = (("template", templates), *zip(("blocks", "threads", "cluster", "shared_bytes"), geometry, strict=True))
+    return Launch(scheduler, name, source, tuple(pointers), tuple(values), described, first.scratch, named)

@@ -1,0 +1,1 @@
+"""How a graph is computed: template or library, tiling, split and layout."""

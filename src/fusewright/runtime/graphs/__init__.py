@@ -1,0 +1,1 @@
+"""Replaying launches as CUDA graphs, whole or in pieces."""

@@ -1,0 +1,1 @@
+"""Watching, checking and logging a program while it runs."""
