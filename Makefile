@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV_PYTHON := .venv/bin/python
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slow lint
 
 setup: $(INSTALLED)
 
@@ -11,7 +11,10 @@ demo: $(INSTALLED)
 	$(VENV_PYTHON) examples/demo.py $(ARGS)
 
 test: $(INSTALLED)
-	$(VENV_PYTHON) -m pytest -n 2 $(ARGS)
+	$(VENV_PYTHON) -m pytest -n 2 -m 'not slow' $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(VENV_PYTHON) -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV_PYTHON) -m ruff check .
