@@ -16,6 +16,7 @@ import torch
 import fusewright
 from fusewright import FusewrightError
 from fusewright.aot import weights
+from fusewright.aot.decoding import op_named
 from fusewright.report.cli import main
 from tests.aot.models import Memo, shift
 
@@ -83,6 +84,16 @@ CHANGES = {
 def test_a_file_that_cannot_run_here_names_the_cause(good, tmp_path, message):
     with pytest.raises(FusewrightError, match=message):
         fusewright.load(rewritten(good, tmp_path / "bad.fw", CHANGES[message]))
+
+
+def test_an_op_may_gain_parameters_with_defaults():
+    library = torch.library.Library("aot_growing", "DEF")
+    library.define("pad(Tensor(a!) x, int n, float? fill=None, *, bool edge=False) -> ()")
+    for saved in "Tensor(a!) x, int n", "Tensor(a!) x, int n, float? fill=None":
+        assert op_named("aot_growing.pad.default", f"aot_growing::pad({saved}) -> ()")
+    for saved in "Tensor(a!) x", "Tensor x, int n", "Tensor(a!) x, int n, float? fill=1.":
+        with pytest.raises(FusewrightError, match="but the op that is registered is"):
+            op_named("aot_growing.pad.default", f"aot_growing::pad({saved}) -> ()")
 
 
 def test_another_gpu_architecture_is_named(gpu, tmp_path):

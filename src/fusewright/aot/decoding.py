@@ -1,5 +1,6 @@
 """Reads the JSON of format 1 into a Program that the ordinary runtime runs."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,16 @@ class SavedDevice:
         )
 
 
+def _accepts_calls_of(op: Any, saved: str) -> bool:
+    """Whether the op has the saved schema, or has since only gained parameters with defaults at its end."""
+    current = compat.schema(op)
+    (old, _, old_results), (new, _, results) = (text.partition(") -> ") for text in (saved, str(current)))
+    if results != old_results or not f"{new}, ".startswith(f"{old}, "):
+        return False
+    added = [x for x in current.arguments if not re.search(rf" {x.name}(=|, |$)", old)]
+    return all(x.has_default_value() for x in added)
+
+
 def op_named(name: str, schema: str) -> Any:
     namespace, packet, overload = name.split(".")
     op = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
@@ -52,7 +63,7 @@ def op_named(name: str, schema: str) -> Any:
             "that defines it first"
         )
     # PyTorch keeps its own ops compatible with older calls.
-    if namespace != "aten" and str(compat.schema(op)) != schema:
+    if namespace != "aten" and not _accepts_calls_of(op, schema):
         raise FusewrightError(f"it calls {schema}, but the op that is registered is {compat.schema(op)}")
     return op
 
