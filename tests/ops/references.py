@@ -50,7 +50,8 @@ def logits_bitmask(logits, bitmask, token_mask=None, d2t=None):
     logits.masked_fill_(~(kept if token_mask is None else kept | (token_mask == 0)[:, None]), -torch.inf)
 
 
-def attention_inplace(q, k, v, k_cache, v_cache, table, lengths, starts, output, scale):
+def attention_inplace(q, k, v, k_cache, v_cache, table, lengths, starts, output, scale, *options):
+    window, soft_cap, sinks = (*options, None, None, None)[:3]
     page_size, group = k_cache.shape[1], q.shape[1] // k.shape[1]
     for pages, length, start, end in zip(table, lengths.tolist(), starts.tolist(), starts[1:].tolist(), strict=False):
         position = torch.arange(length, device=q.device)
@@ -58,7 +59,11 @@ def attention_inplace(q, k, v, k_cache, v_cache, table, lengths, starts, output,
         k_cache[page[new], slot[new]], v_cache[page[new], slot[new]] = k[start:end], v[start:end]
         keys, values = (cache[page, slot].double().repeat_interleave(group, 1) for cache in (k_cache, v_cache))
         scores = torch.einsum("thd,shd->hts", q[start:end].double(), keys) * scale
-        weights = scores.masked_fill(position > position[new, None], -torch.inf).softmax(-1)
+        scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
+        age = position[new, None] - position
+        scores = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        weights = (scores - (total if sinks is None else total.logaddexp(sinks.double()[:, None, None]))).exp()
         output[start:end] = torch.einsum("hts,shd->thd", weights, values)
 
 

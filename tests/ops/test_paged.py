@@ -1,5 +1,7 @@
 """Attention over a paged cache."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -42,6 +44,21 @@ def test_agrees_with_float64(target, name, dtype):
 def test_shapes(target, name, case):
     for sequences in ((270, 1),), ((30, 7), (0, 1), (2, 31)):
         assert_agrees(name, *getattr(samples, name)(target, torch.bfloat16, sequences, padding=1, **case))
+
+
+@pytest.mark.parametrize(("window", "soft_cap", "sinks"), [(20, None, False), (None, 1.5, True), (1, 3.0, True)])
+def test_window_soft_cap_and_sinks(target, window, soft_cap, sinks):
+    for sequences in samples.MIXED, samples.DECODE:
+        args = samples.attention_inplace(target, torch.bfloat16, sequences)
+        assert_agrees("attention_inplace", *args, window, soft_cap, torch.randn(6, device=target) if sinks else None)
+
+
+def test_a_file_that_calls_the_op_with_its_first_schema_runs():
+    """The file is never made again. Its model calls `attention_inplace` with a scale of 0.25."""
+    loaded = fusewright.load(Path(__file__).parents[1] / "aot" / "paged_format1.fw")
+    data = [torch.randn(shape) for shape in [(3, 4, 16), *[(3, 2, 16)] * 2, *[(4, 4, 2, 16)] * 2]]
+    batch = [torch.tensor(x, dtype=torch.int32) for x in ([[2, 0], [1, 3]], [6, 3], [0, 2, 3])]
+    assert_agrees("attention_inplace", *data, *batch, torch.randn(3, 4, 16), 0.25, run=lambda *x: loaded(*x[:-1]))
 
 
 def test_scores_that_keep_growing(target):

@@ -3,6 +3,7 @@
 `int(size)` fixes a size that a model fixes anyway, so that it is no symbol in a graph.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -131,6 +132,9 @@ def attention_inplace(
     query_start: Tensor,
     output: Tensor,
     scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     check = _Checker("attention_inplace", "q", q)
     tokens, query_heads, size = check.tensor("q", q, ("T", "Hq", "D"))
@@ -142,6 +146,10 @@ def attention_inplace(
     check.tensor("v_cache", v_cache, k_cache.shape)
     check.batch(block_table, seq_lens, query_start, scale)
     check.tensor("output", output, q.shape)
+    check.require(window is None or window > 0, f"window must be positive, not {window}")
+    check.require(soft_cap is None or 0 < soft_cap < math.inf, f"soft_cap must be positive and finite, not {soft_cap}")
+    if sinks is not None:
+        check.tensor("sinks", sinks, (query_heads,), FLOATS)
     check.rows(q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, output=output)
     check.written(k_cache=k_cache, v_cache=v_cache, output=output)
 

@@ -89,7 +89,8 @@ _define(
 )
 _define(
     "attention_inplace",
-    f"Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, {_BATCH}",
+    f"Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, {_BATCH}, "
+    "int? window=None, float? soft_cap=None, Tensor? sinks=None",
     paged.bind_attention,
 )
 _define(

@@ -20,8 +20,29 @@ _address = Tensor.data_ptr
 
 
 def bind_attention(op: Any, device: Device, *args: Any) -> Callable[..., None]:
-    *tensors, scale = args
-    return _bind(device, tensors, (0, 0, 1, 2, 3, 4, 5, 6, 7, 8), scale, latent=False)
+    scale, window, soft_cap, sinks = (*args[9:], None, None, None)[:4]
+    plain = _bind(device, args[:9], (0, 0, 1, 2, 3, 4, 5, 6, 7, 8), scale, latent=False)
+    if window is None and soft_cap is None and sinks is None:
+        return plain
+
+    def run(*tensors: Tensor) -> None:
+        """The kernels append to the cache, and PyTorch's ops attend."""
+        plain(*tensors[:9])
+        q, _, _, k_cache, v_cache, table, lengths, starts, output, *sinks = tensors
+        for pages, length, start, end in zip(
+            table, lengths.tolist(), starts.tolist(), starts[1:].tolist(), strict=False
+        ):
+            key = torch.arange(max(0, length - (end - start) - (window or length) + 1), length, device=q.device)
+            slots = pages[key // k_cache.shape[1]].long(), key % k_cache.shape[1]
+            k, v = (x[slots].float().repeat_interleave(q.shape[1] // x.shape[2], 1) for x in (k_cache, v_cache))
+            scores = torch.einsum("thd,shd->hts", q[start:end].float(), k) * scale
+            scores = scores if soft_cap is None else (scores / soft_cap).tanh() * soft_cap
+            age = torch.arange(length - (end - start), length, device=q.device)[:, None] - key
+            scores = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf)
+            columns = [scores, *(x.float()[:, None, None].expand(-1, end - start, 1) for x in sinks)]
+            output[start:end] = torch.einsum("hts,shd->thd", torch.cat(columns, -1).softmax(-1)[..., : len(key)], v)
+
+    return run
 
 
 def bind_mla(op: Any, device: Device, *args: Any) -> Callable[..., None]:
