@@ -1,72 +1,163 @@
-"""Where fake tensors lay a result out otherwise than eager does."""
+"""Finds where fake tensors lay a result out otherwise than eager does.
 
+Strides decide what `as_strided` reads, whether `reshape` and `contiguous` copy, and in which order random numbers fill
+a tensor. Fake tensors get them right for contiguous operands, and for the others they often guess. An elementwise op
+follows one rule, which is repeated here. Any other op is run once for real, on zeros, to see what eager does.
+"""
+
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
+from fusewright import compat
+from fusewright.compat import dispatch
 from fusewright.ir.graph import leaves
+from fusewright.ir.layout import Layout
+from fusewright.lower import schema
 
 aten: Any = torch.ops.aten
 # Tagged as pointwise, but eager does not hand their operands to one TensorIterator in the schema's order.
-_IRREGULAR = {aten.masked_fill, aten.rsub, aten.ldexp, aten.clone, aten.lerp, aten.isclose}
-_PADS = {aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d}
-# On the CPU their result has channels last if their input has, and is contiguous otherwise.
-_TWO_FORMATS = {
-    *_PADS,
-    aten.native_batch_norm,
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_no_training,
-    aten._batch_norm_with_update,
-    aten.channel_shuffle,
-    aten.max_unpool2d,
+_IRREGULAR = {aten.masked_fill, aten.rsub, aten.ldexp, aten.lerp, aten.isclose, aten.mvlgamma}
+# The fakes of these are right, and running them would slow the start of most models.
+_TRUSTED = {
+    *(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.convolution, aten.convolution_backward),
+    *(aten.clone, aten._to_copy, aten.copy, aten.embedding, aten.sum, aten.mean, aten.amax, aten.native_layer_norm),
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.new_empty, aten.new_empty_strided),
+    *(aten.new_zeros, aten.new_ones, aten.new_full),
+}
+# Integers beside floats are indices, pivots or offsets, which a kernel may trust. Zeros are safe for these ops.
+_ZERO_IS_AN_INDEX = {
+    *(aten.index, aten._unsafe_index, aten.index_select, aten.gather, aten.take, aten.cat, aten.stack, aten.ldexp),
+    *(aten.index_put, aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce, aten.put),
+    *(aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.max_unpool2d, aten.max_unpool3d),
+    *(aten.nll_loss2d_forward, aten.rsub),
 }
 
 
-def eager_order(op: Any, args: Any, result: torch.Tensor) -> list[int] | None:
-    """The result's dimensions from the slowest to the fastest, or None if there is no reason to doubt the fake."""
+class _Zeros(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def with_eager_strides(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """The result of a call on fake tensors, in which each tensor has eager's order of dimensions in memory.
+
+    Call this in a dispatch mode. A tensor that it replaces is a copy, made by ops that the modes below see.
+    """
+    results = list(result) if isinstance(result, list | tuple) else [result]
+    if not _makes_new_tensors(op) or not any(isinstance(x, torch.Tensor) and x.ndim > 1 for x in results):
+        return result
     try:
-        if result.ndim < 2 or (order := _order(op, args, result)) is None:
-            return None
-        sizes, strides = _hints(result.shape), _hints(result.stride())
-    except TypeError:  # a size that depends on data has no hint
-        return None
+        orders = _orders(op, args, kwargs, results)
+        corrected = [_reordered(x, order) for x, order in zip(results, orders, strict=False)]
+    except _DependsOnData:
+        return result
+    if all(new is old for new, old in zip(corrected, results, strict=False)):
+        return result
+    return type(result)(corrected) if isinstance(result, list | tuple) else corrected[0]
+
+
+class _DependsOnData(Exception):
+    """A size has no value while the program is traced."""
+
+
+@cache
+def _makes_new_tensors(op: Any) -> bool:
+    if not isinstance(op, compat.OpOverload) or op.namespace != "aten" or op.overloadpacket in _TRUSTED:
+        return False
+    return not (schema.changes_layout_only(op) or any(each.alias_info for each in compat.schema(op).returns))
+
+
+def _reordered(x: Any, order: Sequence[int] | None) -> Any:
+    if order is None or not isinstance(x, torch.Tensor) or x.layout != torch.strided or len(order) != x.ndim:
+        return x
+    sizes, strides = _hints(x.shape), _hints(x.stride())
     steps = [strides[dim] for dim in order if sizes[dim] > 1]
-    return None if steps == sorted(steps, reverse=True) else order
+    if 0 in sizes or (steps == sorted(steps, reverse=True) and 0 not in steps):
+        return x
+    copy = aten.clone.default(aten.permute.default(x, order), memory_format=torch.contiguous_format)
+    return aten.permute.default(copy, [order.index(dim) for dim in range(x.ndim)])
 
 
-def _order(op: Any, args: Any, result: torch.Tensor) -> list[int] | None:
-    packet, rank = op.overloadpacket, result.ndim
-    if packet in _PADS or (packet in _TWO_FORMATS and result.is_cpu):
-        channels_last = result.is_cpu and rank in (4, 5) and _is_channels_last(args[0])
-        return [0, *range(2, rank), 1] if channels_last else list(range(rank))
-    if packet is aten.index_fill:  # it starts from a clone
-        return _iterator_order(_hints(result.shape), [_hints(args[0].stride())])
-    if op is aten.index.Tensor:
-        strides = _indexing_strides(args[0], args[1], result)
-    elif packet is aten.floor_divide or (torch.Tag.pointwise in op.tags and packet not in _IRREGULAR):
-        strides = [_broadcast_strides(x, rank) for x in leaves(args) if isinstance(x, torch.Tensor)]
-    else:
-        return None
-    return _iterator_order(_hints(result.shape), strides) if len(strides) > 1 else None
+def _orders(op: Any, args: Any, kwargs: Any, results: list[Any]) -> Sequence[Sequence[int] | None]:
+    """For each result, its dimensions from the slowest to the fastest. Empty if there is no reason for doubt."""
+    operands = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if any(x.layout != torch.strided or x.is_nested or dispatch.is_wrapper(x) for x in operands):
+        return ()
+    is_contiguous = all(_hints(x.stride()) == Layout.dense(_hints(x.shape)).strides for x in operands)
+    if is_contiguous and op is not aten._fft_r2c.default:  # PyTorch 2.11 gets that one wrong even so
+        return ()
+    packet = op.overloadpacket
+    if packet is aten.floor_divide or (torch.Tag.pointwise in op.tags and packet not in _IRREGULAR):
+        strides = [_broadcast_strides(x, results[0].ndim) for x in operands]
+        return [_iterator_order(_hints(results[0].shape), strides)] * len(results)
+    if "attention" in op.name() or not _takes_zeros(packet, operands):  # attention is trusted, under all its names
+        return ()
+    return _observed_orders(op, _described(args), _described(tuple(kwargs.items())))
 
 
-def _indexing_strides(x: torch.Tensor, indices: Sequence[torch.Tensor | None], result: torch.Tensor) -> list[list[int]]:
-    """The operands of `x[indices]` as TensorIterator gets them: `x` stands still along the indices' dimensions."""
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        return []
-    rank = max(index.ndim for index in given.values())
-    at = min(given) if max(given) - min(given) < len(given) else 0
-    others = [stride for dim, stride in enumerate(_hints(x.stride())) if dim not in given]
-    steps = [_broadcast_strides(index, rank) for index in given.values()]
-    if not result.is_cpu and any(own != steps[0] for own in steps):  # CUDA makes such indices contiguous
-        steps = [list(range(rank, 0, -1))]
-    return [[*others[:at], *[0] * rank, *others[at:]], *([0] * at + own + [0] * (len(others) - at) for own in steps)]
+def _takes_zeros(packet: Any, operands: list[torch.Tensor]) -> bool:
+    """Whether the op is safe to run on zeros. On a GPU, a kernel that rejects its data makes every later call fail."""
+    if packet is aten.multinomial or any(0 in _hints(x.shape) for x in operands):
+        return False
+    kinds = {x.is_floating_point() or x.is_complex() for x in operands if x.dtype != torch.bool}
+    return len(kinds) < 2 or packet in _ZERO_IS_AN_INDEX
 
 
-def _hints(sizes: Sequence[Any]) -> list[int]:
-    return [size if isinstance(size, int) else int(size.node.hint) for size in sizes]
+def _described(tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        return tuple(map(_described, tree))
+    if isinstance(tree, torch.Tensor):
+        return _Zeros(_hints(tree.shape), _hints(tree.stride()), tree.dtype, tree.device)
+    return _hint(tree)
+
+
+def _real(tree: Any) -> Any:
+    if isinstance(tree, _Zeros):
+        memory = torch.zeros(Layout(tree.sizes, tree.strides).span, dtype=tree.dtype, device=tree.device)  # type: ignore[arg-type]
+        return memory.as_strided(tree.sizes, tree.strides)
+    return [*map(_real, tree)] if isinstance(tree, tuple) else tree
+
+
+@lru_cache(maxsize=1024)
+def _observed_orders(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...]) -> Sequence[Sequence[int] | None]:
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    if is_random and not any(each.name == "generator" and each.kwarg_only for each in compat.schema(op).arguments):
+        return ()  # it would draw from the user's generator
+    with compat.without_modes(), compat.without_torch_function(), dispatch.without_python_dispatcher():
+        try:
+            operands, keywords = _real(args), dict(_real(kwargs))
+            if is_random:
+                keywords["generator"] = torch.Generator(next(x.device for x in operands if isinstance(x, torch.Tensor)))
+            with warnings.catch_warnings(action="ignore"):
+                result = op(*operands, **keywords)
+        # A matrix may be singular, or the machine may lack the device. The fake's strides then stay.
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            return ()
+        results = result if isinstance(result, list | tuple) else [result]
+        return [
+            Layout(tuple(x.shape), x.stride()).order
+            if isinstance(x, torch.Tensor) and x.layout == torch.strided
+            else None
+            for x in results
+        ]
+
+
+def _hint(number: Any) -> Any:
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    if not number.node.has_hint():
+        raise _DependsOnData
+    return number.node.pytype(number.node.hint)
+
+
+def _hints(sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(map(_hint, sizes))
 
 
 def _broadcast_strides(x: torch.Tensor, rank: int) -> list[int]:
@@ -74,17 +165,7 @@ def _broadcast_strides(x: torch.Tensor, rank: int) -> list[int]:
     return [0] * (rank - x.ndim) + own
 
 
-def _is_channels_last(x: torch.Tensor) -> bool:
-    """As `suggest_memory_format` judges it, by the strides of dimensions of size 1 too."""
-    sizes, strides, reach = _hints(x.shape), _hints(x.stride()), 1
-    for dim in (1, *reversed(range(2, x.ndim)), 0):
-        if strides[dim] < reach or (dim == 0 and reach == strides[1]):
-            return False
-        reach = strides[dim] * sizes[dim]
-    return True
-
-
-def _iterator_order(sizes: list[int], strides: list[list[int]]) -> list[int]:
+def _iterator_order(sizes: Sequence[int], strides: list[list[int]]) -> list[int]:
     """TensorIterator sorts dimensions by insertion. Of the operands that move along both of two, the first decides."""
 
     def compare(a: int, b: int) -> int:

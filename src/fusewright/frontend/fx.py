@@ -14,7 +14,8 @@ from fusewright import compat
 from fusewright.compat.higher_order import definition, step_op
 from fusewright.errors import Unsupported
 from fusewright.frontend import higher_order
-from fusewright.frontend.eager_strides import eager_order
+from fusewright.frontend.eager_ops import EagerOps
+from fusewright.frontend.eager_strides import with_eager_strides
 from fusewright.frontend.recorder import LIBRARY_FOLDERS, Recorder, aten
 from fusewright.frontend.symbolic import Converter, equal
 from fusewright.ir.graph import leaves, map_leaves
@@ -171,7 +172,7 @@ class _FxRecorder(Recorder):
         inputs = [x for x in values.values() if isinstance(x, torch.Tensor)]
         originals = [*map(self.describe, inputs)]
 
-        with self:
+        with self, EagerOps():
             outputs = self.run_graph(module, values)
         if self.problem:
             raise Unsupported(self.problem)
@@ -240,12 +241,7 @@ class _FxRecorder(Recorder):
             raise
         if op.overloadpacket in _COPYING_SCATTERS and any(isinstance(s, int) and s == 0 for s in result.stride()):
             return result.new_empty(result.shape)
-        first = result[0] if type(result) is tuple and result else result
-        doubted = self.corrects_strides and isinstance(first, torch.Tensor) and not self.knows(first)
-        if not doubted or (order := eager_order(op, args, first)) is None:
-            return result
-        corrected = torch.empty_permuted(first.shape, order, dtype=first.dtype, device=first.device)
-        return corrected if first is result else (corrected, *result[1:])
+        return with_eager_strides(op, args, kwargs, result) if self.corrects_strides else result
 
     def binds_sizes(self, results: tuple[Any, ...]) -> bool:
         layouts = [ref.layout for ref in results if isinstance(ref, TensorRef)]
