@@ -40,16 +40,8 @@ def record(fn, *args, **kwargs):
     return recorder.trace, inputs, structure
 
 
-class GeneratesEverything:
-    def candidates(self, a, b, activation):
-        return [fusewright.heuristics.GENERATED]
-
-    def attends(self, q, k, v):
-        return True
-
-
 def lowered(fn, *args, **kwargs):
-    graph = lower(record(fn, *args, **kwargs)[0], lambda device: GeneratesEverything())
+    graph = lower(record(fn, *args, **kwargs)[0])
     verify(graph)
     return graph
 
@@ -57,7 +49,7 @@ def lowered(fn, *args, **kwargs):
 def interpret(fn, *args, **kwargs):
     """`fn(*args, **kwargs)` through lowering and the reference interpreter."""
     trace, inputs, structure = record(fn, *args, **kwargs)
-    graph = lower(trace, lambda device: GeneratesEverything())
+    graph = lower(trace)
     verify(graph)
     return tree_unflatten(list(interpreter.interpret(graph, inputs)), structure)
 
@@ -75,7 +67,7 @@ def compiled_trace(fn, *args, options=None):
 
 def schedulers_of(compiled):
     """The scheduler of each launch of a program with static sizes."""
-    runs = [run for runner in compiled._runners for run in runner.schedules((), frozenset())]
+    runs = [run for runner in getattr(compiled, "latest", compiled).runners for run in runner.schedules((), frozenset())]
     return [launch.scheduler for run in runs for schedule in run for launch in schedule.launches]
 
 

@@ -147,19 +147,14 @@ def test_the_fastest_wins_once_for_equal_layers_and_is_remembered(tuning):
 
 def test_a_wrong_candidate_loses(tuning, monkeypatch):
     args, timed = tuning
-    race = autotune.Tuner._race
 
-    def race_with_a_fault(self, *rest):
-        def build(piece, candidate, build=self.build):
-            program = build(piece, candidate)
-            if candidate == TILINGS[1]:
-                program.run = lambda *inputs, run=program.run: [x.roll(1, 0) for x in run(*inputs)]
-            return program
+    def build_with_a_fault(piece, candidate, build=autotune._build):
+        program = build(piece, candidate)
+        if candidate == TILINGS[1]:
+            program.run = lambda *inputs, run=program.run: [x.roll(1, 0) for x in run(*inputs)]
+        return program
 
-        self.build = build
-        return race(self, *rest)
-
-    monkeypatch.setattr(autotune.Tuner, "_race", race_with_a_fault)
+    monkeypatch.setattr(autotune, "_build", build_with_a_fault)
     compiled, _ = compiled_trace(layers, *args, options={"autotune": True})
     assert len(timed) == 2 and schedulers_of(compiled) == ["pointwise", "pointwise"]
 

@@ -6,15 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusewright.program.assemble import assemble
+from fusewright.program.assemble import Pipeline
 from fusewright.program.program import CallStep
-from fusewright.runtime.caches import program_cache
 from tests.support import assert_matches_eager, compiled_trace, schedulers_of
 
 
 @pytest.fixture(autouse=True)
 def without_libraries(monkeypatch):
-    monkeypatch.setattr(program_cache, "assemble", partial(assemble, libraries=False))
+    monkeypatch.setattr("fusewright.runtime.compiled.Pipeline", partial(Pipeline, libraries=False))
 
 
 def encoder_layer(x, mask, qkv, up, bias, down):

@@ -16,6 +16,7 @@ from fusewright.ir.primitives import REDUCTIONS, SCANS, compute_type, identity
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.plan import split_reductions
 from fusewright.plan.convolutions import Preferences
+from fusewright.plan.target import Offer
 from fusewright.program.program import KernelStep
 from fusewright.runtime.stage import StageRunner
 
@@ -65,14 +66,14 @@ class CheckingDevice:
         ):
             yield self
 
-    def candidates(self, a, b, activation):
-        return [heuristics.GENERATED if self.products else heuristics.LIBRARY]
+    def offer(self, request):
+        return Offer("checking", [heuristics.GENERATED if self.products else heuristics.LIBRARY])
 
     def convolves(self, x, weight):
         return Preferences(channels_last=True, separate_bias=True, channel_multiple=4)
 
-    def attends(self, q, k, v):
-        return False
+    def attends(self, attention, sizes):
+        return devices.Refusal("it evaluates no attention")
 
     def splits(self, outputs, length, contiguous):
         return self.parts if length > self.parts else 1

@@ -23,7 +23,7 @@ from fusewright.ir.verifier import verify
 from fusewright.lower.driver import lower
 from fusewright.passes.dead_code import drop_dead_code
 from tests.lower.op_samples import DTYPES, EXCLUDED, SEED, cases, check, gradient_cases, op_db, operators
-from tests.support import GeneratesEverything, clone_args, lowered, record
+from tests.support import clone_args, lowered, record
 
 # `uncompiled`: a door or a graph break ran it eagerly. `rejected`: eager, or Dynamo by itself, fails on the case.
 OUTCOMES = ("generated", "fallback", "uncompiled", "rejected", "wrong")
@@ -51,7 +51,7 @@ def interpreted(case):
 
     def run(function, /, *args, **kwargs):
         trace, inputs, structure = record(function, *args, **kwargs)
-        graph = lower(trace, lambda device: GeneratesEverything())
+        graph = lower(trace)
         verify(graph)
         calls.extend(node for node in graph.nodes if node.op == "call")
         return tree_unflatten(list(interpret(graph, inputs)), structure)

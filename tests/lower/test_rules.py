@@ -9,7 +9,7 @@ from fusewright.ir import interpreter
 from fusewright.lower.driver import lower
 from fusewright.lower.trace import Call
 from tests.lower.checks import assert_lowered_like_eager, fallbacks
-from tests.support import GeneratesEverything, lowered, record
+from tests.support import lowered, record
 
 F = torch.nn.functional
 aten = torch.ops.aten
@@ -99,7 +99,7 @@ def test_fused_rms_norm(eps):
     trace, inputs, _ = record(lambda x, weight: (x * weight, x[:, :1] * 2), x, weight)
     rows, scales = trace.inputs
     trace.calls = [Call(aten._fused_rms_norm.default, (rows, [16], scales, eps), {}, tuple(trace.outputs), "")]
-    graph = lower(trace, lambda device: GeneratesEverything())
+    graph = lower(trace)
     assert all(node.op != "call" for node in graph.nodes)
     torch.testing.assert_close(interpreter.interpret(graph, inputs), aten._fused_rms_norm(x, [16], weight, eps))
 

@@ -7,7 +7,6 @@ from fusewright.frontend import fx
 from fusewright.ir import interpreter
 from fusewright.ir.verifier import verify
 from fusewright.lower.driver import lower
-from tests.support import GeneratesEverything
 
 F = torch.nn.functional
 
@@ -40,7 +39,7 @@ def test_one_graph_serves_other_sizes(name, fresh_dynamo):
 
     def backend(module, inputs):
         examples = [fx.example(node) for node in module.graph.find_nodes(op="placeholder")]
-        graph = lower(fx.record(module, examples, False).trace, lambda device: GeneratesEverything())
+        graph = lower(fx.record(module, examples, False).trace)
         verify(graph)
         graphs.append(graph)
         return lambda *args: interpreter.interpret(graph, args)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fusewright.aot.notation import Json, SizeWriter, name_of, write_constant
-from fusewright.aot.planning import Case, Variant
+from fusewright.aot.planning import SavedCase, Variant
 from fusewright.compat import OpOverload, schema
 from fusewright.errors import Unsupported
 from fusewright.fusion.scheduler import SCRATCH, Launch
@@ -54,7 +54,7 @@ class Encoder:
             return {"device": self.device(current)}
         return {"size": self.size(value)} if isinstance(value, Expr) else write_constant(value)
 
-    def program(self, case: Case, inputs: Sequence[Any], state: dict[int, int]) -> Json:
+    def program(self, case: SavedCase, inputs: Sequence[Any], state: dict[int, int]) -> Json:
         """`state` gives, for the memories of weights and buffers, their places in the file's list of those."""
         program, finishers = case.program, case.traced.recording.finishers
         outputs = [self.value(output, program.returned) for output in program.outputs]
@@ -70,7 +70,7 @@ class Encoder:
             ],
         }
 
-    def _stage(self, stage: Stage, case: Case) -> Json:
+    def _stage(self, stage: Stage, case: SavedCase) -> Json:
         return {
             "arenas": [[self.device(where), self.size(nbytes)] for where, nbytes in stage.arenas.items()],
             "offsets": [[memory, self.size(offset)] for memory, offset in stage.offsets.items()],
@@ -78,7 +78,7 @@ class Encoder:
             "steps": [self._launches(s, case) if isinstance(s, KernelStep) else self._call(s) for s in stage.steps],
         }
 
-    def _launches(self, step: KernelStep, case: Case) -> Json:
+    def _launches(self, step: KernelStep, case: SavedCase) -> Json:
         variants = case.variants[step.device, step.kernels]
         starts = [sum(map(len, step.buffers[:at])) for at in range(len(step.buffers))]
         if (number := self._kernel_numbers.setdefault(id(variants), len(self.kernels))) == len(self.kernels):

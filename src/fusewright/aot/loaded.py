@@ -18,7 +18,9 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, Size, evaluate
 from fusewright.options import Options
 from fusewright.program.program import Memory, Program
-from fusewright.runtime.compiled import bind_stage, collector_paused
+from fusewright.program.cases import Cases
+from fusewright.runtime.compiled import collector_paused
+from fusewright.runtime.executable import bind_stage
 from fusewright.runtime.entry_script import write_entry
 from fusewright.runtime.stage import StageRunner
 
@@ -26,7 +28,7 @@ _OPTIONS = Options()
 _Tensor = torch.Tensor
 
 
-class _Plan(NamedTuple):
+class _Binding(NamedTuple):
     """How to run calls of one signature."""
 
     run: Callable[..., tuple[Any, ...]]  # takes the tensors
@@ -47,19 +49,17 @@ class Loaded:
                 raise FusewrightError(f"{opened.path} cannot be loaded here: {reason}.") from reason
             decoder.load_binaries()
             state = weights.read(opened, decoder.places)
-            self._cases = [
-                (
-                    decoder.size.each(x["conditions"]),
-                    cache(partial(_runner, decoder.program(x, state), decoder.devices)),
-                )
-                for x in file["programs"]
-            ]
-            self._cases[0][1]()  # the others get their scripts when they are first needed
+            self._cases = Cases[Callable[[], Callable[..., tuple[Any, ...]]]](decoder.symbols)
+            for number, saved in enumerate(file["programs"]):
+                runner = cache(partial(_runner, decoder.program(saved, state), decoder.devices))
+                self._cases.add(decoder.size.each(saved["conditions"]), runner)
+                if number == 0:
+                    runner()  # the others get their scripts when they are first needed
             self._read_signature(file, decoder)
             pairs = list(zip(file["state"], state, strict=True))
             self.state: Mapping[str, torch.Tensor] = MappingProxyType({n: x for e, x in pairs for n in e["names"]})
             self._written_state = {compat.storage_identity(x) for entry, x in pairs if entry["written"]}
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._bindings: dict[tuple[Any, ...], _Binding] = {}
 
     def _read_signature(self, file: Json, decoder: Decoder) -> None:
         self._parameters, self._positional = dict(file["parameters"]), integer(file["positional"])
@@ -82,17 +82,17 @@ class Loaded:
             (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg())
             if isinstance(x, _Tensor) else repr(x) for x in leaves
         ])  # fmt: skip
-        if (plan := self._plans.get(key)) is None:
-            plan = self._plan(leaves)
+        if (binding := self._bindings.get(key)) is None:
+            binding = self._bind(leaves)
             # Threads share the table, so it is replaced rather than changed.
-            self._plans = dict([*list(self._plans.items())[1 - _OPTIONS.signature_cache_size :], (key, plan)])
-        tensors, fits = [leaves[at] for at in self._tensors], plan.fits
+            self._bindings = dict([*list(self._bindings.items())[1 - _OPTIONS.signature_cache_size :], (key, binding)])
+        tensors, fits = [leaves[at] for at in self._tensors], binding.fits
         for x in tensors:
             if x.data_ptr() & 15 or (self._written_state and compat.storage_identity(x) in self._written_state):
                 fits = False
         if self._writes:
-            self._refuse_overlap(tensors, plan)
-        outputs = plan.run(*tensors) if fits else self._run_on_copies(plan, tensors)
+            self._refuse_overlap(tensors, binding)
+        outputs = binding.run(*tensors) if fits else self._run_on_copies(binding, tensors)
         if self._truths:
             outputs = tuple(bool(x) if at in self._truths else x for at, x in enumerate(outputs))
         return self._build(outputs)
@@ -109,7 +109,7 @@ class Loaded:
             )
         return [leaf for name, tree in self._parameters.items() for leaf in structure.flatten(tree, given[name], name)]
 
-    def _plan(self, leaves: Sequence[Any]) -> _Plan:
+    def _bind(self, leaves: Sequence[Any]) -> _Binding:
         for name, wanted, x in zip(self._names, self._inputs, leaves, strict=True):
             _check_kind(name, wanted, x)
         values = {symbol: self._read_symbol(source, leaves) for symbol, source in self._symbols.items()}
@@ -125,13 +125,9 @@ class Loaded:
                 fits &= given.same_elements(Layout(sizes, steps)) and not (x.is_conj() or x.is_neg())
             elif isinstance(wanted, Expr) and x != evaluate(wanted, values):
                 raise ValueError(f"{name} is {x}, where the export needs {evaluate(wanted, values)}.")
-
-        def hold(conditions: Sequence[Size]) -> bool:
-            return all(evaluate(condition, values) >= 0 for condition in conditions)
-
-        for conditions, runner in self._cases if hold(self._conditions) else ():
-            if hold(conditions):
-                return _Plan(partial(runner(), *values.values()), strides, nbytes, fits)
+        is_allowed = all(evaluate(condition, values) >= 0 for condition in self._conditions)
+        if is_allowed and (runner := self._cases.find(list(values.values()))):
+            return _Binding(partial(runner(), *values.values()), strides, nbytes, fits)
         sizes_given = ", ".join(f"{self._names[at]} {list(leaves[at].shape)}" for at in self._tensors)
         raise ValueError(f"The sizes {sizes_given} are outside the exported range: the model was traced for others.")
 
@@ -145,23 +141,23 @@ class Loaded:
             raise ValueError(f"{what} is {size}, which is outside the exported range, {range_text(source)}.")
         return value
 
-    def _refuse_overlap(self, tensors: Sequence[torch.Tensor], plan: _Plan) -> None:
-        placed = zip(map(_Tensor.data_ptr, tensors), plan.nbytes, self._written, strict=True)
+    def _refuse_overlap(self, tensors: Sequence[torch.Tensor], binding: _Binding) -> None:
+        placed = zip(map(_Tensor.data_ptr, tensors), binding.nbytes, self._written, strict=True)
         if writes_overlap((start, start + nbytes, written) for start, nbytes, written in placed):
             raise ValueError("An input that the model writes to shares its memory with another input.")
 
-    def _run_on_copies(self, plan: _Plan, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    def _run_on_copies(self, binding: _Binding, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         """The file's kernels take only aligned tensors with the example's order of dimensions."""
         copies = list(tensors)
         with torch.no_grad():
-            for at, (x, strides) in enumerate(zip(tensors, plan.strides, strict=True)):
+            for at, (x, strides) in enumerate(zip(tensors, binding.strides, strict=True)):
                 if compat.storage_identity(x) in self._written_state:
                     raise ValueError(
                         f"{self._names[self._tensors[at]]} is a buffer that the model writes to. Clone it."
                     )
                 if x.stride() != strides or x.data_ptr() & 15 or x.is_conj() or x.is_neg():
                     copies[at] = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
-            outputs = plan.run(*copies)
+            outputs = binding.run(*copies)
             for x, copy, written in zip(tensors, copies, self._written, strict=True):
                 if written and copy is not x:
                     x.copy_(copy)

@@ -1,7 +1,7 @@
 """Compiles for a whole range of sizes: programs that cover it, and for each of their steps the variants that do."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,21 +10,20 @@ import torch
 from fusewright.aot.coverage import Points
 from fusewright.aot.tracing import Traced, Tracer
 from fusewright.errors import Unsupported
-from fusewright.frontend.reach import FEW_ROWS, product_extents
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch
 from fusewright.heuristics import LIBRARY, Candidate
 from fusewright.ir.graph import map_leaves
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Expr, Size, hint, product, symbols_of
+from fusewright.ir.sizes import Expr, Size, depends_on_data, evaluate, hint, product, symbols_of
 from fusewright.lower.trace import Call, Formula, TensorRef, Trace
 from fusewright.options import Options
-from fusewright.program.assemble import Devices, assemble
+from fusewright.program.assemble import Devices, Pipeline
+from fusewright.program.cases import MAX_RANGES, plan_case
 from fusewright.program.program import KernelStep, Program, Stage
 from fusewright.runtime.autotune import Tuner
-from fusewright.runtime.compiled import with_candidate
 
-MAX_PROGRAMS, MAX_VARIANTS = 16, 1024
+MAX_TRACES, MAX_VARIANTS = 16, 1024
 # Sizes at which one tensor would be larger than this need no kernels.
 MAX_TENSOR_BYTES = 1 << 38
 _NARROW = "Give the dynamic dimensions narrower ranges, with torch.export.Dim(name, min=..., max=...)"
@@ -35,7 +34,7 @@ class Variant(NamedTuple):
     launches: tuple[Launch, ...]
 
 
-class Case(NamedTuple):
+class SavedCase(NamedTuple):
     """A program, for the sizes that meet its conditions and those of no earlier case."""
 
     traced: Traced
@@ -44,11 +43,12 @@ class Case(NamedTuple):
     variants: dict[tuple[torch.device, tuple[Kernel, ...]], list[Variant]]
 
 
-def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) -> list[Case]:
-    traced = first = tracer.trace()
+def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) -> list[SavedCase]:
+    traces = [first := tracer.trace()]
     ranges = {name: (dimension.low, dimension.high) for name, dimension in first.dimensions.items()}
     example = {name: dimension.example for name, dimension in first.dimensions.items()}
-    points, cases = Points(ranges, example), list[Case]()
+    points, cases = Points(ranges, example), list[SavedCase]()
+    pipeline = Pipeline(devices, options, Tuner() if options.autotune else None, libraries)
 
     if excluded := points.take_nearest(~points.where(first.required)):
         given = [(x, x.scale * excluded[name] + x.shift) for name, x in first.dimensions.items()]
@@ -66,9 +66,11 @@ def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) ->
             mask &= ~points.where(case.conditions)
         return mask
 
-    def add(traced: Traced) -> set[Size]:
-        program = _assemble(traced.recording.trace, devices, options, libraries)
-        case = Case(traced, program, (*traced.assumed, *_reach(program, points)), {})
+    def add(traced: Traced, values: Mapping[str, int], fixed: bool = False) -> set[Size]:
+        trace = traced.recording.trace
+        known = {symbol: values[symbol.text] for symbol in trace.symbols} if len(cases) < MAX_RANGES or fixed else {}
+        conditions, program = plan_case(trace, known, pipeline, known if fixed else None)
+        case = SavedCase(traced, program, (*traced.assumed, *conditions), {})
         limits = _limits(program)
         for stage in program.stages:
             # The ranges of sizes that depend on data are those that the program's own checks enforce.
@@ -79,54 +81,28 @@ def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) ->
         cases.append(case)
         return set(filter(points.knows, limits))
 
-    if fixed := _at_the_example(first):
-        add(fixed)
-    while True:
-        limits = add(traced)
-        values = points.take_nearest(unclaimed(points) & points.where(limits))
-        if values is None:
-            return cases
-        if len(cases) == MAX_PROGRAMS:
-            raise Unsupported(f"its range of sizes needs more than {MAX_PROGRAMS} different programs. {_NARROW}")
-        traced = tracer.trace(list(values.values()))
+    # The example's sizes get the kernels that `jit` would choose. Those of other cases must suit a whole range.
+    if example and not any(map(depends_on_data, _result_sizes(first.recording.trace))):
+        add(first, example, fixed=True)
+    limits = add(first, example)
+    while (values := points.take_nearest(unclaimed(points) & points.where(limits))) is not None:
+        traced = next((x for x in traces if _hold(x.assumed, values)), None)
+        if traced is None:
+            if len(traces) == MAX_TRACES:
+                raise Unsupported(f"its range of sizes needs more than {MAX_TRACES} different programs. {_NARROW}")
+            traces.append(traced := tracer.trace(list(values.values())))
+        limits = add(traced, values)
+    return cases
 
 
-def _at_the_example(traced: Traced) -> Traced | None:
-    """With fixed sizes a trace gets the kernels that `jit` would choose. Symbolic ones must suit a whole range."""
-    trace, seen = traced.recording.trace, set[Expr]()
-
-    def fixed(leaf: Any) -> Any:
-        if type(leaf) is TensorRef:
-            return leaf._replace(layout=Layout(*map_leaves(fixed, tuple(leaf.layout))))
-        if type(leaf) is Formula:
-            return leaf._replace(args=map_leaves(fixed, leaf.args))
-        seen.update(symbols_of([leaf]))
-        return hint(leaf) if isinstance(leaf, Expr) else leaf
-
-    calls = [Call._make(map_leaves(fixed, tuple(call))) for call in trace.calls]
-    trace = replace(
-        trace, inputs=map_leaves(fixed, trace.inputs), calls=calls, outputs=map_leaves(fixed, trace.outputs)
-    )
-    if not seen or any(symbol.text not in traced.dimensions for symbol in seen):
-        return None  # nothing varies, or a size depends on data
-    exactly = [sign * (symbol - hint(symbol)) for symbol in sorted(seen, key=str) for sign in (1, -1)]
-    return traced._replace(recording=traced.recording._replace(trace=trace), assumed=[*traced.assumed, *exactly])
+def _result_sizes(trace: Trace) -> Iterator[Any]:
+    for result in (result for call in trace.calls for result in call.results):
+        yield from result.layout.sizes if isinstance(result, TensorRef) else [result]
 
 
-def _assemble(trace: Trace, devices: Devices, options: Options, libraries: bool) -> Program:
-    tuner = Tuner(trace, with_candidate)
-
-    def tuned(position: int, candidates: Sequence[Candidate]) -> Candidate:
-        winner = tuner(position, candidates)
-        return winner if libraries or winner != LIBRARY else candidates[0]
-
-    return assemble(trace, devices, options, tuned if options.autotune else None, libraries=libraries)
-
-
-def _reach(program: Program, points: Points) -> list[Size]:
-    """A product that was generated for few rows is left to another program once they are many."""
-    rows = {product(sorted(outer, key=hint)[:-1]) for outer in product_extents(program)}
-    return sorted((FEW_ROWS - n for n in rows if symbols_of([n]) and points.knows(n) and hint(n) <= FEW_ROWS), key=str)
+def _hold(conditions: Sequence[Size], values: Mapping[str, int]) -> bool:
+    known = {symbol: values[symbol.text] for symbol in symbols_of(conditions) if symbol.text in values}
+    return all(evaluate(condition, known) >= 0 for condition in conditions)
 
 
 def _limits(program: Program) -> set[Size]:
@@ -135,7 +111,7 @@ def _limits(program: Program) -> set[Size]:
     return sizes | {MAX_TENSOR_BYTES - memory.nbytes for memory in set(program.memories)}
 
 
-def _add_variants(case: Case, stage: Stage, points: Points, wanted: torch.Tensor, devices: Devices) -> None:
+def _add_variants(case: SavedCase, stage: Stage, points: Points, wanted: torch.Tensor, devices: Devices) -> None:
     for where, kernels in dict.fromkeys((s.device, s.kernels) for s in stage.steps if isinstance(s, KernelStep)):
         device, variants = devices(where), case.variants.setdefault((where, kernels), [])
         assert device is not None

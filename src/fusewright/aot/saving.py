@@ -16,7 +16,7 @@ from fusewright import compat
 from fusewright.aot import archive, targets, weights
 from fusewright.aot.encoding import Encoder
 from fusewright.aot.notation import Json
-from fusewright.aot.planning import Case, plan
+from fusewright.aot.planning import SavedCase, plan
 from fusewright.aot.tracing import Tracer
 from fusewright.errors import FusewrightError, Unsupported
 from fusewright.frontend.overlap import writes_overlap
@@ -121,7 +121,7 @@ class _State:
         entry["written"] |= written
         return position
 
-    def of(self, case: Case) -> dict[int, int]:
+    def of(self, case: SavedCase) -> dict[int, int]:
         """From the program's memories to positions among the entries."""
         program, tensors = case.program, case.traced.recording.attributes
         used = {memory for stage in program.stages for memory in stage.takes} | {w.memory for w in program.returned}
@@ -147,7 +147,7 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _members(tracer: Tracer, cases: Sequence[Case], devices: Devices) -> Iterator[tuple[str, bytes]]:
+def _members(tracer: Tracer, cases: Sequence[SavedCase], devices: Devices) -> Iterator[tuple[str, bytes]]:
     encoder, first = Encoder(devices), cases[0].traced
     state = _State(tracer, encoder)
     arguments = range(len(first.dimensions), len(first.dimensions) + len(first.arguments))
@@ -182,7 +182,7 @@ def _members(tracer: Tracer, cases: Sequence[Case], devices: Devices) -> Iterato
     yield archive.PROGRAM, json.dumps(described, separators=(",", ":")).encode()
 
 
-def _inputs(tracer: Tracer, cases: Sequence[Case], encoder: Encoder) -> list[Json]:
+def _inputs(tracer: Tracer, cases: Sequence[SavedCase], encoder: Encoder) -> list[Json]:
     traced, described = cases[0].traced, []
     for at, (name, x, argument) in enumerate(zip(tracer.input_names, tracer.examples, traced.arguments, strict=True)):
         if isinstance(argument, Layout):

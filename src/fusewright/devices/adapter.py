@@ -16,14 +16,15 @@ from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.heuristics import GENERATED, LIBRARY, Candidate
 from fusewright.ir.build import Value, broadcast_sizes
-from fusewright.ir.graph import Node, View
+from fusewright.ir.graph import Node, View, new_nodes
 from fusewright.ir.sizes import hint, product
 from fusewright.options import op_name
 from fusewright.plan.convolutions import Preferences
+from fusewright.plan.target import Offer, Request
 
 # Addressing, copying and masking need these, so every scheduler generates them.
 BASIC_KINDS = frozenset({"number", "size", "position", "inside", "load", "store", "cast", "where", "bitwise_and"})
-_BASIC_NODES = {"empty", "full", "iota", "concat", "call", "result"}
+_BASIC_NODES = {"empty", "full", "iota", "concat", "either", "call", "result"}
 # Marks the name of a function that is the plug-in's, and not a borrowed one.
 _OWN = "plugin_"
 # No more than an arena gives, and no less than Fusewright's own kernels assume.
@@ -58,8 +59,8 @@ def validate(plugin: Plugin) -> None:
 def _primitives(node: Node) -> list[str]:
     """The kinds of op that a node becomes in a kernel."""
     if node.op == "scatter":
-        dims, fold = node.attr
-        return ["checked"] * bool(dims) + [_accumulation(fold)] * bool(fold)
+        dims, fold = node.indexing
+        return ["checked"] * bool(dims) + ([_accumulation(fold)] if fold else [])
     return [] if node.op in _BASIC_NODES else ["checked" if node.op == "gather" else node.op]
 
 
@@ -113,12 +114,7 @@ class Adapter:
             return "its device always leaves it to PyTorch"
         if self.base:
             return None
-        nodes: dict[Node, None] = {}
-        pending = list(roots)
-        while pending:
-            if (node := pending.pop()).source is None and node not in nodes:  # one with a source is in the graph
-                nodes[node] = None
-                pending += [arg.node for arg in node.args]
+        nodes = new_nodes(roots)
         kinds = [kind for node in nodes for kind in _primitives(node)]
         lacking = self._lacking(kinds, [*dtypes, *(node.dtype for node in nodes)])
         return lacking and f"its device does not generate {lacking}"
@@ -127,17 +123,16 @@ class Adapter:
         unknown = [kind for kind in kinds if kind not in BASIC_KINDS and kind not in self.plugin.primitives]
         return next(map(str, (*unknown, *(dtype for dtype in dtypes if dtype not in self.plugin.dtypes))), None)
 
-    def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
-        batch = hint(product(broadcast_sizes(a.sizes[:-2], b.sizes[:-2])))
-        m, k, n = map(hint, (*a.sizes[-2:], b.sizes[-1]))
+    def offer(self, request: Request) -> Offer | Refusal:
+        batch, m, n, k = request.sizes.values()
         with blaming(name_of(self.plugin)):
-            generates = self.plugin.generates_product(batch, m, n, k, a.dtype)
+            generates = self.plugin.generates_product(batch, m, n, k, request.dtype)
         if generates is None and self.base:
-            return self.base.candidates(a, b, activation)
-        return [GENERATED if generates else LIBRARY]
+            return self.base.offer(request)
+        return Offer("plug-in", [GENERATED]) if generates else Refusal("its device does not generate this product")
 
-    def attends(self, q: Value, k: Value, v: Value) -> bool:
-        return bool(self.base and self.base.attends(q, k, v))
+    def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:
+        return self.base.attends(attention, sizes) if self.base else Refusal("its device does not generate attention")
 
     def convolves(self, x: View, weight: View) -> Preferences:
         return self.base.convolves(x, weight) if self.base and self.where.type == self.plugin.borrows else Preferences()

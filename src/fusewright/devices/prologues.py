@@ -11,12 +11,6 @@ from fusewright.ir.sizes import Size, product
 SEARCH = 16
 
 
-def own_lines(own: Layout, other: Layout) -> Size:
-    """How many lines of one operand meet the same line of the other."""
-    dims = zip(own.sizes[:-1], own.strides, other.sizes, other.strides, strict=False)
-    return product(size for size, step, theirs, their_step in dims if step != 0 and 0 in (theirs - 1, their_step))
-
-
 def may_follow(node: Node, ops: Container[str]) -> bool:
     """Whether computing `node` in another's kernel may bring one of these ops along."""
     pending = [node]

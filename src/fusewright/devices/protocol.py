@@ -10,7 +10,7 @@ from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Limits
 from fusewright.ir.graph import View
-from fusewright.lower.registry import Target
+from fusewright.plan.target import Target
 from fusewright.plan.convolutions import Preferences
 
 
@@ -60,9 +60,6 @@ class Device(Target, Limits, Protocol):
     uses_arena: bool
     # Gives the current stream's graphs, or None while the user is recording it. None if the device has no replay.
     graphs: Callable[[], Graphs | None] | None
-
-    def convolves(self, x: View, weight: View) -> Preferences:
-        """The form in which the vendor's library runs this convolution fastest."""
 
     def __hash__(self) -> int: ...
 

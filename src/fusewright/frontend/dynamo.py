@@ -10,11 +10,10 @@ import torch
 
 from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.frontend import fx
-from fusewright.frontend.background import Background
 from fusewright.frontend.journal import with_logbook
 from fusewright.frontend.one_hot import check_classes
 from fusewright.frontend.overlap import writes_overlap
-from fusewright.frontend.reach import within_reach
+from fusewright.runtime.background import EagerUntilReady
 from fusewright.frontend.training import compile_both_passes, needs_autograd
 from fusewright.ir.sizes import evaluator
 from fusewright.lower.trace import TensorRef
@@ -55,10 +54,9 @@ def _compile(
     functional: bool,
     released: Sequence[int] = (),
 ) -> Runner:
-    def runner(compiled: Compiled) -> Runner:
-        plain = cache(lambda: Compiled(recording.trace, replace(options, templates=False), functional))
-        run = compiled.run if options.background else within_reach(compiled, plain)
-        return _guarded(compiled, run, recording, module.forward)
+    def build() -> tuple[Compiled, Runner]:
+        compiled = Compiled(recording.trace, options, functional)
+        return compiled, _guarded(compiled, recording, module.forward)
 
     try:
         with collector_paused():
@@ -67,9 +65,8 @@ def _compile(
         given = (recording.trace.inputs[at] for at in released)
         recording.trace.released.update(x.storage for x in given if isinstance(x, TensorRef))
         if options.background:
-            build = partial(Compiled, recording.trace, options, functional)
-            return Background(build, runner, recording, module.forward, _warn_uncompiled)
-        return runner(Compiled(recording.trace, options, functional))
+            return EagerUntilReady(recording.trace, build, recording.attributes, module.forward, _warn_uncompiled)
+        return build()[1]
     except Unsupported as reason:
         _warn_uncompiled(reason)
         return module.forward
@@ -79,11 +76,11 @@ def _warn_uncompiled(reason: Unsupported) -> None:
     warnings.warn(f"A graph runs uncompiled, because {reason}.", FusewrightWarning, stacklevel=1)
 
 
-def _guarded(compiled: Compiled, program: Runner, recording: fx.Recording, eager: Runner) -> Runner:
+def _guarded(compiled: Compiled, recording: fx.Recording, eager: Runner) -> Runner:
     """Adds the checks that Dynamo's guards lack."""
     trace, attributes, at_offset_zero, finishers = recording
     if not (attributes or at_offset_zero or finishers or compiled.written):
-        return program
+        return compiled.run
     positions = [at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef)]
     refs = [x for x in trace.inputs if isinstance(x, TensorRef)]
     spans = evaluator(tuple(x.layout.span * x.dtype.itemsize for x in refs), compiled.symbols)
@@ -101,7 +98,7 @@ def _guarded(compiled: Compiled, program: Runner, recording: fx.Recording, eager
             and overlap(compiled.symbol_values(*inputs), *map(_address, map(inputs.__getitem__, positions)))
         ):
             return eager(*args)
-        outputs = program(*inputs)
+        outputs = compiled.run(*inputs)
         return [finishers[at](x) if at in finishers else x for at, x in enumerate(outputs)] if finishers else outputs
 
     return run

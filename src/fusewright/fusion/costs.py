@@ -23,8 +23,8 @@ class Cost(NamedTuple):
     after_fold: bool
 
     @property
-    def after_plan(self) -> bool:
-        return self.after_product and any(node.plan is not None for node in self.reads)
+    def after_isolated(self) -> bool:
+        return self.after_product and any(node.isolated for node in self.reads)
 
 
 def estimate(graph: Graph) -> dict[Node, Cost]:

@@ -11,6 +11,7 @@ from fusewright.fusion.segment import Mask, Member, Segment, Use, domain
 from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import Indexed
 from fusewright.ir.sizes import Expr, Shape, Size, product
+from fusewright.plan.planner import Choices
 
 _MAY_FAIL = ("quotient", "rest")
 
@@ -20,8 +21,8 @@ class Fused(NamedTuple):
     nodes: tuple[Node, ...]  # the version that each of its buffers holds
 
 
-def emit(segment: Segment, overwritten: Container[Node | None]) -> Fused:
-    emitter = _Emitter(segment, overwritten)
+def emit(segment: Segment, overwritten: Container[Node | None], choices: Choices) -> Fused:
+    emitter = _Emitter(segment, overwritten, choices)
     if segment.root.op == "attention":
         outer, inner = emitter.attention(segment.root)
         ops, nodes = list(emitter.ops), [segment.root]
@@ -46,9 +47,9 @@ def working_members(segment: Segment) -> list[Member]:
 
 
 class _Emitter:
-    def __init__(self, segment: Segment, overwritten: Container[Node | None]) -> None:
+    def __init__(self, segment: Segment, overwritten: Container[Node | None], choices: Choices) -> None:
         self.axes = {axis: number for number, axis in enumerate(segment.outer + segment.inner)}
-        self.overwritten = overwritten
+        self.overwritten, self.choices = overwritten, choices
         self.ops: dict[Op, int] = {}
         self.buffers: dict[tuple[Node, Buffer], int] = {}
         self.values: dict[Member, int] = {}
@@ -97,7 +98,7 @@ class _Emitter:
     def member(self, member: Member) -> None:
         node, uses = member.node, member.operands
         if node.op == "scatter":
-            (dims, fold), target = node.attr, node.args[0]
+            (dims, fold), target = node.indexing, node.args[0]
             args = (self.operand(uses[1]), *self.checked(uses[2:], dims, None))
             access = self.access(self.buffer(node, target.dtype, written=True), target, member.point, dims)
             self.op(Op("accumulate" if fold else "store", target.dtype, args, access._replace(fold=fold or "sum")))
@@ -110,16 +111,16 @@ class _Emitter:
     def value(self, member: Member) -> int:
         node, uses = member.node, member.operands
         match node.op:
-            case "full" if isinstance(node.attr, Expr):
-                return self.op(Op("size", node.dtype, (), node.attr))
+            case "full" if isinstance(node.number, Expr):
+                return self.op(Op("size", node.dtype, (), node.number))
             case "full":
-                return self.op(Op("number", node.dtype, (), repr(node.attr)))
+                return self.op(Op("number", node.dtype, (), repr(node.number)))
             case "iota":
                 return self.op(Op("position", node.dtype, (), self.affine(member.point[0])))
             case "gather":
                 mask, source = self.mask(member.mask), node.args[0]
-                indices = self.checked(uses[1:], node.attr, mask)
-                access = self.access(self.buffer(source.node, source.dtype), source, member.point, node.attr)
+                indices = self.checked(uses[1:], node.indexing.dims, mask)
+                access = self.access(self.buffer(source.node, source.dtype), source, member.point, node.indexing.dims)
                 return self.op(Op("load", node.dtype, indices, access, mask))
             case "concat":
                 if not uses:  # the point is outside wherever the mask holds
@@ -133,7 +134,7 @@ class _Emitter:
         if node.op == "cast" and node.dtype == node.args[0].dtype:
             return args[0]
         mask = self.mask(member.mask) if node.op in _MAY_FAIL else None
-        return self.op(Op(node.op, node.dtype, args, node.plan, mask))
+        return self.op(Op(node.op, node.dtype, args, self.choices.get(node), mask))
 
     def attention(self, node: Node) -> tuple[Shape, Shape]:
         def access(view: View, axes: tuple[int, ...], written: bool = False) -> Access:
@@ -144,7 +145,7 @@ class _Emitter:
         # The axes are B, Hk, G, Sq, Dv, Sk, D.
         operands = zip(node.args, [(0, 1, 2, 3, 6), (0, 1, 5, 6), (0, 1, 5, 4), (0, 1, 2, 3, 5)], strict=False)
         loads = tuple(self.op(Op("load", view.dtype, (), access(view, axes))) for view, axes in operands)
-        value = self.op(Op("attention", node.dtype, loads, node.attr))
+        value = self.op(Op("attention", node.dtype, loads, node.attending))
         self.op(Op("store", node.dtype, (value,), access(node.whole, (0, 1, 2, 3, 4), written=True)))
         return node.layout.sizes, node.args[1].sizes[2:]
 

@@ -58,7 +58,7 @@ class Op(NamedTuple):
     accumulate   (x, indices...)  an Access: folds x into the element, which other points may do too
     sum, ...     (x)              folds over all inner axes
     cumsum, ...  (x)              the fold of x over the inner points up to this one, in their order
-    matmul       (a, b)           its node's plan: the sum of a * b over all inner axes, in the op's dtype
+    matmul       (a, b)           the tiling that planning chose, or None; the sum of a * b over all inner axes
     attention    (q, k, v, mask?) (scale, causal); see `Kernel`
     the rest     (operands...)    an elementwise primitive
 

@@ -92,7 +92,7 @@ def _definition(members: Mapping[Node, None], fused: Fused) -> Definition:
     for node in members:
         for arg in node.args:
             if arg.node not in copies:
-                copies[arg.node] = replace(arg.node, op="input", args=(), attr=None, plan=None)
+                copies[arg.node] = replace(arg.node, op="input", args=(), attr=None, isolated=False)
         copies[node] = replace(node, args=tuple(arg._replace(node=copies[arg.node]) for arg in node.args))
     buffers = {copies[node]: at for at, node in enumerate(fused.nodes) if node.base in copies and node in members}
     buffers |= {node.base: at for node, at in buffers.items() if node.base and node.base.op == "input"}

@@ -13,6 +13,7 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.ir.sizes import hint
 from fusewright.passes.collectives import is_barrier
 from fusewright.passes.reinplace import is_owned
+from fusewright.plan.planner import Choices
 
 # A kernel's result lives longer the further the kernel is moved up. Small results may move any distance.
 SMALL_RESULT_BYTES = 1 << 16
@@ -23,7 +24,7 @@ MAX_STEP_BUFFERS = 256
 MAX_WAITING_BYTES = 32 << 20
 
 
-def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device], Limits]) -> list[list[Fused] | Node]:
+def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device], Limits], choices: Choices) -> list[list[Fused] | Node]:
     """The steps of a program: lists of independent kernels, and calls."""
     memories, overwritten = graph.memories(), {node.base for node in graph.nodes}
     by_call: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -37,7 +38,7 @@ def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device],
     packs: defaultdict[tuple[torch.device, str], list[int]] = defaultdict(list)
     lasting = {memories[view.node] for view in graph.returned} | {node for node in graph.nodes if node.op == "input"}
     barrier = -1
-    for root, fused in _gathered(graph, segments, overwritten):
+    for root, fused in _gathered(segments, overwritten, choices):
         at = len(steps)
         if fused is None:
             touched, written = [memories[arg.node] for arg in root.args], by_call[root]
@@ -64,10 +65,10 @@ def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device],
 
 
 def _gathered(
-    graph: Graph, segments: list[Segment], overwritten: Container[Node | None]
+    segments: list[Segment], overwritten: Container[Node | None], choices: Choices
 ) -> Iterator[tuple[Node, Fused | None]]:
     """Each call, and each kernel with its root. Small kernels that no other waits for are put off and come together."""
-    emitted = [(found.root, None if found.root.op == "call" else emit(found, overwritten)) for found in segments]
+    emitted = [(found.root, None if found.root.op == "call" else emit(found, overwritten, choices)) for found in segments]
     readers = Counter(node for root, fused in emitted for node in _read(root, fused))
     waiting, held = list[tuple[Node, Fused]](), 0
     for root, fused in emitted:

@@ -77,7 +77,7 @@ class Segment:
         self.axes: list[Axis] = []
         self.folded: list[Axis] = []  # the inner axes
         self.has_product = self.accumulates = self.scans = False
-        self.planned = False  # its product has a plan
+        self.isolated = False  # as its product is
         # Some point loads an element and overwrites it. New inner axes would make other threads load it too.
         self.sealed = False
         self.stores = 0
@@ -127,10 +127,10 @@ class Segment:
 
     def _scanned_axes(self, scan: Node, place: Place) -> list[Axis] | None:
         """A scan needs the segment to visit each of its elements once, and in rising order."""
-        indexed = self.root.op == "scatter" and self.root.attr[0]
+        indexed = self.root.op == "scatter" and self.root.indexing.dims
         if place.mask or indexed or not covers(place.point, scan.layout.sizes, self.outer):
             return None
-        terms = place.point[scan.attr[0]].current().terms
+        terms = place.point[scan.dims[0]].current().terms
         return [axis for axis, _ in sorted(terms, key=lambda term: (hint(term[1]), hint(term[0].extent)))][::-1]
 
     def add(self, node: Node, place: Place) -> Member:
@@ -140,18 +140,18 @@ class Segment:
         point, mask, prologue = place.point, place.mask, place.prologue
         if is_fold(node):
             point = self._fold_point(node, place)
-        elif node.op == "scatter" and node.attr[1]:
+        elif node.op == "scatter" and node.indexing.fold:
             self.accumulates = True
         start: Size = 0
         for position, arg in enumerate(node.args):
             use = Use(self, arg, point, mask, (node, position) if node.op == "matmul" else prologue)
             if node.op == "concat":
-                size = arg.sizes[node.attr]
-                index = combine(-start, [(point[node.attr], 1)])
+                size = arg.sizes[node.dim]
+                index = combine(-start, [(point[node.dim], 1)])
                 start += size
                 if index.lies_outside(size):
                     continue
-                use.point = (*point[: node.attr], index, *point[node.attr + 1 :])
+                use.point = (*point[: node.dim], index, *point[node.dim + 1 :])
                 use.mask = mask if index.lies_within(size) else (*mask, (index, size))
             elif node.op in ("gather", "scatter") and position == 0:
                 use.point = None
@@ -167,7 +167,7 @@ class Segment:
         if not self.folded:
             self.axes += [axis for axis in axes if axis not in leaves_of(self.axes) and not axis.parts]
             self.folded, self.has_product = axes, fold.op == "matmul"
-            self.planned = fold.plan is not None
+            self.isolated = fold.isolated
         digits = dict(zip(sizes, unflatten(flattened(axes), list(sizes.values())) or (), strict=True))
         return tuple(digits.get(dim, index) for dim, index in enumerate(place.point))
 
@@ -175,4 +175,4 @@ class Segment:
 def _folded_sizes(fold: Node) -> dict[int, Size]:
     """By dimension, from the slowest in memory to the fastest."""
     layout = fold.args[0].layout
-    return {dim: layout.sizes[dim] for dim in layout.order if dim in fold.attr}
+    return {dim: layout.sizes[dim] for dim in layout.order if dim in fold.dims}

@@ -90,10 +90,10 @@ class _Segmenter:
     def join_twin(self, node: Node, uses: list[Use]) -> bool:
         """Writes to two like parts of a buffer share a kernel, so that each may read the other, as a rotation does."""
         home, later = self.overwrites.get(node, (None, None))
-        if home is None or later is None or later in self.twins or len(uses) > 1 or node.attr[0] or later.node.attr[0]:
+        if home is None or later is None or later in self.twins or len(uses) > 1 or node.indexing.dims or later.node.indexing.dims:
             return False
         own, other, place = node.args[0], later.node.args[0], Place(home, later.point)
-        alike = own.dtype == other.dtype and not node.attr[1] and _side_by_side(own.layout, other.layout)
+        alike = own.dtype == other.dtype and not node.indexing.fold and _side_by_side(own.layout, other.layout)
         if not (alike and self.can_store(node, place) and self.fits(node, place)):
             return False
         (member,) = self.compute_at(node, {place: []})
@@ -146,7 +146,7 @@ class _Segmenter:
 
     def worth_inlining(self, node: Node, places: dict[Place, list[Use]]) -> bool:
         cost, elements = self.costs[node], hint(node.layout.numel)
-        if cost.after_plan:
+        if cost.after_isolated:
             return [_distinct(place) for place in places] == [elements] or self.no(_PRODUCT_AGAIN)
         if cost.after_product:
             return sum(_distinct(place) for place in places) <= elements or self.no(_PRODUCT_AGAIN)
@@ -175,11 +175,11 @@ class _Segmenter:
         home, cost = place.segment, self.costs.get(node)
         if len(home.members) >= MAX_MEMBERS:
             return self.no("the kernel that reads it is full")
-        if place.prologue and (home.planned or not self.limits(node.device).takes_prologue(*place.prologue)):
+        if place.prologue and (home.isolated or not self.limits(node.device).takes_prologue(*place.prologue)):
             return self.no("the product that reads it takes its operand from memory")
         if cost and cost.after_product:
             blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
-            blocked = blocked or (home.has_product and (home.planned or cost.after_plan))
+            blocked = blocked or (home.has_product and (home.isolated or cost.after_isolated))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
         if is_fold(node) and home.inner_axes_for(node, place) is None:
@@ -256,7 +256,7 @@ class _Segmenter:
 
     def siblings(self, node: Node) -> Iterator[Place]:
         """Places in later segments that read, element for element, something that `node` is made from."""
-        if node.op == "scatter" and node.attr[0] or node.op in ("concat", "gather", "matmul"):
+        if node.op == "scatter" and node.indexing.dims or node.op in ("concat", "gather", "matmul"):
             return
         if node.op == "cast" and node.layout.order != node.args[0].layout.order:
             return  # in another kernel's order of axes, a transposing copy would scatter its stores
@@ -270,7 +270,7 @@ class _Segmenter:
                     and not (use.mask or use.prologue)
                     and use.view.layout.same_elements(arg.layout)
                 ):
-                    yield Place(use.segment, _without(use.point, node.attr) if is_fold(node) else use.point)
+                    yield Place(use.segment, _without(use.point, node.dims) if is_fold(node) else use.point)
             if arg.node.op in ELEMENTWISE and len(pending) < SIBLING_SEARCH:
                 if arg.layout == arg.node.layout:
                     pending += arg.node.args

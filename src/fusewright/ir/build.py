@@ -6,14 +6,14 @@ Nothing here promotes types: operands share one dtype, and a Python number or a 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from fusewright.errors import Unsupported
-from fusewright.ir.graph import Node, View
+from fusewright.ir.graph import Attribute, Fallback, Node, View
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import COMPARISONS, Indexed, compute_type, identity
+from fusewright.ir.primitives import COMPARISONS, Indexed, Indexing, compute_type, identity
 from fusewright.ir.sizes import Expr, Shape, Size
 
 Number: TypeAlias = bool | int | float | Expr
@@ -124,7 +124,7 @@ class Value(View):
         raise TypeError("a Value has no truth; compare it with None")
 
 
-def make(op: str, args: Sequence[View], attr: Any, dtype: torch.dtype, layout: Layout, device: torch.device) -> Value:
+def make(op: str, args: Sequence[View], attr: Attribute, dtype: torch.dtype, layout: Layout, device: torch.device) -> Value:
     return Value(Node(op, tuple(args), attr, dtype, layout, device), layout, dtype)
 
 
@@ -201,7 +201,7 @@ def scan(op: str, x: Value, dim: int) -> Value:
     return make(op, [x], (dim % x.ndim,), x.dtype, _layout_like([x]), x.device)
 
 
-def matmul(a: Value, b: Value, plan: Any = None) -> Value:
+def matmul(a: Value, b: Value) -> Value:
     """`[..., M, K] @ [..., K, N]` in the compute type of the operands' one dtype."""
     left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
     sizes = broadcast_sizes(left.sizes, right.sizes)
@@ -209,8 +209,13 @@ def matmul(a: Value, b: Value, plan: Any = None) -> Value:
         return (left.to_compute_type() * right.to_compute_type()).sum(-1).squeeze([-1])
     operands, layout = [left.expand(sizes), right.expand(sizes)], Layout.dense([*sizes[:-1], 1])
     result = make("matmul", operands, (len(sizes) - 1,), compute_type(a.dtype), layout, a.device)
-    result.node.plan = plan
     return result.squeeze([-1])
+
+
+def either(x: Value, call: Fallback, operands: Sequence[View]) -> Value:
+    """`x`, which a library call on these operands gives too. `x` must be all of a node that nothing else reads."""
+    assert not x.node.in_graph and x.layout.offset == 0 and x.numel == x.node.layout.numel
+    return make("either", [x, *operands], call, x.dtype, x.layout, x.device)
 
 
 def concat(pieces: Sequence[Value], dim: int) -> Value:
@@ -227,7 +232,7 @@ def concat(pieces: Sequence[Value], dim: int) -> Value:
 def gather(source: Value, indices: Sequence[Value], dims: Sequence[Indexed]) -> Value:
     """`source` has the result's sizes, and views the elements at index 0 of each indexed dimension."""
     operands = [source, *(index.to(torch.int64).expand(source.sizes) for index in indices)]
-    return make("gather", operands, tuple(dims), source.dtype, Layout.dense(source.sizes), source.device)
+    return make("gather", operands, Indexing(tuple(dims)), source.dtype, Layout.dense(source.sizes), source.device)
 
 
 def scatter(
@@ -238,4 +243,4 @@ def scatter(
     operands = [x.copy(dtype=target.dtype), *(index.copy(dtype=torch.int64) for index in indices)]
     args = (target, *(operand.expand(target.sizes) for operand in operands))
     old = target.node
-    return Node("scatter", args, (tuple(dims), fold or False), old.dtype, old.layout, old.device)
+    return Node("scatter", args, Indexing(tuple(dims), fold), old.dtype, old.layout, old.device)

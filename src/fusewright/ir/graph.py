@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
 from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import Attending, Indexing
 from fusewright.ir.sizes import Expr, Shape, Size
+
+# What a node knows besides its operands. `primitives.py` says which op has which, and `Node` has a property for each.
+Attribute: TypeAlias = "bool | int | float | Expr | tuple[int, ...] | Indexing | Attending | Fallback | None"
+_Kind = TypeVar("_Kind")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -18,13 +23,55 @@ class Node:
 
     op: str
     args: tuple[View, ...]
-    attr: Any
+    attr: Attribute
     dtype: torch.dtype
     layout: Layout
     device: torch.device
-    source: str | None = None  # the user's file and line
-    # The tiling chosen for a `matmul`. Such a product is computed whole, from stored operands, and alone in its kernel.
-    plan: Any = None
+    source: str | None = None  # the user's file and line, which a node gets when it joins a graph
+    # Planning sets this on a `matmul` that must read its operands from memory, and be the only fold of its kernel.
+    isolated: bool = False
+
+    @property
+    def in_graph(self) -> bool:
+        """False while a rule or a pass is still building on the node."""
+        return self.source is not None
+
+    def _attr(self, kind: type[_Kind]) -> _Kind:
+        assert isinstance(self.attr, kind), f"{self} has no {kind.__name__}"
+        return self.attr
+
+    @property
+    def position(self) -> int:
+        """Which input, which constant, or which of its call's results the node is."""
+        return self._attr(int)
+
+    @property
+    def number(self) -> bool | int | float | Expr:
+        """What a `full` is filled with."""
+        assert self.op == "full" and isinstance(self.attr, int | float | Expr)
+        return self.attr
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The dimensions that the node folds or scans."""
+        return self._attr(tuple)
+
+    @property
+    def dim(self) -> int:
+        """The dimension along which a `concat` joins its pieces."""
+        return self._attr(int)
+
+    @property
+    def indexing(self) -> Indexing:
+        return self._attr(Indexing)
+
+    @property
+    def attending(self) -> Attending:
+        return self._attr(Attending)
+
+    @property
+    def fallback(self) -> Fallback:
+        return self._attr(Fallback)
 
     @property
     def base(self) -> Node | None:
@@ -103,13 +150,13 @@ class Graph:
     constants: list[torch.Tensor] = field(default_factory=list)
 
     def append(self, root: Node, source: str | None) -> Node:
-        """Add `root`, after whatever it needs that is not in a graph yet. A node that is has a source."""
+        """Add `root`, after whatever it needs that is not in a graph yet."""
         pending = [root]
         while pending:
             node = pending[-1]
-            if node.source is None and (missing := [arg.node for arg in node.args if arg.node.source is None]):
+            if not node.in_graph and (missing := [arg.node for arg in node.args if not arg.node.in_graph]):
                 pending += reversed(missing)
-            elif pending.pop().source is None:
+            elif not pending.pop().in_graph:
                 node.source = source or ""
                 self.nodes.append(node)
         return root
@@ -127,6 +174,17 @@ class Graph:
             for producer in dict.fromkeys(arg.node for arg in node.args):
                 found[producer].append(node)
         return found
+
+
+def new_nodes(roots: Iterable[Node]) -> list[Node]:
+    """Those of the roots, and of all that they need, that are not in a graph yet."""
+    found: dict[Node, None] = {}
+    pending = list(roots)
+    while pending:
+        if not (node := pending.pop()).in_graph and node not in found:
+            found[node] = None
+            pending += [arg.node for arg in node.args]
+    return list(found)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

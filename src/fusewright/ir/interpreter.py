@@ -93,51 +93,53 @@ class Interpreter:
     def compute(self, node: Node) -> Any:
         match node.op:
             case "input":
-                return self.inputs[node.attr]
+                return self.inputs[node.position]
             case "constant":
-                return self.graph.constants[node.attr]
+                return self.graph.constants[node.position]
             case "call":
-                return self.call(node.attr, [self.read(arg) for arg in node.args])
+                return self.call(node.fallback, [self.read(arg) for arg in node.args])
             case "written":
                 return self.values[node.args[0].node]
             case "scatter":
-                memory, places = self.places(node.args[0], node.args[2:], node.attr[0])
-                put(memory, places.flatten(), self.read(node.args[1]).flatten(), node.attr[1])
+                memory, places = self.places(node.args[0], node.args[2:], node.indexing.dims)
+                put(memory, places.flatten(), self.read(node.args[1]).flatten(), node.indexing.fold)
                 return self.values[node.args[0].node]
         sizes, strides, _ = self.concrete(node.layout)
         if node.op == "result":
-            result = self.values[node.args[0].node][node.attr]
+            result = self.values[node.args[0].node][node.position]
             if list(result.stride()) == strides:
                 return result
         buffer = torch.empty_strided(sizes, strides, dtype=node.dtype, device=node.device)
         return buffer if node.op == "empty" else buffer.copy_(result if node.op == "result" else self.elements(node))
 
     def elements(self, node: Node) -> torch.Tensor:
+        if node.op == "either":
+            return self.read(node.args[0])
         if node.op == "gather":
-            memory, places = self.places(node.args[0], node.args[1:], node.attr)
+            memory, places = self.places(node.args[0], node.args[1:], node.indexing.dims)
             return memory[places]
         args = [self.read(arg).to(compute_type(arg.dtype)) for arg in node.args]
         if node.op in ELEMENTWISE:
             return (_SPECIAL.get(node.op) or getattr(torch, node.op))(*args)
         if node.op in REDUCTIONS:
             result = args[0].double() if node.dtype.is_floating_point else args[0]
-            for dim in node.attr:
+            for dim in node.dims:
                 result = getattr(result, node.op)(dim, keepdim=True)
             return result
         if node.op in SCANS:
-            return prefixes(node.op, args[0], *node.attr)
+            return prefixes(node.op, args[0], *node.dims)
         match node.op:
             case "full":
-                number = self.size(node.attr) if isinstance(node.attr, Expr) else node.attr
+                number = self.size(node.number) if isinstance(node.number, Expr) else node.number
                 return torch.tensor(number, dtype=compute_type(node.dtype))
             case "iota":
                 return torch.arange(self.size(node.layout.sizes[0]))
             case "concat":
-                return torch.cat(args, node.attr)
+                return torch.cat(args, node.dim)
             case "matmul":
                 return (args[0][..., :1, :].squeeze(-2) @ args[1][..., :1, :, :].squeeze(-3).mT).unsqueeze(-1)
         assert node.op == "attention", node.op
-        return _attention(*node.attr, *args)
+        return _attention(*node.attending, *args)
 
     def places(self, view: View, indices: Sequence[View], dims: Sequence[Indexed]) -> tuple[torch.Tensor, torch.Tensor]:
         """The flat storage under a gather or a scatter, and the place in it of each element."""

@@ -62,6 +62,8 @@ ELEMENTWISE = {
 REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 # The reduction of which each scan gives every prefix.
 SCANS = {"cumsum": "sum", "cumprod": "prod", "cummax": "amax", "cummin": "amin"}
+# The ops that a vendor's library may do instead. One of them comes shortly before each `either`.
+LIBRARY_WORK = ("matmul", "attention")
 
 
 def identity(reduction: str, dtype: torch.dtype) -> int | float:
@@ -83,6 +85,18 @@ class Indexed(NamedTuple):
     error: type[Exception] = IndexError  # what eager raises on the CPU for an index out of range
 
 
+class Indexing(NamedTuple):
+    """How a gather or a scatter finds its elements."""
+
+    dims: tuple[Indexed, ...] = ()  # one for each operand that holds indices
+    fold: str | None = None  # the reduction with which a scatter takes its values in, if it does not overwrite
+
+
+class Attending(NamedTuple):
+    scale: float
+    causal: bool
+
+
 # The other ops, with their operands and `attr`:
 #
 # input      ()                      the argument's position
@@ -95,13 +109,15 @@ class Indexed(NamedTuple):
 # matmul     (a, b)                  both [..., M, N, K], a repeated over N and b over M; gives [..., M, N, 1],
 #                                    the sum of a * b over K in the compute type
 # concat     (pieces...)             the dimension
-# gather     (source, indices...)    one Indexed for each index; element i is source[i] moved by index[i] * stride
-# scatter    (target, x, indices...) (the Indexed, False or a reduction); the next version of target's buffer, in which
+# gather     (source, indices...)    an Indexing; element i is source[i] moved by index[i] * stride
+# scatter    (target, x, indices...) an Indexing; the next version of target's buffer, in which
 #                                    target[i], moved likewise, is set to x[i] or folded with it. With no indices it
 #                                    writes a view
-# attention  (q, k, v, mask?)        (scale, causal); q [B, Hk, G, Sq, D], k [B, Hk, Sk, D], v [B, Hk, Sk, Dv],
+# attention  (q, k, v, mask?)        an Attending; q [B, Hk, G, Sq, D], k [B, Hk, Sk, D], v [B, Hk, Sk, Dv],
 #                                    mask [B, Hk, G, Sq, Sk], bool or additive; gives [B, Hk, G, Sq, Dv].
 #                                    A query with every key masked gives zeros
+# either     (x, tensors...)         a Fallback on the tensors, whose first result equals x. Planning replaces the node
+#                                    by x, which is generated, or by that call
 # call       (tensors...)            a Fallback; has no buffer of its own
 # result     (call)                  which of the call's flattened results
 # written    (target, call)          the next version of target's buffer, as the call left it

@@ -1,6 +1,6 @@
 """A graph as text."""
 
-from fusewright.ir.graph import Graph, Node, Operand, View
+from fusewright.ir.graph import Fallback, Graph, Node, Operand, View
 
 
 def print_graph(graph: Graph, sources: bool = False) -> str:
@@ -12,7 +12,7 @@ def print_graph(graph: Graph, sources: bool = False) -> str:
 
     lines = []
     for node in graph.nodes:
-        attr = node.attr.op if node.op == "call" else node.attr
+        attr = node.attr.op if isinstance(node.attr, Fallback) else node.attr
         parts = [*map(view, node.args), *([] if attr is None else [str(attr)])]
         kind = "" if node.op == "call" else f": {_dtype(node)}{node.layout}"
         note = f"  # {node.source}" if sources and node.source else ""

@@ -121,6 +121,30 @@ def evaluate(size: Size, values: Mapping[Expr, int]) -> int:
     return FUNCTIONS[size.kind](*(evaluate(arg, values) for arg in size.args))
 
 
+def substitute(size: Size, values: Mapping[Expr, Size]) -> Size:
+    """`size` with other sizes in place of some symbols."""
+    if isinstance(size, int) or size.symbols.isdisjoint(values):
+        return size
+    if size.kind == "symbol":
+        return values[size]
+    if size.kind == "sum":
+        return sum(scale * product(substitute(factor, values) for factor in factors) for factors, scale in size.args)
+    args = [substitute(arg, values) for arg in size.args]
+    if all(isinstance(arg, int) for arg in args):
+        return FUNCTIONS[size.kind](*args)
+    functions = {"floordiv": _floordiv, "mod": _mod, "min": minimum, "max": maximum}
+    return functions[size.kind](*args) if size.kind in functions else apply(size.kind, *args)
+
+
+def with_hint(unknown: Expr, value: int) -> Expr:
+    """The same symbol, for which heuristics assume another value."""
+    return symbol(unknown.text, unknown.args[1], value)
+
+
+def depends_on_data(size: Size) -> bool:
+    return any(unknown.args[2] is None for unknown in symbols_of([size]))
+
+
 def evaluator(tree: Any, symbols: Sequence[Expr]) -> Callable[..., Any]:
     """A fast function from the values of `symbols` to those of `tree`, which is nested plain tuples of sizes."""
     if not symbols:

@@ -6,7 +6,7 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.ir.primitives import COMPARISONS, ELEMENTWISE, REDUCTIONS, SCANS, compute_type
 
 _OTHERS = {"input", "constant", "empty", "full", "iota", "concat", "gather", "scatter", "matmul", "attention"}
-_CALLS = {"call", "result", "written"}
+_CALLS = {"either", "call", "result", "written"}
 
 
 class InvalidGraph(AssertionError):
@@ -51,13 +51,13 @@ def _problem(node: Node) -> str | None:
         if op != "cast" and node.dtype != (torch.bool if op in COMPARISONS else data[0].dtype):
             return "has the wrong dtype"
     elif op in REDUCTIONS or op in SCANS or op == "matmul":
-        kept = tuple(1 if dim in node.attr and op not in SCANS else size for dim, size in enumerate(args[0].sizes))
+        kept = tuple(1 if dim in node.dims and op not in SCANS else size for dim, size in enumerate(args[0].sizes))
         if kept != node.layout.sizes or any(arg.sizes != args[0].sizes for arg in args):
             return "has sizes that do not follow from its operands'"
         if node.dtype != compute_type(args[-1].dtype) or node.dtype.itemsize < 4:
             return "accumulates in a narrow or foreign dtype"
     elif op in ("gather", "scatter"):
-        indices, dims = (args[1:], node.attr) if op == "gather" else (args[2:], node.attr[0])
+        indices, dims = args[1 if op == "gather" else 2 :], node.indexing.dims
         if any(arg.sizes != args[0].sizes for arg in args):
             return "has operands of different sizes"
         if len(indices) != len(dims) or any(index.dtype != torch.int64 for index in indices):

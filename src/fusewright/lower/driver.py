@@ -10,14 +10,12 @@ import torch
 
 import fusewright.lower.rules  # noqa: F401  (fills the table)
 from fusewright.errors import Unsupported
-from fusewright.heuristics import Candidate
-from fusewright.ir.build import Value, elementwise, full, make
-from fusewright.ir.graph import Fallback, Graph, Node, Operand, Promise, View, leaves, map_leaves
+from fusewright.ir.build import Value, either, elementwise, full, make
+from fusewright.ir.graph import Attribute, Fallback, Graph, Node, Operand, Promise, View, leaves, map_leaves, new_nodes
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import DTYPES, FLOAT8S
+from fusewright.ir.primitives import DTYPES, FLOAT8S, LIBRARY_WORK
 from fusewright.ir.sizes import Expr, symbols_of
 from fusewright.lower import schema
-from fusewright.lower.epilogues import has_activation
 from fusewright.lower.registry import (
     FIRST_RESULT_RULES,
     MUTATING_RULES,
@@ -26,7 +24,6 @@ from fusewright.lower.registry import (
     Context,
     HostScalar,
     RuntimeNumber,
-    Target,
     aten,
 )
 from fusewright.lower.storages import Storages
@@ -35,21 +32,18 @@ from fusewright.lower.trace import Call, Formula, TensorRef, Trace, tensor_refs
 CPU = torch.device("cpu")
 SCALAR = Layout((), ())
 
-# Picks one of the candidates for the product at a position of the trace.
-Chooser = Callable[[int, Sequence[Candidate]], Candidate]
 # A device's reason to leave an op to PyTorch, from its forms, the results of its rule and its tensors' dtypes.
 Veto = Callable[[Iterable[Any], Iterable[Node], Iterable[torch.dtype]], str | None]
 
 
 def lower(
     trace: Trace,
-    targets: Callable[[torch.device], Target | None],
-    chooser: Chooser | None = None,
+    generates: Callable[[torch.device], object] = lambda device: True,
     stays_a_call: Callable[[Any], bool] = lambda op: False,
     vetoes: Callable[[torch.device], Veto | None] = lambda device: None,
 ) -> Graph:
-    """`targets` gives None for a device with no code generator. Raises Unsupported if no graph can stand for it."""
-    return _Lowering(trace, targets, chooser, stays_a_call, vetoes).run()
+    """`generates` says whether a device has a code generator. Raises Unsupported if no graph can stand for the trace."""
+    return _Lowering(trace, generates, stays_a_call, vetoes).run()
 
 
 def _sizes(item: Any) -> tuple[Any, ...]:
@@ -65,16 +59,15 @@ class _Lowering:
     def __init__(
         self,
         trace: Trace,
-        targets: Callable[[torch.device], Target | None],
-        chooser: Chooser | None,
+        generates: Callable[[torch.device], object],
         stays_a_call: Callable[[Any], bool],
         vetoes: Callable[[torch.device], Veto | None],
     ) -> None:
         self.stays_a_call, self.vetoes = stays_a_call, cache(vetoes)
-        self.trace, self.targets, self.chooser = trace, targets, chooser
+        self.trace, self.generates = trace, generates
         self.graph = Graph([], [], [], [])
         self.storages = Storages()
-        self.position, self.source = 0, ""
+        self.source = ""
         self.symbols = set(symbols_of(size for item in trace.inputs for size in _sizes(item)))
         self.floats: dict[Formula, Value] = {}
         self.moved: dict[tuple[View, torch.device], Value] = {}
@@ -87,8 +80,8 @@ class _Lowering:
         graph = self.graph
         for position, item in enumerate(self.trace.inputs):
             graph.inputs.append(self.leaf("input", position, item) if isinstance(item, TensorRef) else item)
-        for position, call in enumerate(self.trace.calls):
-            self.position, self.source = position, call.source
+        for call in self.trace.calls:
+            self.source = call.source
             self.lower_call(call)
         returned: dict[TensorRef, Operand] = {}
         for output in self.trace.outputs:
@@ -107,7 +100,7 @@ class _Lowering:
         self.overwritten.update(node.base for node in self.graph.nodes[known:])
         return root
 
-    def leaf(self, op: str, attr: Any, ref: TensorRef, args: tuple[View, ...] = ()) -> Node:
+    def leaf(self, op: str, attr: Attribute, ref: TensorRef, args: tuple[View, ...] = ()) -> Node:
         node = self.emit(Node(op, args, attr, ref.dtype, ref.layout, ref.device))
         self.storages.define(ref, node)
         return node
@@ -128,7 +121,7 @@ class _Lowering:
     def copies(self, ref: TensorRef) -> bool:
         """Whether the tensor's device generates a copy of it."""
         veto = self.vetoes(ref.device)
-        return ref.dtype in DTYPES and bool(self.targets(ref.device)) and not (veto and veto((), (), [ref.dtype]))
+        return ref.dtype in DTYPES and bool(self.generates(ref.device)) and not (veto and veto((), (), [ref.dtype]))
 
     def check_veto(self, call: Call, device: torch.device, roots: Iterable[Node]) -> None:
         if veto := self.vetoes(device):
@@ -182,7 +175,7 @@ class _Lowering:
             call = call._replace(results=call.results[:1])
         results = tensor_refs(call.results)
         device = results[0].device
-        target = self.check_operands(call, device)
+        self.check_operands(call, device)
         fresh = [ref not in self.storages for ref in results]
         if all(ref.layout.numel == 0 for ref in results):
             for ref in results:
@@ -193,9 +186,10 @@ class _Lowering:
             raise Unsupported("it returns one of its operands")
 
         kwargs = {key: value for key, value in call.kwargs.items() if key not in schema.out_parameters(call.op)}
+        or_library = partial(self.or_library, call._replace(op=op, kwargs=kwargs), fresh[0])
         args, kwargs = map_leaves(lambda leaf: self.value(leaf, device), (call.args, kwargs))
         if _wants_context(rule):
-            kwargs["context"] = Context(call.results, target, self.overwritten, partial(self.choose, target))
+            kwargs["context"] = Context(call.results, self.overwritten, or_library)
         if rule in WRITING_RULES:
             in_place = results[0] == call.args[0]
             home = self.storages.in_memory(results[0]) if in_place else args[0].copy(_dense(results[0].layout))
@@ -246,28 +240,21 @@ class _Lowering:
             for ref, x in [(ref, self.finish(ref, x, fresh=False)) for ref, x in group]:
                 self.emit(self.storages.assign(ref, x))
 
-    def choose(self, target: Target, a: Value, b: Value) -> Candidate:
-        candidates = target.candidates(a, b, has_activation(self.trace, self.position))
-        return self.chooser(self.position, candidates) if self.chooser else candidates[0]
+    def or_library(self, call: Call, fresh: bool, x: Value) -> Value:
+        """`call` is in its functional form."""
+        if not any(node.op in LIBRARY_WORK for node in new_nodes([x.node])):
+            return x
+        x, views = _conformed(call.results[0], x, fresh), list[View]()
+        args, kwargs = map_leaves(lambda leaf: self.operand(leaf, views), (call.args, call.kwargs))
+        return either(x, schema.library_call(call.op, args, kwargs, x), views)
 
     def finish(self, ref: TensorRef, x: Value, fresh: bool) -> Value:
-        """`x` with eager's dtype and layout, on a node that stands for no other storage."""
-        node = x.node
-        if fresh and node.op == "empty" and node.source is None:
-            x = make("empty", (), None, ref.dtype, ref.layout, ref.device)
-        elif not (
-            node.source is None
-            and x.dtype == node.dtype == ref.dtype
-            and x.layout.same_elements(ref.layout)
-            and node.layout.numel == ref.layout.numel
-        ):
-            x = x.copy(ref.layout if fresh else _dense(ref.layout), ref.dtype)
+        x = _conformed(ref, x, fresh)
         self.emit(x.node)
         return x
 
-    def check_operands(self, call: Call, device: torch.device) -> Target:
-        target = self.targets(device)
-        if target is None:
+    def check_operands(self, call: Call, device: torch.device) -> None:
+        if not self.generates(device):
             raise Unsupported(f"no code generator for {device.type}")
         takes_float8 = call.op.overloadpacket in (aten._to_copy, aten.clone, aten._scaled_mm)
         for leaf in leaves((call.args, call.kwargs, call.results)):
@@ -287,7 +274,6 @@ class _Lowering:
                 raise Unsupported("several elements of the result share memory")
             if not symbols_of(_sizes(ref)) <= self.symbols:
                 raise Unsupported("the result's size depends on data")
-        return target
 
     def value(self, leaf: Any, device: torch.device) -> Any:
         if type(leaf) is TensorRef:
@@ -308,7 +294,7 @@ class _Lowering:
         while node.op == "cast" and node.dtype == node.args[0].dtype == x.dtype and node.layout.numel == 1:
             node = node.args[0].node
         if node.op == "full" and node.dtype == x.dtype:
-            return full((), node.attr, x.dtype, device)
+            return full((), node.number, x.dtype, device)
         if x.device != device and (x, device) not in self.moved:
             kwargs = {"dtype": x.dtype, "device": device}
             promise, reason = Promise(SCALAR, x.dtype, device), "a scalar moves between devices"
@@ -360,6 +346,17 @@ class _Lowering:
             self.storages.advance(ref, self.emit(version))
         for position in fresh.values():
             self.leaf("result", position, call.results[position], (node.whole,))
+
+
+def _conformed(ref: TensorRef, x: Value, fresh: bool) -> Value:
+    """`x` with eager's dtype and layout, on a node that stands for no other storage."""
+    node = x.node
+    if fresh and node.op == "empty" and not node.in_graph:
+        return make("empty", (), None, ref.dtype, ref.layout, ref.device)
+    is_whole = x.layout.same_elements(ref.layout) and node.layout.numel == ref.layout.numel
+    if is_whole and not node.in_graph and x.dtype == node.dtype == ref.dtype:
+        return Value(node, ref.layout, x.dtype)
+    return x.copy(ref.layout if fresh else _dense(ref.layout), ref.dtype)
 
 
 def _dense(layout: Layout) -> Layout:

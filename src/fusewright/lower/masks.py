@@ -89,7 +89,7 @@ class _Prover:
         found: list[Linear] | None = None
         match node.op:
             case "full":
-                found = [_constant(int(node.attr) - 1, node.layout.sizes)]
+                found = [_constant(int(bool(node.number)) - 1, node.layout.sizes)]
             case "cast" if node.args[0].dtype == torch.int64:
                 found = [] if provably_le(1, self.integer(node.args[0]).lowest(node.layout.sizes)) else None
             case "cast" | "bitwise_and":
@@ -109,7 +109,8 @@ class _Prover:
         sizes = node.layout.sizes
         match node.op:
             case "full":
-                found = _constant(node.attr, sizes)
+                assert not isinstance(node.number, float)
+                found = _constant(node.number, sizes)
             case "iota":
                 found = Linear(0, (1,))
             case "cast" if node.args[0].dtype == torch.bool and self.never_holds(node.args[0]):
@@ -138,7 +139,7 @@ class _Prover:
         """A gather whose indices are linear, and in range, is a view."""
         source, *indices = node.args
         place = Linear(source.layout.offset, source.layout.strides)
-        for index, dim in zip(map(self.integer, indices), node.attr, strict=True):
+        for index, dim in zip(map(self.integer, indices), node.indexing.dims, strict=True):
             low, high = index.lowest(source.sizes), -index.times(-1).lowest(source.sizes)
             if not (provably_le(0, low) and provably_le(high + 1, dim.size)):
                 raise _Unknown
@@ -149,7 +150,7 @@ class _Prover:
         """The function of the last piece, if the earlier pieces continue it."""
         whole = self.integer(node.args[-1])
         for piece in reversed(node.args[:-1]):
-            whole = whole._replace(offset=whole.offset - piece.sizes[node.attr] * whole.slopes[node.attr])
+            whole = whole._replace(offset=whole.offset - piece.sizes[node.dim] * whole.slopes[node.dim])
             if not whole.plus(self.integer(piece), -1).is_zero(piece.sizes):
                 raise _Unknown
         return whole

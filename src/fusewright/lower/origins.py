@@ -78,7 +78,7 @@ def copied_from(x: Value) -> Value | None:
         for piece in node.args:
             if (found := aligned(x, piece, tuple(start))) is not None:
                 return found
-            start[node.attr] += piece.sizes[node.attr]
+            start[node.dim] += piece.sizes[node.dim]
     return None
 
 
@@ -95,5 +95,5 @@ def fill_value(x: View) -> bool | int | float | None:
         if x.dtype != x.node.args[0].dtype and not x.dtype.is_floating_point:
             return None
         x = x.node.args[0]
-    is_number = x.node.op == "full" and x.dtype == x.node.dtype and isinstance(x.node.attr, int | float)
-    return x.node.attr if is_number else None
+    number = x.node.number if x.node.op == "full" and x.dtype == x.node.dtype else None
+    return number if isinstance(number, int | float) else None

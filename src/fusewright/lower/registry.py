@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from fusewright.heuristics import Candidate
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node
 from fusewright.lower.trace import TensorRef
@@ -23,23 +22,13 @@ MUTATING_RULES: set[Callable[..., Any]] = set()
 Write = tuple[Value, Value]
 
 
-class Target(Protocol):
-    """What lowering asks of the device that an op runs on."""
-
-    def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
-        """The ways to compute `[..., M, K] @ [..., K, N]`, the best first, given whether an activation follows."""
-
-    def attends(self, q: Value, k: Value, v: Value) -> bool:
-        """Whether to generate this attention, given the operands of the `attention` primitive."""
-
-
 class Context(NamedTuple):
     """Given to a rule that has a keyword parameter `context`."""
 
     results: tuple[TensorRef, ...]  # as eager made them
-    target: Target
     overwritten: Container[Node | None]  # versions that are gone by now, which a rule that looks back must not read
-    choose: Callable[[Value, Value], Candidate]  # how to compute the call's product of these two
+    # Marks the rule's result as one that the call itself may give instead, if planning finds the library faster.
+    or_library: Callable[[Value], Value]
 
 
 def lowers(*ops: Any) -> Callable[[Rule], Rule]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusewright import compat
+from fusewright.ir.graph import Fallback, Promise, View
 
 aten: Any = torch.ops.aten
 # Views whose schemas do not say so.
@@ -77,3 +78,10 @@ def is_replayable(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     if torch.Tag.nondeterministic_seeded in op.tags:
         return bool(argument(op, args, kwargs, "dropout_p") == 0)
     return not _HOST_TAGS.intersection(op.tags)
+
+
+def library_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: View) -> Fallback:
+    """A call with no effects, of which only the first result is used. That result is laid out `like` this view."""
+    first = Promise(like.layout, like.dtype, like.node.device, exact=False)
+    results = (first, *[None] * (len(compat.schema(op).returns) - 1))
+    return Fallback(op, args, kwargs, results, "the vendor's library is faster", effectful=False)

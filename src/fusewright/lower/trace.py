@@ -3,14 +3,16 @@
 View ops are absent. Each tensor is described as it was at the moment of the call, which says all that they did.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.ir.graph import leaves
+from fusewright.ir.graph import leaves, map_leaves
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Size
+from fusewright.ir.sizes import Expr, Size, substitute, symbols_of
 
 
 class TensorRef(NamedTuple):
@@ -63,3 +65,26 @@ class Trace:
     misaligned: set[int] = field(default_factory=set)
     # The storages of inputs whose tensor objects the caller gives up. The program empties each after its last use.
     released: set[int] = field(default_factory=set)
+
+    @property
+    def symbols(self) -> list[Expr]:
+        """The symbols whose values the inputs give, in the order of their names."""
+        described = [(*x.layout.sizes, *x.layout.strides) if isinstance(x, TensorRef) else (x,) for x in self.inputs]
+        return sorted(symbols_of(leaves(described)), key=str)
+
+    def with_sizes(self, values: Mapping[Expr, Size]) -> "Trace":
+        """A copy with other sizes in place of some symbols."""
+        if not (changed := {old: new for old, new in values.items() if new is not old}):
+            return self
+        size = cache(lambda old: substitute(old, changed))
+        layout = cache(lambda old: Layout(*map_leaves(size, tuple(old))))
+
+        def leaf(item: Any) -> Any:
+            if type(item) is TensorRef:
+                return item._replace(layout=layout(item.layout))
+            if type(item) is Formula:
+                return item._replace(args=map_leaves(leaf, item.args))
+            return size(item) if isinstance(item, Expr) else item
+
+        calls = [Call._make(map_leaves(leaf, tuple(call))) for call in self.calls]
+        return replace(self, inputs=map_leaves(leaf, self.inputs), calls=calls, outputs=map_leaves(leaf, self.outputs))

@@ -50,10 +50,10 @@ def hold_until_waited(graph: Graph) -> None:
 
 def is_barrier(node: Node) -> bool:
     """Whether no work may move ahead of it. It may be a wait, or a check that later kernels rely on."""
-    if node.op != "call" or not node.attr.effectful:
+    if node.op != "call" or not node.fallback.effectful:
         return False
-    only_draws = node.attr.op.namespace == "aten" and torch.Tag.nondeterministic_seeded in node.attr.op.tags
-    return bool(node.attr.binds) or not only_draws
+    only_draws = node.fallback.op.namespace == "aten" and torch.Tag.nondeterministic_seeded in node.fallback.op.tags
+    return bool(node.fallback.binds) or not only_draws
 
 
 def _through(view: View, same: dict[Node, View]) -> View:
@@ -63,8 +63,8 @@ def _through(view: View, same: dict[Node, View]) -> View:
 
 
 def _is_collective(node: Node) -> bool:
-    return node.op == "call" and node.attr.op.namespace == NAMESPACE
+    return node.op == "call" and node.fallback.op.namespace == NAMESPACE
 
 
 def _is_wait(node: Node) -> bool:
-    return _is_collective(node) and node.attr.op.name() == f"{NAMESPACE}::wait_tensor"
+    return _is_collective(node) and node.fallback.op.name() == f"{NAMESPACE}::wait_tensor"

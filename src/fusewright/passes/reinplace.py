@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import Indexing
 from fusewright.ir.sizes import Size
 from fusewright.passes.dead_code import drop_dead_code
 
@@ -34,7 +35,7 @@ def reinplace(graph: Graph) -> list[KeptCopy]:
 def is_owned(memory: Node) -> bool:
     """Whether nobody else can hold this buffer. A custom op might return a tensor that it keeps."""
     if memory.op == "result":
-        return bool(memory.args[0].node.attr.op.namespace == "aten")
+        return bool(memory.args[0].node.fallback.op.namespace == "aten")
     return memory.op not in ("input", "constant")
 
 
@@ -90,7 +91,7 @@ class _Rewrite:
 
     def writes_back(self, back: Node, versions: list[Node], shift: Size) -> bool:
         """Whether `back` puts all that the `versions` changed where it was copied from, and does nothing else."""
-        if back.op != "scatter" or back.attr != ((), False):
+        if back.op != "scatter" or back.indexing != Indexing():
             return False
         (target, source), last = back.args, versions[-1]
         if source.node.op == "cast" and source == source.node.whole and source.dtype == last.dtype:
@@ -111,7 +112,7 @@ class _Rewrite:
 
     def writes_only(self, version: Node, layout: Layout) -> bool:
         if version.op == "scatter":
-            return not version.attr[0] and version.args[0].layout.same_elements(layout)
+            return not version.indexing.dims and version.args[0].layout.same_elements(layout)
         operands = version.args[1].node.args
         return all(arg.layout.same_elements(layout) for arg in operands if arg.node is version.base)
 

@@ -20,7 +20,7 @@ def narrow_selections(graph: Graph) -> None:
         value = None
         if node.op == "gather" and uses[node.args[0].node] == 1:
             value = _gather_first(node, overwritten)
-        elif node.op == "sum" and len(node.attr) == 1:
+        elif node.op == "sum" and len(node.dims) == 1:
             value = _sum_of_one(node, overwritten)
         if value is not None:
             graph.append(value.node, node.source)
@@ -37,7 +37,7 @@ def _gather_first(node: Node, overwritten: set[Node | None]) -> Value | None:
     source, *indices = (Value(*arg) for arg in node.args)
     if len(indices) > 1 or hint(node.layout.numel) > MAX_SELECTED_SHARE * hint(source.node.layout.numel):
         return None
-    (dim,), budget = node.attr, MAX_OVERTAKEN
+    (dim,), budget = node.indexing.dims, MAX_OVERTAKEN
 
     def selected(x: Value) -> Value:
         """The last dimension of `x` is the indexed one."""
@@ -60,7 +60,7 @@ def _gather_first(node: Node, overwritten: set[Node | None]) -> Value | None:
 
 def _checks_an_index(node: Node) -> bool:
     """Whether a gather is left among the new nodes, so that an index out of range still fails."""
-    return node.source is None and (node.op == "gather" or any(_checks_an_index(arg.node) for arg in node.args))
+    return not node.in_graph and (node.op == "gather" or any(_checks_an_index(arg.node) for arg in node.args))
 
 
 def _before_widening(x: Value, overwritten: set[Node | None]) -> Value:
@@ -75,7 +75,7 @@ def _before_widening(x: Value, overwritten: set[Node | None]) -> Value:
 
 def _sum_of_one(node: Node, overwritten: set[Node | None]) -> Value | None:
     """A sum along `i` of `where(i == chosen, term, 0)` has one term or none."""
-    x, dim = _before_widening(Value(*node.args[0]), overwritten), node.attr[0]
+    x, dim = _before_widening(Value(*node.args[0]), overwritten), node.dims[0]
     if x.node.op != "where" or not (choice := _operands(x, overwritten)):
         return None
     condition, term, other = choice

@@ -16,7 +16,7 @@ def share(graph: Graph) -> None:
         arg.node
         for node in graph.nodes
         for arg in node.args
-        if arg.dtype.itemsize > arg.node.dtype.itemsize or (node.op == "call" and node.attr.op.namespace != "aten")
+        if arg.dtype.itemsize > arg.node.dtype.itemsize or (node.op == "call" and node.fallback.op.namespace != "aten")
     }
     replaced: dict[Node, Node] = {}
     seen: dict[Any, Node] = {}

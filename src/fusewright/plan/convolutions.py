@@ -39,9 +39,9 @@ def rearrange_convolutions(graph: Graph, preferences: Callable[[Node], Preferenc
 
 
 def _is_convolution(node: Node) -> bool:
-    if node.op != "call" or node.attr.op is not aten.convolution.default or len(node.attr.args) != 9:
+    if node.op != "call" or node.fallback.op is not aten.convolution.default or len(node.fallback.args) != 9:
         return False
-    is_plain = all(arg in (Operand(position), None) for position, arg in enumerate(node.attr.args[:3]))
+    is_plain = all(arg in (Operand(position), None) for position, arg in enumerate(node.fallback.args[:3]))
     return is_plain and all(arg.dtype == node.args[0].dtype for arg in node.args) and len(node.args[0].sizes) == 4
 
 
@@ -72,7 +72,7 @@ def _with_more_channels(call: Node, multiple: int, x: Value, weight: Value, rest
     while channels * math.prod(stride) % multiple:
         channels += 1
     taps = [ceil_div(size, step) for size, step in zip(weight.sizes[2:], stride, strict=True)]
-    blocks = [size + count - 1 for size, count in zip(call.attr.results[0].layout.sizes[2:], taps, strict=True)]
+    blocks = [size + count - 1 for size, count in zip(call.fallback.results[0].layout.sizes[2:], taps, strict=True)]
     x, weight = _in_blocks(x, stride, padding, blocks, channels), _in_blocks(weight, stride, [0, 0], taps, channels)
     return x, weight, ([1, 1], [0, 0], *rest[2:])
 
@@ -124,7 +124,7 @@ class _Rearranger:
         return self.weights[weight] if weight in self.weights else self.converted(weight, call)
 
     def convolution(self, call: Node) -> None:
-        wish, rest, (promise,) = self.calls[call], call.attr.args[3:], call.attr.results
+        wish, rest, (promise,) = self.calls[call], call.fallback.args[3:], call.fallback.results
         x, weight, *bias = (Value(*self.read(arg)) for arg in call.args)
         if bias and wish.separate_bias:
             self.biases[call] = bias.pop()
@@ -133,12 +133,12 @@ class _Rearranger:
             x, weight = self.converted(x, call), self.converted_weight(weight, call)
             promise = promise._replace(layout=_channels_last(promise.layout), exact=False)
         call.args, operands = (x, weight, *bias), (Operand(0), Operand(1), Operand(2) if bias else None)
-        call.attr = replace(call.attr, args=(*operands, *rest), results=(promise,))
+        call.attr = replace(call.fallback, args=(*operands, *rest), results=(promise,))
 
     def result(self, node: Node) -> None:
         call = node.args[0].node
         if self.moves or call in self.biases:
-            x = Value(*replace(node, layout=call.attr.results[0].layout, source=None).whole)
+            x = Value(*replace(node, layout=call.fallback.results[0].layout, source=None).whole)
             if (bias := self.biases.get(call)) is not None:
                 x = x + bias.unflatten(0, (bias.sizes[0], 1, 1))
             self.move(node, x)

@@ -22,14 +22,14 @@ def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]
         if node.op in REDUCTIONS:
             x = Value(*node.args[0])
             order = [dim for dim in x.layout.order if x.sizes[dim] != 1]
-            length = hint(product(x.sizes[dim] for dim in node.attr))
-            parts = splits(node, hint(node.layout.numel), length, order[-1] in node.attr)
+            length = hint(product(x.sizes[dim] for dim in node.dims))
+            parts = splits(node, hint(node.layout.numel), length, order[-1] in node.dims)
             if parts > 1:
-                partial = _first_stage(node.op, x, [dim for dim in order if dim in node.attr], parts, order[-1])
-                if partial.node.source is None and partial.node.op == node.op:  # parts of one element need no fold
+                partial = _first_stage(node.op, x, [dim for dim in order if dim in node.dims], parts, order[-1])
+                if not partial.node.in_graph and partial.node.op == node.op:  # parts of one element need no fold
                     first_stages.append(partial.node)
                 graph.append(partial.node, node.source)
-                node.args, node.attr = (partial,), tuple(dim for dim in node.attr if partial.sizes[dim] != 1)
+                node.args, node.attr = (partial,), tuple(dim for dim in node.dims if partial.sizes[dim] != 1)
         graph.nodes.append(node)
     if len(first_stages) > 1:
         _gather(graph, first_stages)

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from fusewright.devices.protocol import Device
-from fusewright.devices.standalone import Standalone
 from fusewright.fusion.emit import Fused
 from fusewright.fusion.notes import Annotator, origin
 from fusewright.fusion.packing import pack
@@ -18,8 +18,9 @@ from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.sizes import Expr, Size, symbols_of
 from fusewright.ir.verifier import verify
 from fusewright.lower import schema
-from fusewright.lower.driver import Chooser, Veto, lower
-from fusewright.lower.registry import Target
+from fusewright.lower.driver import Veto, lower
+from fusewright.plan.assumptions import CaseAssumptions
+from fusewright.plan.planner import Choices, Chooser, Strategy, choose, force
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.passes.collectives import hold_until_waited
@@ -38,62 +39,67 @@ Devices = Callable[[torch.device], Device | None]
 _SPLIT = "a long reduction with few results is split in two, to fill the device"
 
 
-class _Libraries:
-    """A target that leaves every product and attention to the vendor."""
+class Planned(NamedTuple):
+    """A graph in which every choice between a template and a library is made."""
 
-    def candidates(self, a: Value, b: Value, activation: bool) -> list[Candidate]:
-        return [LIBRARY]
+    graph: Graph
+    choices: Choices
+    dump: Dump
+    released: frozenset[int] = frozenset()  # the positions of the inputs that the caller gives up
 
-    def attends(self, q: Value, k: Value, v: Value) -> bool:
-        return False
 
+class Pipeline:
+    def __init__(
+        self, devices: Devices, options: Options, chooser: Chooser | None = None, libraries: bool = True
+    ) -> None:
+        """Without `libraries`, every product and attention that a template can do is generated."""
+        self.devices, self.options = devices, options
+        self.strategy = Strategy(options.templates, libraries, chooser)
 
-def assemble(
-    trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None, libraries: bool = True
-) -> Program:
-    """Without `libraries`, every product and attention that a template can do is generated."""
+    def plan(self, trace: Trace, sizes: CaseAssumptions) -> Planned:
+        dump = Dump(self.options)
+        dump.trace(trace)
+        calls = [call._replace(source=origin(call.source, call.op)) for call in trace.calls]
+        graph = lower(replace(trace, calls=calls), self.devices, self.options.splits_at, self._veto)
+        dump.graph("lowered", graph)
+        released = (at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in trace.released)
+        return Planned(graph, choose(graph, self.generator, sizes, self.strategy), dump, frozenset(released))
 
-    def generator(device: torch.device) -> Device:
-        found = devices(device)
-        assert found is not None, f"lowering made a primitive on {device}"
-        return found
+    def plan_with(self, graph: Graph, candidate: Candidate) -> Planned:
+        """A graph of one product with static sizes, computed in the given way."""
+        return Planned(graph, force(graph, candidate), Dump(self.options))
 
-    def preferences(call: Node) -> Preferences:
-        device = devices(call.device)
+    def assemble(self, planned: Planned) -> Program:
+        graph, choices, dump, released = planned
+        rearrange_convolutions(graph, self._preferences)
+        hold_until_waited(graph)
+        narrow_selections(graph)
+        drop_dead_code(graph)
+        share(graph)
+        dump.graph("simplified", graph)
+        copies = reinplace(graph)
+        unsplit = set(graph.nodes)
+        split_reductions(graph, lambda node, *sizes: self.generator(node.device).splits(*sizes))
+        verify(graph)
+        dump.graph("before-fusion", graph)
+        reasons = {node: _SPLIT for node in graph.nodes if node not in unsplit}
+        segments = segment(graph, self.generator, reasons)
+        assembler = _Assembler(graph, self.devices, self.options, Annotator(segments, reasons, self.options.check))
+        program = assembler.program(pack(graph, segments, self.generator, choices), copies, released)
+        dump.program(program)
+        return program
+
+    def generator(self, where: torch.device) -> Device:
+        device = self.devices(where)
+        assert device is not None, f"lowering made a primitive on {where}"
+        return device
+
+    def _preferences(self, call: Node) -> Preferences:
+        device = self.devices(call.device)
         return Preferences() if device is None else device.convolves(*call.args[:2])
 
-    def target(where: torch.device) -> Target | None:
-        device = devices(where)
-        if device and not libraries:
-            return Standalone(device)
-        return device if options.templates or device is None else _Libraries()
-
-    def veto(where: torch.device) -> Veto | None:
-        return getattr(devices(where), "veto", None)  # only a plug-in's device has one
-
-    dump = Dump(options)
-    dump.trace(trace)
-    calls = [call._replace(source=origin(call.source, call.op)) for call in trace.calls]
-    graph = lower(replace(trace, calls=calls), target, chooser, options.splits_at, veto)
-    dump.graph("lowered", graph)
-    rearrange_convolutions(graph, preferences)
-    hold_until_waited(graph)
-    narrow_selections(graph)
-    drop_dead_code(graph)
-    share(graph)
-    dump.graph("simplified", graph)
-    copies = reinplace(graph)
-    unsplit = set(graph.nodes)
-    split_reductions(graph, lambda node, *sizes: generator(node.device).splits(*sizes))
-    verify(graph)
-    dump.graph("before-fusion", graph)
-    reasons = {node: _SPLIT for node in graph.nodes if node not in unsplit}
-    segments = segment(graph, generator, reasons)
-    assembler = _Assembler(graph, devices, options, Annotator(segments, reasons, options.check))
-    released = {at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in trace.released}
-    program = assembler.program(pack(graph, segments, generator), copies, released)
-    dump.program(program)
-    return program
+    def _veto(self, where: torch.device) -> Veto | None:
+        return getattr(self.devices(where), "veto", None)  # only a plug-in's device has one
 
 
 class _Assembler:
@@ -113,10 +119,10 @@ class _Assembler:
     def window(self, view: View) -> Window:
         return Window(self.memory(view.node), view.layout, view.dtype)
 
-    def program(self, packed: list[list[Fused] | Node], copies: list[KeptCopy], released: set[int]) -> Program:
+    def program(self, packed: list[list[Fused] | Node], copies: list[KeptCopy], released: frozenset[int]) -> Program:
         graph = self.graph
         inputs = tuple(self.window(x.whole) if isinstance(x, Node) else x for x in graph.inputs)
-        constants = {self.memory(node): graph.constants[node.attr] for node in graph.nodes if node.op == "constant"}
+        constants = {self.memory(node): graph.constants[node.position] for node in graph.nodes if node.op == "constant"}
         existing = set(range(len(self.memories)))
         steps = self.steps(packed)
         returned = tuple(map(self.window, graph.returned))
@@ -150,10 +156,10 @@ class _Assembler:
         steps: list[Step] = []
         for at, step in enumerate(packed):
             if isinstance(step, Node):
-                made = {node.attr: self.memory(node) for node in results[step] if not node.base}
+                made = {node.position: self.memory(node) for node in results[step] if not node.base}
                 written = tuple(self.memory(node) for node in results[step] if node.base)
                 operands = tuple(map(self.window, step.args))
-                steps.append(CallStep(step.device, step.attr, operands, made, written, step.source or ""))
+                steps.append(CallStep(step.device, step.fallback, operands, made, written, step.source or ""))
                 continue
             uses = Counter(first[node] for node in _nodes(step))
             dying = {node for node, count in uses.items() if count == 1 and last_use[node] == at and is_owned(node)}

@@ -3,20 +3,23 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from fusewright import compat
 from fusewright.devices import device_for
 from fusewright.heuristics import LIBRARY, Candidate
-from fusewright.ir.graph import map_leaves
-from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Expr, hint
-from fusewright.lower.epilogues import epilogue, has_activation
-from fusewright.lower.trace import TensorRef, Trace, tensor_refs
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.printer import print_graph
+from fusewright.ir.sizes import hint
+from fusewright.options import Options
+from fusewright.plan.excerpts import excerpt
+from fusewright.program.assemble import Pipeline
 from fusewright.runtime.caches import disk_cache, kernel_cache
+from fusewright.runtime.executable import Executable
 
 ROUNDS = 9
 # Reading this much empties any cache, and keeps a GPU busy while the host queues the candidate.
@@ -29,28 +32,20 @@ LIBRARY_SECONDS = 1.5e-6
 MAX_RELATIVE_ERROR = 0.02
 
 
-class Built(Protocol):
-    run: Callable[..., tuple[Any, ...]]
-
-    def sources(self) -> list[kernel_cache.Source]: ...
-
-
 class Tuner:
-    """Chooses for the products of one trace. `build` compiles a trace with the given candidate for its product."""
+    """A `Chooser` for planning."""
 
-    def __init__(self, trace: Trace, build: Callable[[Trace, Candidate], Built]) -> None:
-        self.trace, self.build = trace, build
+    def __init__(self) -> None:
         self.winners: dict[str, Candidate] = {}
 
-    def __call__(self, position: int, candidates: Sequence[Candidate]) -> Candidate:
-        candidates = list(dict.fromkeys([*candidates, LIBRARY]))
-        where = self.trace.calls[position].results[0].device
+    def __call__(self, product: Node, epilogue: Sequence[Node], candidates: Sequence[Candidate]) -> Candidate:
+        candidates, where = list(dict.fromkeys([*candidates, LIBRARY])), product.device
         if len(candidates) == 1:
             return LIBRARY
-        piece, device = _piece(self.trace, position), device_for(where)
+        device = device_for(where)
         assert device is not None
         model = torch.cuda.get_device_name(where) if where.type == "cuda" else where.type
-        described = repr((piece.calls, candidates)).replace(repr(where), "")
+        described = repr((print_graph(excerpt(product, epilogue)), candidates))
         key = disk_cache.key("autotune", model, device.toolchain.identity, torch.__version__, described)
         if key not in self.winners:
             if saved := disk_cache.read(key):
@@ -59,24 +54,25 @@ class Tuner:
                 self.winners[key] = candidates[0]
             else:
                 with compat.without_modes(), compat.without_torch_function(), torch.no_grad():
-                    self.winners[key] = self._race(piece, candidates, where)
+                    self.winners[key] = self._race(product, epilogue, candidates)
                 disk_cache.write({key: str(candidates.index(self.winners[key])).encode()})
         return self.winners[key]
 
-    def _race(self, piece: Trace, candidates: list[Candidate], where: torch.device) -> Candidate:
-        shapes = " ".join(str(list(ref.layout.sizes)) for ref in tensor_refs(piece.calls[0].args))
+    def _race(self, product: Node, epilogue: Sequence[Node], candidates: list[Candidate]) -> Candidate:
+        piece, where = excerpt(product, epilogue), product.device
+        shapes = " ".join(str([*map(hint, operand.sizes)]) for operand in product.args[1:])
         title = f"fusewright: tuning product {len(self.winners) + 1}, {shapes}:"
         _show(f"{title} compiling {len(candidates)} candidates")
-        built = {candidate: self.build(piece, candidate) for candidate in candidates}
+        built = {candidate: _build(excerpt(product, epilogue), candidate) for candidate in candidates}
         kernel_cache.load(source for program in built.values() for source in program.sources())
 
         def results(candidate: Candidate) -> tuple[Any, ...]:
-            return built[candidate].run(*_random_inputs(piece))  # an epilogue may overwrite an input
+            return built[candidate].run(*_random_inputs(piece, product))  # an epilogue may overwrite an input
 
         reference = results(LIBRARY)
         right = [x for x in candidates if x == LIBRARY or all(map(_agrees, results(x), reference))]
         del reference
-        inputs, flushed = _random_inputs(piece), torch.zeros(FLUSHED_BYTES // 4, dtype=torch.float32, device=where)
+        inputs, flushed = _random_inputs(piece, product), torch.zeros(FLUSHED_BYTES // 4, dtype=torch.float32, device=where)
         times: dict[Candidate, list[float]] = {candidate: [] for candidate in right}
         for done in range(ROUNDS):  # in turns, so that a drifting clock favours none
             _show(f"{title} timing [{'#' * done:{ROUNDS}}]")
@@ -89,42 +85,20 @@ class Tuner:
         return winner
 
 
-def _piece(trace: Trace, position: int) -> Trace:
-    """A product and its epilogue at their hinted sizes, on flat inputs. Equal layers give equal pieces."""
-    numbers: dict[tuple[int, torch.dtype], int] = {}
-
-    def fixed(leaf: Any) -> Any:
-        if type(leaf) is not TensorRef:
-            return hint(leaf) if isinstance(leaf, Expr) else leaf
-        sizes, strides, offset = map_leaves(hint, tuple(leaf.layout))
-        storage = numbers.setdefault((leaf.storage, leaf.dtype), len(numbers))
-        return leaf._replace(storage=storage, layout=Layout(sizes, strides, offset % 16))  # only alignment matters
-
-    piece, made = Trace(), dict[int, TensorRef]()
-    inputs: dict[int, TensorRef] = {}
-    # The library is not charged for arithmetic that the next kernel would take in.
-    following = epilogue(trace, position) if has_activation(trace, position) else ()
-    for call in (trace.calls[position], *following):
-        args, kwargs, results = map_leaves(fixed, (call.args, call.kwargs, call.results))
-        piece.calls.append(call._replace(args=args, kwargs=kwargs, results=results, source=""))
-        for ref in tensor_refs((args, kwargs)):
-            if ref.storage not in made:
-                span = max(hint(x.layout.span) for x in (ref, inputs.get(ref.storage, ref)))
-                inputs[ref.storage] = ref._replace(layout=Layout((span,), (1,)))
-        made |= {ref.storage: ref for ref in results}
-    piece.inputs, piece.outputs = list(inputs.values()), list(piece.calls[-1].results)
-    return piece
+def _build(piece: Graph, candidate: Candidate) -> Executable:
+    pipeline = Pipeline(device_for, Options(cuda_graphs=False))
+    return Executable(pipeline.assemble(pipeline.plan_with(piece, candidate)), device_for, pipeline.options)
 
 
-def _random_inputs(piece: Trace) -> list[torch.Tensor]:
+def _random_inputs(piece: Graph, product: Node) -> list[torch.Tensor]:
     """The same each time, and so small that no sum overflows. The user's generators are not touched."""
-    spread = max(hint(size) for ref in tensor_refs(piece.calls[0].args) for size in (1, *ref.layout.sizes)) ** -0.25
+    spread = max(hint(size) for operand in product.args[1:] for size in (1, *operand.sizes)) ** -0.25
     inputs = []
-    for ref in tensor_refs(piece.inputs):
-        x = torch.ones(hint(ref.layout.numel), dtype=torch.float32, device=ref.device)
-        if ref.dtype.is_floating_point:
-            x.normal_(0, spread, generator=torch.Generator(ref.device).manual_seed(ref.storage))
-        inputs.append(x.to(ref.dtype))
+    for node in (node for node in piece.nodes if node.op == "input"):
+        x = torch.ones(hint(node.layout.numel), dtype=torch.float32, device=node.device)
+        if node.dtype.is_floating_point:
+            x.normal_(0, spread, generator=torch.Generator(node.device).manual_seed(node.position))
+        inputs.append(x.to(node.dtype))
     return inputs
 
 
@@ -133,7 +107,7 @@ def _agrees(got: torch.Tensor, want: torch.Tensor) -> bool:
     return bool((got - want).norm() <= MAX_RELATIVE_ERROR * want.norm())
 
 
-def _seconds(program: Built, inputs: list[torch.Tensor], flushed: torch.Tensor) -> float:
+def _seconds(program: Executable, inputs: list[torch.Tensor], flushed: torch.Tensor) -> float:
     flushed.amax()
     if not flushed.is_cuda:
         began = time.perf_counter()

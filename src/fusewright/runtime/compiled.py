@@ -1,85 +1,92 @@
-"""What a door holds: a trace made callable."""
+"""What a door holds: a trace made callable, with a case for each range of sizes that it has been called with."""
 
 import gc
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
-import torch
-
 from fusewright.devices import device_for
-from fusewright.devices.protocol import Device
-from fusewright.errors import FusewrightWarning, Unsupported
-from fusewright.heuristics import Candidate
-from fusewright.ir.graph import leaves
-from fusewright.ir.sizes import evaluate
-from fusewright.lower.driver import Chooser
-from fusewright.lower.trace import TensorRef, Trace
+from fusewright.ir.sizes import hint
+from fusewright.lower.trace import Trace
 from fusewright.options import Options
-from fusewright.program.program import CallStep, Memory, Program, Window
+from fusewright.program.assemble import Pipeline
+from fusewright.program.cases import Cases
+from fusewright.program.program import Program
 from fusewright.runtime.autotune import Tuner
-from fusewright.runtime.caches import kernel_cache
-from fusewright.runtime.caches.program_cache import program_for
-from fusewright.runtime.entry_script import symbol_sources, write_entry
-from fusewright.runtime.graphs.piece_plan import plan_pieces
-from fusewright.runtime.graphs.piecewise import Piecewise
-from fusewright.runtime.graphs.replay import Extent, Replayer, is_launch_bound
+from fusewright.runtime.caches.kernel_cache import Source
+from fusewright.runtime.caches.program_cache import case_for
+from fusewright.runtime.entry_script import write_dispatch
+from fusewright.runtime.executable import Executable
+from fusewright.runtime.inspect.logbook import logger
 from fusewright.runtime.inspect.tap import Tap
-from fusewright.runtime.stage import StageRunner
-from fusewright.runtime.stage_script import Bound
+
+# For this many combinations of sizes, the case is found without evaluating any condition.
+MAX_REMEMBERED_SIZES = 1024
 
 
 class Compiled:
     """`run` trusts that its inputs have the trace's dtypes, devices and layouts, and that no written one overlaps."""
 
-    def __init__(self, trace: Trace, options: Options, restrides: bool = False, chooser: Chooser | None = None) -> None:
-        """With `restrides`, an input whose strides are not the trace's is copied."""
-        if options.autotune:
-            chooser = Tuner(trace, with_candidate)
-        with collector_paused():
-            self.program = program = program_for(trace, device_for, options, chooser)
-        self.written = program.written
-        places = {memory.device for memory in program.memories}
-        devices = {where: device_for(where) for where in places}
-        self._runners = [StageRunner(stage, program.memories, devices, options) for stage in program.stages]
-        self.alignment = max((runner.alignment for runner in self._runners), default=1)
-        self.tap = tap = Tap(program, self._runners, options, restrides, trace)
-        pinned = _pinned_memories(trace, program) if any(stage.replayable for stage in program.stages) else set()
-        # The signature level: for each stage, from the values of its symbols to the bound stage.
-        cached = lru_cache(0 if options.bypass_launch_cache else options.signature_cache_size)
-        binders: Sequence[Callable[..., Bound]]
-        self._binders = binders = [
-            cached(partial(bind_stage, r, None if options.split_at else pinned)) for r in self._runners
-        ]
-        if options.split_at and any(stage.replayable for stage in program.stages):
-            program, binders = _in_pieces(program, devices, binders, pinned, options)
-        self.symbols = tuple(symbol_sources(program))
-        self.run, self.symbol_values = write_entry(program, binders, restrides, tap.first_lines, tap.last_lines)
+    run: Callable[..., tuple[Any, ...]]
+
+    def __init__(self, trace: Trace, options: Options, restrides: bool = False) -> None:
+        """Plans the case for the symbols' hints. With `restrides`, an input with other strides is copied."""
+        self.symbols = tuple(trace.symbols)
+        self._cases = cases = _GrowingCases(trace, options, restrides)
+        self._find = lru_cache(MAX_REMEMBERED_SIZES)(cases.find)
+        first = self._find(*map(hint, self.symbols))
+        self.written, self.alignment = first.program.written, first.alignment
+        dispatch, self.symbol_values = write_dispatch(trace.inputs, self._find, cases.latest)
+        self.run = first.run if cases.is_complete else dispatch
+
+    @property
+    def latest(self) -> Executable:
+        """The case that ran last, or else the first."""
+        return self._cases.latest[0]
+
+    @property
+    def program(self) -> Program:
+        return self.latest.program
+
+    @property
+    def tap(self) -> Tap:
+        return self.latest.tap
+
+    def sources(self) -> list[Source]:
+        return self.latest.sources()
 
     def prepare(self, *inputs: Any) -> None:
-        """Compile, load and bind all that can be without running anything."""
-        values = self.symbol_values(*inputs)
-        windows = zip(self.program.inputs, inputs, strict=True)
-        misaligned = frozenset(
-            at.memory for at, x in windows if isinstance(at, Window) and x.data_ptr() % self.alignment
-        )
-        ready = [runner for runner in self._runners if len(runner.stage.symbols) == len(values)]
-        patterns = {frozenset[int](), misaligned}
-        schedules = [(runner, runner.schedules(values, pattern)) for runner in ready for pattern in patterns]
-        kernel_cache.load(source for runner, found in schedules for source in runner.sources(found))
-        for bind in self._binders[: len(ready)]:
-            bind(*values)
-
-    def sources(self) -> list[kernel_cache.Source]:
-        """What a program with static sizes runs on aligned inputs."""
-        return [source for runner in self._runners for source in runner.sources(runner.schedules((), frozenset()))]
+        """Plan, compile, load and bind all that can be without running anything."""
+        self._find(*self.symbol_values(*inputs)).prepare(*inputs)
 
 
-def with_candidate(trace: Trace, candidate: Candidate) -> Compiled:
-    return Compiled(trace, Options(cuda_graphs=False), chooser=lambda position, candidates: candidate)
+class _GrowingCases:
+    """Plans one more case whenever a call meets the conditions of none."""
+
+    def __init__(self, trace: Trace, options: Options, restrides: bool) -> None:
+        self._trace, self._restrides = trace, restrides
+        # The devices are those of now, even if a later case is planned after a plug-in's `with` block has ended.
+        self._pipeline = Pipeline(lru_cache(None)(device_for), options, Tuner() if options.autotune else None)
+        self._cases = Cases[Executable](trace.symbols)
+        self.latest: list[Executable] = []
+        self.is_complete = False
+
+    def find(self, *values: int) -> Executable:
+        if found := self._cases.find(values):
+            return found
+        options = self._pipeline.options
+        if self.latest and options.logbook:
+            sizes = ", ".join(f"{symbol} = {value}" for symbol, value in zip(self._cases.symbols, values, strict=True))
+            logger.info("%s plans another case, for the sizes %s", options.logbook.name, sizes)
+        with collector_paused():
+            conditions, program = case_for(self._trace, self._cases.to_plan_for(values), self._pipeline)
+        made = Executable(program, self._pipeline.devices, options, self._restrides, self._trace)
+        self._cases.add(conditions, made)
+        if not self.latest:
+            self.latest.append(made)
+            self.is_complete = not conditions
+        return made
 
 
 @contextmanager
@@ -92,62 +99,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _pinned_memories(trace: Trace, program: Program) -> set[int]:
-    """Memories that replay must use where they are."""
-    spans = {x.storage: x.layout.span * x.dtype.itemsize for x in trace.inputs if isinstance(x, TensorRef)}
-    storages = set(trace.static)
-    for ref in leaves([(call.args, call.kwargs) for call in trace.calls]):
-        movable = type(ref) is TensorRef and ref.storage in spans and ref.storage not in storages
-        if movable and not ref.layout.lies_within(spans[ref.storage] // ref.dtype.itemsize):
-            storages.add(ref.storage)  # a copy of the input would lack what is read beside it
-    inputs = zip(program.inputs, trace.inputs, strict=True)
-    pinned = {
-        at.memory for at, x in inputs if isinstance(at, Window) and isinstance(x, TensorRef) and x.storage in storages
-    }
-    return pinned | set(program.constants)
-
-
-def _in_pieces(
-    program: Program,
-    devices: dict[torch.device, Device | None],
-    binders: Sequence[Callable[..., Bound]],
-    pinned: set[int],
-    options: Options,
-) -> tuple[Program, Sequence[Callable[..., Bound]]]:
-    try:
-        plan = plan_pieces(program, pinned, options.capture_sizes)
-    except Unsupported as reason:
-        warnings.warn(f"A graph runs without piecewise CUDA graphs, because {reason}.", FusewrightWarning, stacklevel=1)
-        return program, binders
-    runners = [StageRunner(stage, program.memories, devices, options) for stage in plan.in_block]
-    block_binders = [lru_cache(options.signature_cache_size)(partial(bind_stage, runner, None)) for runner in runners]
-    return replace(program, stages=(plan.whole,)), [Piecewise(program, plan, binders, runners, block_binders).bind]
-
-
-def bind_stage(runner: StageRunner, pinned: set[int] | None, *values: int) -> Bound:
-    """With no `pinned` memories, the stage is not replayed."""
-    stage = runner.stage
-    run, launches = runner.bind(values)
-    return _with_replay(runner, pinned, values, run, launches) if stage.replayable and pinned is not None else run
-
-
-def _with_replay(runner: StageRunner, pinned: set[int], values: Sequence[int], run: Bound, launches: int) -> Bound:
-    stage = runner.stage
-    known = dict(zip(stage.symbols, values, strict=True))
-
-    @cache
-    def extent(memory: Memory) -> Extent:
-        sizes, strides = (tuple(evaluate(size, known) for size in part) for part in memory.layout[:2])
-        return Extent(sizes, strides, memory.dtype, evaluate(memory.nbytes, known))
-
-    calls = sum(isinstance(step, CallStep) for step in stage.steps)
-    results = [extent(runner.memories[memory]) for memory in stage.gives]
-    if not is_launch_bound(launches, calls, evaluate(stage.traffic, known), results):
-        return run
-    free = [
-        (at, memory) for at, memory in enumerate(stage.takes) if memory not in pinned and memory not in stage.changes
-    ]
-    copyable = {at: extent(runner.memories[memory]) for at, memory in free}
-    return Replayer(run, runner.device(stage.steps[0].device), (launches, calls), copyable, results)

@@ -9,22 +9,23 @@ import torch
 from fusewright import compat
 from fusewright.errors import Unsupported
 from fusewright.ir.graph import Operand
-from fusewright.ir.sizes import Expr, symbols_of
+from fusewright.ir.sizes import Expr, Size, symbols_of
+from fusewright.lower.trace import TensorRef
 from fusewright.program.program import Memory, Program, Window
 from fusewright.runtime.fallbacks import restrided
 from fusewright.runtime.script import Script, is_plain, listed
 from fusewright.runtime.stage_script import Bound
 
 
-def symbol_sources(program: Program) -> dict[Expr, str]:
+def symbol_sources(inputs: Sequence[Window | TensorRef | Size | None], spelling: str = "i{}") -> dict[Expr, str]:
     """Where each symbol's value is found among the inputs."""
     found: dict[Expr, str] = {}
     wanted: set[Expr] = set()
-    for position, item in sorted(enumerate(program.inputs), key=lambda pair: isinstance(pair[1], Window)):
-        places = [(item, f"i{position}")]
-        if isinstance(item, Window):
-            places = [(size, f"i{position}.size({dim})") for dim, size in enumerate(item.layout.sizes)]
-            places += [(stride, f"i{position}.stride({dim})") for dim, stride in enumerate(item.layout.strides)]
+    for position, item in sorted(enumerate(inputs), key=lambda pair: isinstance(pair[1], tuple)):
+        places = [(item, name := spelling.format(position))]
+        if isinstance(item, tuple):
+            places = [(size, f"{name}.size({dim})") for dim, size in enumerate(item.layout.sizes)]
+            places += [(stride, f"{name}.stride({dim})") for dim, stride in enumerate(item.layout.strides)]
         wanted |= symbols_of(size for size, _ in places)
         for size, text in places:
             if isinstance(size, Expr) and size.kind == "symbol":
@@ -32,6 +33,16 @@ def symbol_sources(program: Program) -> dict[Expr, str]:
     if missing := wanted - found.keys():
         raise Unsupported(f"no input gives the value of {', '.join(map(str, missing))}")
     return {symbol: found[symbol] for symbol in sorted(found, key=str)}
+
+
+def write_dispatch(
+    inputs: Sequence[TensorRef | Size | None], find: Callable[..., Any], latest: list[Any]
+) -> tuple[Callable[..., tuple[Any, ...]], Callable[..., tuple[int, ...]]]:
+    """A function that runs the case which `find` gives for the symbols' values, and one that gives those values."""
+    script, values = Script(find=find, latest=latest), listed(symbol_sources(inputs, "inputs[{}]").values())
+    script.lines = ["def run(*inputs):", f"  latest[0] = case = find({values})", "  return case.run(*inputs)"]
+    script.lines += ["def symbols(*inputs):", f"  return ({values})"]
+    return script.function("run"), script.names.pop("symbols")
 
 
 def write_entry(
@@ -46,7 +57,7 @@ def write_entry(
     names = {at.memory: f"i{position}" for position, at in enumerate(program.inputs) if isinstance(at, Window)}
     inputs = set(names)
     names |= {memory: script.constant(tensor) for memory, tensor in program.constants.items()}
-    symbols = symbol_sources(program)
+    symbols = symbol_sources(program.inputs)
     lines = [f"{symbol} = {text}" for symbol, text in symbols.items()]
     for position, window in enumerate(program.inputs):
         if restrides and isinstance(window, Window) and position not in program.written:

@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import math
+
 import torch
+
+from fusewright.devices.cpu.libraries import beats_the_library
+from fusewright.ir.graph import Node
+from fusewright.ir.primitives import compute_type
+from fusewright.ir.sizes import hint, symbols_of
 
 from fusewright.devices.cpu.function import Function, padded
 from fusewright.devices.cpu.product import define_matrix, row_block, rows
@@ -19,6 +26,21 @@ ELEMENT_COST = 4
 MAX_QUERIES = 8
 # As in flash.h, and the widest panel of any target.
 FLASH_QUERIES, FLASH_KEYS, PANEL = 128, 96, 32
+
+
+def attends(attention: Node, sizes: Assumptions) -> Refusal | None:
+    q, k, v = attention.args[:3]
+    if compute_type(q.dtype) != torch.float32 or k.layout.strides[-1] != 1 or v.layout.strides[-1] != 1:
+        return Refusal("it is in float64, or its keys or values are not contiguous")
+    if sizes.at_most(q.sizes[-2], MAX_QUERIES):
+        return None
+    if symbols_of((q.sizes[-1], v.sizes[-1])):
+        return Refusal("the size of its heads varies")
+    *heads, queries, depth = map(hint, q.sizes)
+    terms = math.prod(heads) * queries * hint(k.sizes[-2]) * (depth + hint(v.sizes[-1]))
+    if beats_the_library(terms, math.prod(heads) * math.ceil(queries / FLASH_QUERIES)):
+        return None
+    return Refusal("with this many queries the vendor's library is expected to be faster")
 
 
 def attention(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:

@@ -7,9 +7,11 @@ import torch
 
 from fusewright.devices.cpu.folding import inner_axes
 from fusewright.devices.cpu.function import MAX_LANES, Function, serial_axes
-from fusewright.devices.cpu.product import MAX_ROWS, Roles, find_roles, may_fail, rows, streams
+from fusewright.devices.cpu.product import MAX_ROWS, factors, may_fail, rows, streams
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.product import find_product
+from fusewright.ir.product import Product, Read, Side
 from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product
 
 # As in blocked.h, and the largest tile of any target.
@@ -22,25 +24,24 @@ TERMS_FOR_A_UNIT = 2
 
 
 def blocked(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
-    roles = find_roles(kernel, sizes)
+    roles = find_product(kernel, sizes)
     if isinstance(roles, Refusal):
         return roles
     if len(kernel.rounds) > 1 or serial_axes(kernel):
         return Refusal("it has a reduction besides its products, or indexed stores that must keep their order")
-    if may_fail(kernel, [operand for pair in roles.factors.values() for operand in pair], roles):
+    if may_fail(kernel, roles.left.positions + roles.right.positions, roles):
         return Refusal("computing an operand may fail")
-    if sizes.at_most(product(kernel.outer[axis] for axis in roles.rows), MAX_ROWS):
+    if sizes.at_most(roles.m, MAX_ROWS):
         return Refusal("it has few rows")
     if len(kernel.outer) - 1 in roles.rows:  # the epilogue's lanes should run along the memory that it stores to
-        factors = {matmul: (right, left) for matmul, (left, right) in roles.factors.items()}
-        roles = Roles(factors, roles.batch, roles.columns, roles.rows)
+        roles = roles.transposed()
     return _Blocked(kernel, roles).launch()
 
 
 class _Blocked:
-    def __init__(self, kernel: Kernel, roles: Roles) -> None:
-        self.kernel, self.roles = kernel, roles
-        operands = [operand for pair in roles.factors.values() for operand in pair]
+    def __init__(self, kernel: Kernel, roles: Product) -> None:
+        self.kernel, self.roles, self.factors = kernel, roles, factors(kernel, roles)
+        operands = roles.left.positions + roles.right.positions
         self.k = max(inner_axes(kernel), key=lambda axis: (streams(kernel, operands, axis), axis))
         self.segments = [axis for axis in inner_axes(kernel) if axis != self.k]
         *others, self.column = roles.columns
@@ -58,7 +59,7 @@ class _Blocked:
         height = maximum(ceil_div(count, maximum(ceil_div(count, BLOCK_ROWS), 1) * TILE_ROWS), 1) * TILE_ROWS
         box = self.count(self.batch), ceil_div(count, height), ceil_div(columns, PANEL)
         f.array("held", torch.float32, PANEL * BLOCK_DEPTH + (2 * PANEL + height) * BLOCK_PITCH)
-        for matmul in roles.factors:
+        for matmul in self.factors:
             rows(f, f"results{matmul}", height, minimum(box[2] * PANEL, BLOCK_COLUMNS) + MAX_LANES)
         runs = f"fw::Runs<3> run(task, {{{', '.join(map(value, box))}}}, {BLOCK_COLUMNS // PANEL})"
         with f.block(f"for ({runs}; run.more(); run.next())"):
@@ -67,10 +68,10 @@ class _Blocked:
             end = f"fw::minimum(begin{column} + run.length * {PANEL}, {f.extent(column)})"
             f.out.line(f"const i64 end{column} = {end};")
             f.out.line(f"const i64 count = fw::minimum({value(count)} - top, i64({value(height)}));")
-            for matmul in roles.factors:
+            for matmul in self.factors:
                 self.multiply(matmul)
             self.epilogue()
-        launch = f.launch(product(self.kernel.extents) * len(roles.factors) // TERMS_FOR_A_UNIT)
+        launch = f.launch(product(self.kernel.extents) * len(self.factors) // TERMS_FOR_A_UNIT)
         return launch._replace(geometry=(product(box), *launch.geometry[1:]))
 
     def place(self, axes: Sequence[int], flat: str) -> None:
@@ -82,7 +83,7 @@ class _Blocked:
 
     def multiply(self, matmul: int) -> None:
         f, column = self.f, self.column
-        left, right = self.roles.factors[matmul]
+        left, right = self.factors[matmul]
         with f.block(""):
             along = [self.operand("left", left, self.roles.rows), self.operand("right", right, [column])]
             with self.function("ahead", "", [column]):
@@ -117,7 +118,7 @@ class _Blocked:
         with f.block("for (i64 row = 0; row < count; row++)"):
             self.place(self.roles.rows, "(top + row)")
             with f.loops([column], self.kernel.stores, [column]):
-                for matmul in self.roles.factors:
+                for matmul in self.factors:
                     value = f"fw::load(results{matmul}[row] + (i{column} - begin{column}), fw::Full{{}})"
                     f.define(matmul, value if f.is_vector(matmul) else f"{value}[0]")
                 f.store(self.kernel.stores)

@@ -7,7 +7,7 @@ import torch
 
 from fusewright.devices.cpu import products
 from fusewright.devices.cpu.allocator import Allocator, allocator
-from fusewright.devices.cpu.attention import attention
+from fusewright.devices.cpu.attention import attends, attention
 from fusewright.devices.cpu.blocked import blocked
 from fusewright.devices.cpu.column import column
 from fusewright.devices.cpu.generic import generic
@@ -29,6 +29,7 @@ from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import SCANS
 from fusewright.ir.sizes import product, provably_le
 from fusewright.plan.convolutions import Preferences
+from fusewright.plan.target import Offer, Request
 
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
@@ -53,11 +54,11 @@ class CpuDevice:
     def __init__(self) -> None:
         self.toolchain: Toolchain = CppToolchain()
 
-    def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
-        return products.candidates(a, b, activation)
+    def offer(self, request: Request) -> Offer | Refusal:
+        return products.offer(request)
 
-    def attends(self, q: Value, k: Value, v: Value) -> bool:
-        return products.attends(q, k, v)
+    def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:
+        return attends(attention, sizes)
 
     def convolves(self, x: View, weight: View) -> Preferences:
         """Channels-last pays for narrow floats and for groups of channels. Dense float32 runs as fast either way."""

@@ -14,6 +14,8 @@ from fusewright.devices.cpu.function import MAX_LANES, Function, cost, inputs, p
 from fusewright.devices.cpu.row import Passes
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.product import find_product
+from fusewright.ir.product import Product, Read, Side
 from fusewright.ir.sizes import Size, ceil_div, minimum, product
 
 # With more rows a product is bound by arithmetic, and blocked kernels win.
@@ -22,15 +24,6 @@ MAX_ROWS = 16
 MAX_ROW_BLOCK = 4
 # The columns of a tile: enough that memory is read in long runs in either layout.
 TILE = 4096
-
-
-class Roles(NamedTuple):
-    """What each operand and each outer axis is to the products."""
-
-    factors: dict[int, tuple[int, int]]  # for each matmul, the op that gives the rows and the one that gives the matrix
-    batch: list[int]
-    rows: list[int]
-    columns: list[int]
 
 
 def row_block(rows: Size) -> int:
@@ -57,19 +50,27 @@ def define_matrix(
 
 
 def small_product(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
-    roles = find_roles(kernel, sizes)
-    if isinstance(roles, Refusal):
-        return roles
-    if not set(serial_axes(kernel)) <= set(roles.rows):
+    if isinstance(found := find_product(kernel, sizes), Refusal):
+        return found
+    plain = [fold for folds in kernel.rounds[:-1] for fold in folds]
+    if kernel.rounds[-1] != kernel.find("matmul") or inputs(kernel, found.right.positions, plain):
+        return Refusal("a reduction comes after the products, or is needed for the matrix")
+    if not set(serial_axes(kernel)) <= set(found.rows):
         return Refusal("indexed stores must keep their order, and one thread walks only the rows")
-    if may_fail(kernel, [matrix for _, matrix in roles.factors.values()], roles):
+    if may_fail(kernel, found.right.positions, found):
         return Refusal("computing the matrix may fail")
-    return _Product(kernel, roles, sizes).launch()
+    return _Product(kernel, found, sizes).launch()
 
 
-def may_fail(kernel: Kernel, operands: Sequence[int], roles: Roles) -> bool:
+def factors(kernel: Kernel, found: Product) -> dict[int, tuple[int, int]]:
+    """For each `matmul` op, its left and its right operand."""
+    pairs = zip(found.left.positions, found.right.positions, strict=True)
+    return dict(zip(kernel.find("matmul"), pairs, strict=True))
+
+
+def may_fail(kernel: Kernel, operands: Sequence[int], found: Product) -> bool:
     """Whether an op can fail inside the function that gives an operand, which has no way to say so."""
-    inside = (kernel.ops[p] for p in kernel.needed(operands) if not kernel.axes[p] <= set(roles.batch))
+    inside = (kernel.ops[p] for p in kernel.needed(operands) if not kernel.axes[p] <= set(found.batch))
     return any(op.kind in ("checked", "quotient", "rest") for op in inside)
 
 
@@ -79,37 +80,10 @@ def streams(kernel: Kernel, operands: Sequence[int], axis: int) -> int:
     return sum(sum(stride != 0 for stride in strides) ** 2 for strides in places if strides[axis] == 1)
 
 
-def find_roles(kernel: Kernel, sizes: Assumptions) -> Roles | Refusal:
-    matmuls, outer = kernel.find("matmul"), range(len(kernel.outer))
-    if not matmuls or kernel.rounds[-1] != matmuls or any(kernel.ops[p].dtype != torch.float32 for p in matmuls):
-        return Refusal("the last folds are not products in float32")
-    if split_stores(kernel)[0]:
-        return Refusal("it stores at each point")
-    left, right = (kernel.axes[arg].intersection(outer) for arg in kernel.ops[matmuls[0]].args)
-    counts = [product(kernel.outer[axis] for axis in own) for own in (left - right, right - left)]
-    wide = right - left if left <= right or (not right <= left and sizes.at_most(*counts)) else left - right
-    factors = {}
-    for matmul in matmuls:
-        a, b = kernel.ops[matmul].args
-        factors[matmul] = (a, b) if kernel.axes[a].isdisjoint(wide) else (b, a)
-    plain = [fold for folds in kernel.rounds[:-1] for fold in folds]
-    matrices = [matrix for _, matrix in factors.values()]
-    of_rows = {axis for p in (*plain, *(rows for rows, _ in factors.values())) for axis in kernel.axes[p]}
-    of_matrix = {axis for p in matrices for axis in kernel.axes[p]}
-    if not wide or wide & of_rows or inputs(kernel, matrices, plain):
-        return Refusal("no operand is shared by many results")
-    return Roles(
-        factors,
-        batch=[axis for axis in outer if axis in of_rows and axis in of_matrix],
-        rows=[axis for axis in outer if axis in of_rows and axis not in of_matrix],
-        columns=[axis for axis in outer if axis not in of_rows],
-    )
-
-
 class _Product:
-    def __init__(self, kernel: Kernel, roles: Roles, sizes: Assumptions) -> None:
+    def __init__(self, kernel: Kernel, roles: Product, sizes: Assumptions) -> None:
         self.kernel, self.roles, self.sizes = kernel, roles, sizes
-        self.matrices = [matrix for _, matrix in roles.factors.values()]
+        self.factors, self.matrices = factors(kernel, roles), roles.right.positions
         along = [streams(kernel, self.matrices, axis) for axis in range(len(kernel.extents))]
         self.k = max(inner_axes(kernel), key=lambda axis: (along[axis], axis))
         self.column = max(roles.columns, key=lambda axis: (along[axis], axis))
@@ -129,15 +103,15 @@ class _Product:
             with f.block(f"if (prepared != {f.flat(roles.batch)})"):
                 f.out.line(f"prepared = {f.flat(roles.batch)};")
                 self.prologue()
-            for matmul in roles.factors:
+            for matmul in self.factors:
                 self.multiply(matmul)
             self.epilogue()
-        each = sum(cost(kernel.ops[p]) for p in kernel.needed(self.matrices)) + self.row_count * len(roles.factors)
+        each = sum(cost(kernel.ops[p]) for p in kernel.needed(self.matrices)) + self.row_count * len(self.factors)
         return f.launch(each * product(e for axis, e in enumerate(kernel.extents) if axis not in roles.rows))
 
     def prologue(self) -> None:
         f, kernel = self.f, self.kernel
-        operands = list(dict.fromkeys(rows for rows, _ in self.roles.factors.values()))
+        operands = list(dict.fromkeys(rows for rows, _ in self.factors.values()))
         passes = Passes(f, [*(fold_operands(kernel, folds) for folds in kernel.rounds[:-1]), operands], self.sizes)
         pitch = self.segment_count * padded(kernel.extents[self.k])
         for operand in operands:
@@ -156,7 +130,7 @@ class _Product:
 
     def multiply(self, matmul: int) -> None:
         f, column, block = self.f, self.column, row_block(self.row_count)
-        operand, matrix = self.roles.factors[matmul]
+        operand, matrix = self.factors[matmul]
         with f.along(self.lanes):
             f.hoist([matrix])
         define_matrix(f, f"matrix{matmul}", matrix, column, self.k, self.lanes, self.segments)
@@ -176,7 +150,7 @@ class _Product:
             for fold in self.statistics:
                 f.define(fold, f"statistic{fold}[{row}]")
             with f.loops([column], kernel.stores, [column]):
-                for matmul in self.roles.factors:
+                for matmul in self.factors:
                     value = f"fw::load(results{matmul}[{row}] + (i{column} - begin{column}), fw::Full{{}})"
                     f.define(matmul, value if f.is_vector(matmul) else f"{value}[0]")
                 f.store(kernel.stores)

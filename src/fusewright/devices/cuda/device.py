@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from fusewright.devices.choice import ask
 from fusewright.devices.cuda.attention.attention import attends, attention
 from fusewright.devices.cuda.attention.paged import paged_attention
 from fusewright.devices.cuda.driver.card import Card
@@ -17,7 +16,6 @@ from fusewright.devices.cuda.products import choice
 from fusewright.devices.cuda.products.matvec import matvec
 from fusewright.devices.cuda.products.skinny import skinny
 from fusewright.devices.cuda.products.tiled import tiled
-from fusewright.devices.cuda.products.tilings import can_tile
 from fusewright.devices.cuda.writing.parts import Part, launches
 from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
@@ -27,6 +25,7 @@ from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product, symbols_of
 from fusewright.plan.convolutions import Preferences
+from fusewright.plan.target import Offer, Request
 
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
 
@@ -51,20 +50,11 @@ class CudaDevice:
         self.toolchain, self.uses_arena, self.graphs = card.toolchain, card.uses_arena, card.graphs
         self.launcher, self.allocator = card.launcher, card.allocator
 
-    def candidates(self, a: Value, b: Value, activation: bool) -> Sequence[Candidate]:
-        card = self.card
-        if not (small := self.multiplies(a, b)) and not can_tile(a, b, card.capability):
-            return [LIBRARY]
-        architecture = f"sm_{card.capability[0]}{card.capability[1]}"
-        found = ask("skinny" if small else "tiled", architecture, card.multiprocessors, a, b, activation)
-        # Tilings follow the rows. Only the library splits a sum that has grown long.
-        return [x for x in found if not (type(x) is tuple and symbols_of(a.sizes[-1:]))] or [LIBRARY]
+    def offer(self, request: Request) -> Offer | Refusal:
+        return choice.offer(request, self.card)
 
-    def multiplies(self, a: Value, b: Value) -> bool:
-        return choice.multiplies(a, b)
-
-    def attends(self, q: Value, k: Value, v: Value) -> bool:
-        return attends(q, k, v)
+    def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:
+        return attends(attention, sizes)
 
     def convolves(self, x: View, weight: View) -> Preferences:
         """The tensor cores read 16 bytes of channels at once. cuDNN converts any other layout, and converts back."""

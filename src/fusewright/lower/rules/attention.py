@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
-from fusewright import compat
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, full, make, where
-from fusewright.ir.graph import Fallback, Operand, Promise
+from fusewright.ir.build import Value, either, full, make, where
+from fusewright.ir.graph import Operand
 from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import Attending
 from fusewright.ir.sizes import Size, divide, minimum, provably_le, symbols_of
 from fusewright.lower.masks import mask_kind, selection
 from fusewright.lower.origins import copied_from, original
 from fusewright.lower.registry import Context, aten, lowers_first_result
+from fusewright.lower.schema import library_call
 
 MAX_FLASH_HEAD_SIZE = 256
 
@@ -80,22 +81,21 @@ def attention(
     if (group := divide(q.sizes[1], keys.sizes[1])) is None or k.sizes[0] != q.sizes[0]:
         raise Unsupported("its heads do not form groups")
     split = (keys.sizes[1], group)
-    if context.target.attends(q.unflatten(1, split), keys, values):
-        length = minimum(k.sizes[2], v.sizes[2])  # Dynamo may give the two a symbol each
-        operands = [q.unflatten(1, split), keys.narrow(2, 0, length), values.narrow(2, 0, length)]
-        if mask is not None:
-            operands.append(_plain_mask(mask, context).narrow(3, 0, length).unflatten(1, split))
-        return _generated(operands, float(scale), is_causal, context)
+    length = minimum(k.sizes[2], v.sizes[2])  # Dynamo may give the two a symbol each
+    operands = [q.unflatten(1, split), keys.narrow(2, 0, length), values.narrow(2, 0, length)]
+    if mask is not None:
+        operands.append(_plain_mask(mask, context).narrow(3, 0, length).unflatten(1, split))
+    own = _generated(operands, float(scale), is_causal, context)
     if mask is None and _suits_flash(q, keys, values, is_causal):
         keywords: dict[str, Any] = {"is_causal": is_causal, "scale": float(scale)}
-        return _library_call(aten._scaled_dot_product_flash_attention.default, (q, keys, values), keywords, context)
+        return _or_call(own, aten._scaled_dot_product_flash_attention.default, (q, keys, values), keywords, context)
     if mask is not None or attn_mask is None:
-        raise Unsupported("the vendor's library is faster")
+        return context.or_library(own)
     if _library_takes_groups(keys, values):
         k, v = keys, values
     # Without the mask PyTorch may choose a faster back end than the one that was recorded.
     keywords = {"is_causal": is_causal, "scale": float(scale), "enable_gqa": k.sizes[1] != q.sizes[1]}
-    return _library_call(aten.scaled_dot_product_attention.default, (q, k, v), keywords, context)
+    return _or_call(own, aten.scaled_dot_product_attention.default, (q, k, v), keywords, context)
 
 
 def _suits_flash(q: Value, k: Value, v: Value, causal: bool) -> bool:
@@ -111,7 +111,7 @@ def _generated(operands: list[Value], scale: float, causal: bool, context: Conte
     q, wanted = operands[0], context.results[0].layout
     layout = Layout.dense(wanted.sizes, (*(dim for dim in wanted.order if dim != 3), 3))
     grouped = Value(q.node, layout, q.dtype).unflatten(1, q.sizes[1:3]).layout
-    return Value(make("attention", operands, (scale, causal), q.dtype, grouped, q.device).node, layout, q.dtype)
+    return Value(make("attention", operands, Attending(scale, causal), q.dtype, grouped, q.device).node, layout, q.dtype)
 
 
 def _library_takes_groups(k: Value, v: Value) -> bool:
@@ -122,18 +122,10 @@ def _library_takes_groups(k: Value, v: Value) -> bool:
     return is_aligned and is_supported and (k.dtype.itemsize == 2 or k.device.type == "cpu")
 
 
-def _library_call(op: Any, operands: tuple[Value, ...], keywords: dict[str, Any], context: Context) -> Value:
-    q, layout = operands[0], context.results[0].layout
-    spec = Fallback(
-        op,
-        (Operand(0), Operand(1), Operand(2)),
-        keywords,
-        (Promise(layout, q.dtype, q.device, exact=False), *[None] * (len(compat.schema(op).returns) - 1)),
-        "the vendor's library is faster",
-        effectful=False,
-    )
-    call = make("call", operands, spec, torch.bool, Layout((), ()), q.device)
-    return make("result", [call], 0, q.dtype, layout, q.device)
+def _or_call(own: Value, op: Any, operands: tuple[Value, ...], keywords: dict[str, Any], context: Context) -> Value:
+    layout = context.results[0].layout
+    own = Value(own.node, layout, own.dtype) if own.layout.same_elements(layout) else own.copy(layout)
+    return either(own, library_call(op, (Operand(0), Operand(1), Operand(2)), keywords, own), operands)
 
 
 def _plain_mask(mask: Value, context: Context) -> Value:

@@ -1,27 +1,23 @@
-"""Matrix products, where the device would rather generate them than call its vendor's library."""
+"""Matrix products. Each keeps its call, and planning decides between the template and the vendor's library."""
 
 import torch
 
 from fusewright.errors import Unsupported
-from fusewright.heuristics import GENERATED, LIBRARY
 from fusewright.ir.build import Value, matmul
 from fusewright.lower.registry import Context, aten, lowers
 from fusewright.lower.rules.promotion import Operand, constant, like
 
 
-@lowers(aten.mm.default, aten.bmm.default)
-def mm(a: Value, b: Value, *, context: Context) -> Value:
+def _product(a: Value, b: Value) -> Value:
+    """`b` may be a vector."""
     if a.dtype != b.dtype or not a.dtype.is_floating_point:
         raise Unsupported("its operands are not floats of one dtype")
-    choice = GENERATED if a.sizes[-1] == 1 else context.choose(a, b)
-    if choice == LIBRARY:
-        raise Unsupported("the vendor's library is faster")
-    return matmul(a, b, None if choice == GENERATED else choice)
+    return matmul(a, b) if b.ndim > 1 else matmul(a, b.unsqueeze(1)).squeeze([1])
 
 
-@lowers(aten.mv)
-def mv(matrix: Value, vector: Value, *, context: Context) -> Value:
-    return mm(matrix, vector.unsqueeze(1), context=context).squeeze([1])
+@lowers(aten.mm.default, aten.bmm.default, aten.mv)
+def mm(a: Value, b: Value, *, context: Context) -> Value:
+    return context.or_library(_product(a, b))
 
 
 def _scaled_sum(bias: Value, product: Value, beta: Operand, alpha: Operand) -> Value:
@@ -34,19 +30,14 @@ def _scaled_sum(bias: Value, product: Value, beta: Operand, alpha: Operand) -> V
     return product + (like(product, bias) if beta == 1 else like(product, bias) * like(product, beta))
 
 
-@lowers(aten.addmm.default, aten.baddbmm.default)
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def addmm(bias: Value, a: Value, b: Value, *, context: Context, beta: Operand = 1, alpha: Operand = 1) -> Value:
-    return _scaled_sum(bias, mm(a, b, context=context), beta, alpha)
-
-
-@lowers(aten.addmv)
-def addmv(bias: Value, a: Value, b: Value, *, context: Context, beta: Operand = 1, alpha: Operand = 1) -> Value:
-    return _scaled_sum(bias, mv(a, b, context=context), beta, alpha)
+    return context.or_library(_scaled_sum(bias, _product(a, b), beta, alpha))
 
 
 @lowers(aten.dot, aten.vdot)
 def dot(a: Value, b: Value, *, context: Context) -> Value:
-    return mm(a.unsqueeze(0), b.unsqueeze(1), context=context).squeeze([0, 1])
+    return context.or_library(_product(a.unsqueeze(0), b).squeeze([0]))
 
 
 @lowers(aten._scaled_mm.default)
@@ -67,5 +58,5 @@ def scaled_mm(
     for scale, lines in ((scale_a, (a.sizes[0], 1)), (scale_b, (1, b.sizes[1]))):
         if scale.dtype != torch.float32 or (scale.numel != 1 and scale.sizes != lines):
             raise Unsupported("its scales are for blocks")
-    product = mm(a, b, context=context) * scale_a * scale_b
-    return product if bias is None else product + like(product, bias)
+    product = _product(a, b) * scale_a * scale_b
+    return context.or_library(product if bias is None else product + like(product, bias))

@@ -14,11 +14,11 @@ import torch
 from fusewright import compat, heuristics
 from fusewright.ir.graph import map_leaves
 from fusewright.ir.sizes import symbols_of
-from fusewright.lower.driver import Chooser
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.program import dump
-from fusewright.program.assemble import Devices, assemble
+from fusewright.program.assemble import Devices, Pipeline
+from fusewright.program.cases import Case, Values, plan_case
 from fusewright.program.program import Program
 from fusewright.runtime.caches import disk_cache
 
@@ -26,23 +26,24 @@ from fusewright.runtime.caches import disk_cache
 MIN_CALLS = 100
 
 
-def program_for(trace: Trace, devices: Devices, options: Options, chooser: Chooser | None = None) -> Program:
+def case_for(trace: Trace, values: Values, pipeline: Pipeline) -> Case:
     if len(trace.calls) < MIN_CALLS or heuristics.is_customised() or dump.folder():
-        return assemble(trace, devices, options, chooser)
-    key = _key(trace, devices, options)
+        return plan_case(trace, values, pipeline)
+    key = _key(trace, values, pipeline.devices, pipeline.options)
     if saved := disk_cache.read(key):
-        bare, constants = pickle.loads(saved)
-        return replace(bare, constants={memory: trace.constants[storage] for memory, storage in constants.items()})
-    program = assemble(trace, devices, options, chooser)
+        conditions, bare, constants = pickle.loads(saved)
+        tensors = {memory: trace.constants[storage] for memory, storage in constants.items()}
+        return Case(conditions, replace(bare, constants=tensors))
+    conditions, program = case = plan_case(trace, values, pipeline)
     storages = {id(tensor): storage for storage, tensor in trace.constants.items()}
     constants = {memory: storages[id(tensor)] for memory, tensor in program.constants.items()}
     with suppress(pickle.PicklingError, TypeError):  # an argument of a fallback has no lasting form
-        _Pickler(file := io.BytesIO()).dump((replace(program, constants={}), constants))
+        _Pickler(file := io.BytesIO()).dump((conditions, replace(program, constants={}), constants))
         disk_cache.write({key: file.getvalue()})
-    return program
+    return case
 
 
-def _key(trace: Trace, devices: Devices, options: Options) -> str:
+def _key(trace: Trace, values: Values, devices: Devices, options: Options) -> str:
     kinds: dict[tuple[Any, ...], int] = {}  # few tensors differ in more than their storage, and printing is slow
 
     def short(leaf: Any) -> Any:
@@ -60,7 +61,7 @@ def _key(trace: Trace, devices: Devices, options: Options) -> str:
         [*kinds, *sorted(trace.misaligned), *sorted(repr(symbol.args) for symbol in symbols_of(sizes))],
         [(at, x.shape, x.stride(), x.dtype, x.numel() == 1 and x.item()) for at, x in trace.constants.items()],
         [target and (type(target).__name__, target.toolchain.identity) for target in targets],
-        (torch.__version__, torch.are_deterministic_algorithms_enabled(), options, sorted(trace.released)),
+        (torch.__version__, torch.are_deterministic_algorithms_enabled(), options, sorted(trace.released), values),
     )
     return disk_cache.key(_compiler_version(), repr(described), repr(facts))
 

@@ -116,7 +116,7 @@ class Bounds(Interpreter):
         if node.op in _ADDING + _MULTIPLYING:
             ((a, b),) = operands.values()
             largest = self._at(node, [torch.maximum(a.abs(), b.abs())])
-            slack = largest * _sum_error(math.prod(a.shape[dim] for dim in node.attr), node.dtype)
+            slack = largest * _sum_error(math.prod(a.shape[dim] for dim in node.dims), node.dtype)
             if node.op in _MULTIPLYING:
                 slack += 2 * (largest - self._at(node, [torch.zeros_like(a).clamp(a, b).abs()])) + limits.tiny
             return slack
@@ -132,7 +132,7 @@ class Bounds(Interpreter):
     def _attention_slack(self, node: Node, distinct: list[torch.Tensor]) -> torch.Tensor:
         views = dict(zip(dict.fromkeys(node.args), distinct, strict=True))
         q, k, v, *mask = (_wide(views[arg]) for arg in node.args)
-        scores = q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).amax(-1)[..., None, None, None] * abs(node.attr[0])
+        scores = q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).amax(-1)[..., None, None, None] * abs(node.attending.scale)
         # The weights may be rounded to the operands' dtype, and the error of a score is relative in its weight.
         error = torch.finfo(node.dtype).eps + _sum_error(k.shape[-2], q.dtype)
         error += scores * _sum_error(q.shape[-1], q.dtype)
@@ -145,7 +145,7 @@ class Bounds(Interpreter):
         return error * self._at(magnitudes, [views[arg] for arg in dict.fromkeys(magnitudes.args)])
 
     def _scatter(self, node: Node, operands: dict[View, Interval]) -> None:
-        (target, x, *indices), (dims, folds) = node.args, node.attr
+        (target, x, *indices), (dims, folds) = node.args, node.indexing
         if indices or not self.inexact.isdisjoint((target.node, x.node)):
             self.inexact.add(node)
         lost = not self.inexact.isdisjoint(index.node for index in indices)

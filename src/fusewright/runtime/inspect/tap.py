@@ -71,9 +71,10 @@ class Tap:
     """A program's entry script turns to `run` while it is watched, checked or profiled."""
 
     def __init__(
-        self, program: Program, runners: Sequence[StageRunner], options: Options, restrides: bool, trace: Trace
+        self, program: Program, runners: Sequence[StageRunner], options: Options, restrides: bool, trace: Trace | None
     ) -> None:
-        self.program, self.options, self.trace = program, options, weakref.ref(trace)
+        self.program, self.options = program, options
+        self.trace = weakref.ref(trace) if trace else lambda: None
         self._runners, self._restrides = runners, restrides
         self.latest: list[tuple[int, ...]] = [()]  # when it last ran, and then the values of its symbols
         self.is_forward = True

@@ -14,6 +14,7 @@ from fusewright.devices.render import C_TYPES, literal
 from fusewright.fusion.kernel import Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.build import Value
+from fusewright.ir.graph import Node
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, product, provably_le
 
@@ -42,20 +43,24 @@ BLOCKS_FOR_LARGE_TILES, MIN_KEYS_TO_SPLIT = 2, 1024
 COMBINE_THREADS = 128
 
 
-def attends(q: Value, k: Value, v: Value) -> bool:
+def attends(attention: Node, sizes: Assumptions) -> Refusal | None:
+    q, k, v = (Value(*arg) for arg in attention.args[:3])
     for x in (q, k, v):
         size = x.sizes[-1]
         if not (isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE and size % 8 == 0 and x.strides[-1] == 1):
-            return False
+            return Refusal(f"its heads are not contiguous, or their size is no multiple of 8 up to {MAX_HEAD_SIZE}")
     if compute_type(q.dtype) != torch.float32:
-        return False
-    passes = ceil_div(q.sizes[GROUP] * q.sizes[QUERY], TILE_ROWS)
-    little = q.dtype.itemsize == 2 and provably_le(passes * (k.numel + v.numel) * 2, MAX_BYTES_READ)
+        return Refusal("it is in float64")
     head = max(hint(x.sizes[-1]) for x in (k, v))
     terms = product(q.sizes[:-1]) * k.sizes[-2] * (k.sizes[-1] + v.sizes[-1])
     wins = TILED_WINS[q.dtype.itemsize]
-    tiled = any(head <= largest and (most is None or provably_le(terms, most)) for largest, most in wins)
-    return little or tiled or provably_le(q.sizes[QUERY], MAX_QUERIES)
+    if any(head <= largest and (most is None or sizes.at_most(terms, most)) for largest, most in wins):
+        return None
+    passes = ceil_div(q.sizes[GROUP] * q.sizes[QUERY], TILE_ROWS)
+    little = q.dtype.itemsize == 2 and provably_le(passes * (k.numel + v.numel) * 2, MAX_BYTES_READ)
+    if little or sizes.at_most(q.sizes[QUERY], MAX_QUERIES):
+        return None
+    return Refusal("with this many queries and keys the vendor's library is faster")
 
 
 class Plan(NamedTuple):

@@ -1,15 +1,19 @@
-"""Which matrix products are generated rather than left to cuBLAS, and what is fused into them. All by hints."""
+"""Which matrix products are generated rather than left to cuBLAS, and what is fused into them."""
 
 import math
 
+from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products import skinny
-from fusewright.devices.cuda.products.operands import Product, find_product
-from fusewright.devices.prologues import may_follow, own_lines
+from fusewright.devices.cuda.products.tilings import why_not_tiled
+from fusewright.devices.prologues import may_follow
 from fusewright.fusion.kernel import FOLDS, Kernel
-from fusewright.ir.build import Value, broadcast_sizes
+from fusewright.fusion.product import find_product
+from fusewright.heuristics import LIBRARY
 from fusewright.ir.graph import Node
-from fusewright.ir.primitives import ELEMENTWISE
-from fusewright.ir.sizes import hint, product, symbols_of
+from fusewright.ir.product import Product, Side
+from fusewright.ir.sizes import hint
+from fusewright.plan.assumptions import Refusal
+from fusewright.plan.target import Offer, Request
 
 # Past this many rows, a product is no longer bound by reading its other operand.
 MAX_ROWS = 64
@@ -25,49 +29,56 @@ MIN_DEPTH, MIN_COLUMNS = 256, 8
 SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
 
 
-def multiplies(a: Value, b: Value) -> bool:
-    if a.dtype not in skinny.DTYPES:
-        return False
-    if any(symbol.args[2] is None for symbol in symbols_of((*a.sizes, *b.sizes))):
-        return False  # a size depends on data
-    left, right = a.unsqueeze(-2), b.permute([*range(b.ndim - 2), b.ndim - 1, b.ndim - 2]).unsqueeze(-3)
-    rows, columns = sorted(map(hint, (own_lines(left.layout, right.layout), own_lines(right.layout, left.layout))))
-    depth, outputs = hint(a.sizes[-1]), hint(product(broadcast_sizes(left.sizes, right.sizes)[:-1]))
+def offer(request: Request, card: Card) -> Offer | Refusal:
+    architecture = f"sm_{card.capability[0]}{card.capability[1]}"
+    if (not_skinny := _why_not_skinny(request)) is None:
+        return request.ask("skinny", architecture, card.multiprocessors)
+    if not_tiled := why_not_tiled(request, card.capability):
+        return Refusal(f"no template suits it: {not_skinny}, and {not_tiled}")
+    template, candidates = request.ask("tiled", architecture, card.multiprocessors)
+    if not request.varying.isdisjoint(request.product.depth):
+        # A tuple of tilings follows the rows. Only the library splits a sum that has grown long.
+        candidates = [x for x in candidates if type(x) is not tuple] or [LIBRARY]
+    return Offer(template, candidates)
+
+
+def _why_not_skinny(request: Request) -> str | None:
+    """For the templates whose time is that of reading their operands."""
+    product, itemsize = request.product, request.dtype.itemsize
+    if request.dtype not in skinny.DTYPES:
+        return "it is in float64"
+    rows, columns, depth, count = map(hint, (product.m, product.n, product.k, product.extent(product.batch)))
+    outputs = count * rows * columns
     if rows == 1:
-        longest = min(max(SHORT_VECTOR, DEPTH_FOR_A_COLUMN * outputs), LONG_VECTOR)
-        if columns == 1 or depth > longest:
-            return False
-    elif not any(rows <= most and outputs <= rows * width for most, width in REACH[a.dtype.itemsize]):
-        return False
-    elif a.dtype.itemsize == 4 and depth < MIN_DEPTH:
-        return False  # the tensor cores drop an operand's last bit, which only a long sum's rounding hides
-    large = max(left, right, key=lambda operand: hint(operand.numel))
-    if outputs > rows * columns and _is_large_and_plain(large) and not (rows == 1 and large.strides[-1] == 1):
-        return False
-    if max(hint(a.numel), hint(b.numel), outputs) <= SMALL_ELEMENTS:
-        return True
-    return depth >= MIN_DEPTH and columns >= MIN_COLUMNS and _is_aligned(a) and _is_aligned(b)
+        if columns == 1 or depth > min(max(SHORT_VECTOR, DEPTH_FOR_A_COLUMN * outputs), LONG_VECTOR):
+            return "it has too few results for so long a sum"
+    elif not any(rows <= most and outputs <= rows * width for most, width in REACH[itemsize]):
+        return "it has many rows"
+    elif itemsize == 4 and depth < MIN_DEPTH:
+        return "the tensor cores drop a float32's last bit, which only a longer sum's rounding hides"
+    matrices = count * columns * depth
+    is_plain_batch = count > 1 and matrices >= LARGE_BATCH and not product.right.computed
+    if is_plain_batch and not (rows == 1 and product.right.reads[0].strides[-1] == 1):
+        return "it is a large batch of matrices"
+    if max(matrices, outputs) <= SMALL_ELEMENTS:
+        return None
+    if depth < MIN_DEPTH or columns < MIN_COLUMNS:
+        return "its sum is short or its result narrow"
+    aligned = _is_aligned(product, product.left) and _is_aligned(product, product.right)
+    return None if aligned else "its lines are not made of whole 16-byte vectors"
 
 
-def _is_large_and_plain(operand: Value) -> bool:
-    """Whether the library would read it just once, as it is."""
-    repeats = any(step == 0 and size != 1 for size, step in zip(operand.sizes, operand.strides, strict=True))
-    is_computed = operand.node.op in (*ELEMENTWISE, "gather", "concat")
-    return hint(operand.numel) >= LARGE_BATCH and not (repeats or is_computed)
-
-
-def _is_aligned(operand: Value) -> bool:
-    """Whether it is made of runs of whole 16-byte vectors."""
-    dims = [(hint(size), hint(step)) for size, step in zip(operand.sizes, operand.strides, strict=True) if size != 1]
-    runs = [size if step == 1 else step for size, step in dims]
-    unit = 16 // operand.dtype.itemsize
-    return any(step == 1 for _, step in dims[-2:]) and all(run % unit == 0 for run in runs)
+def _is_aligned(product: Product, side: Side) -> bool:
+    (read,) = side.reads
+    dims = [(hint(product.extents[axis]), hint(read.strides[axis])) for axis in sorted(side.axes)]
+    dims = [(size, step) for size, step in dims if size != 1]
+    unit = 16 // read.dtype.itemsize
+    return any(step == 1 for _, step in dims[-2:]) and all((n if step == 1 else step) % unit == 0 for n, step in dims)
 
 
 def takes_prologue(node: Node, side: int) -> bool:
     """Every block computes the smaller operand again, which pays only for a vector. The larger is computed once."""
-    own, other = node.args[side].layout, node.args[1 - side].layout
-    lines, other_lines = hint(own_lines(own, other)), hint(own_lines(other, own))
+    lines, other_lines = map(hint, Product.of(node).lines(side))
     if lines == 1:
         return True
     return lines > other_lines and other_lines <= MAX_ROWS and not may_follow(node.args[side].node, FOLDS)
@@ -76,6 +87,4 @@ def takes_prologue(node: Node, side: int) -> bool:
 def family(kernel: Kernel) -> str | None:
     """Products of one depth and as many rows have blocks of one shape."""
     found = find_product(kernel)
-    if not isinstance(found, Product):
-        return None
-    return f"product {product(kernel.outer[axis] for axis in found.rows)} x {product(kernel.inner)}"
+    return f"product {found.m} x {found.k}" if isinstance(found, Product) else None

@@ -5,10 +5,6 @@ A block's share of the matrix fits its registers, and is on its way before the p
 
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.operands import (
-    Product,
-    find_product,
-    main_loads,
-    stride,
     write_epilogue,
     write_fetcher,
 )
@@ -19,6 +15,8 @@ from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import REDUCTIONS, identity
+from fusewright.fusion.product import find_product
+from fusewright.ir.product import Product, Read, Side
 from fusewright.ir.sizes import Size, ceil_div, product
 
 # Threads, and vectors along K for each. The first that covers K is used.
@@ -42,16 +40,16 @@ def matvec(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     found = find_product(kernel)
     if isinstance(found, Refusal):
         return found
-    loads = main_loads(kernel, found.rights, found.columns[-1:])
+    loads = found.streams(found.right, found.columns[-1:])
     if not loads:
         return Refusal("its matrix is not in memory")
-    if stride(kernel, loads[0], -1) != 1 and stride(kernel, loads[0], found.columns[-1]) == 1:
+    if loads[0].strides[-1] != 1 and loads[0].strides[found.columns[-1]] == 1:
         return _along_columns(kernel, found, loads, sizes, card)
     return _along_depth(kernel, found, loads, sizes)
 
 
-def _lanes(kernel: Kernel, axis: int, loads: list[int], sizes: Assumptions) -> Lanes:
-    width = ACCESS_BYTES // max((kernel.ops[at].dtype.itemsize for at in loads), default=ACCESS_BYTES)
+def _lanes(kernel: Kernel, axis: int, loads: list[Read], sizes: Assumptions) -> Lanes:
+    width = ACCESS_BYTES // max((load.dtype.itemsize for load in loads), default=ACCESS_BYTES)
     while not sizes.divides(width, kernel.extents[axis]):
         width //= 2
     return Lanes(axis, width)
@@ -63,7 +61,7 @@ def _team(vectors: Size, sizes: Assumptions) -> tuple[int, int, bool]:
     return threads, chunks, sizes.at_most(vectors, threads * chunks)
 
 
-def _along_depth(kernel: Kernel, found: Product, loads: list[int], sizes: Assumptions) -> Part:
+def _along_depth(kernel: Kernel, found: Product, loads: list[Read], sizes: Assumptions) -> Part:
     body = Body(kernel, _lanes(kernel, len(kernel.extents) - 1, loads, sizes), sizes)
     threads, chunks, holds = _team(product(kernel.inner) // body.lanes.width, sizes)
     columns = 1 << max(LOADS // (chunks * len(loads)), 1).bit_length() - 1
@@ -79,14 +77,14 @@ def _resident(threads: int, chunks: int, body: Body) -> int:
     return max(RESIDENT_THREADS // threads, 1) if chunks <= 2 and body.lanes.width <= 8 else 1
 
 
-def _along_columns(kernel: Kernel, found: Product, loads: list[int], sizes: Assumptions, card: Card) -> Part | Refusal:
+def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Assumptions, card: Card) -> Part | Refusal:
     depth, lanes = product(kernel.inner), _lanes(kernel, found.columns[-1], loads, sizes)
-    if not (sides := [side for side in SIDE_BY_SIDE if side * lanes.width * len(found.folds) <= MAX_SUMS]):
+    if not (sides := [side for side in SIDE_BY_SIDE if side * lanes.width * len(found.right.positions) <= MAX_SUMS]):
         return Refusal("it has too many products")
     most_blocks = product(kernel.outer) // lanes.width * min(card.largest_cluster, MAX_CLUSTER)
     side = next((side for side in sides if sizes.at_most(3 * card.multiprocessors * side, 2 * most_blocks)), sides[-1])
     inner = len(kernel.extents) - 1
-    body = Body(kernel, _lanes(kernel, inner, main_loads(kernel, found.lefts, []), sizes), sizes)
+    body = Body(kernel, _lanes(kernel, inner, found.streams(found.left), sizes), sizes)
     tiles = _write_tiles(body, found, side * lanes.width)
     in_flight = max(LOADS // len(loads), 1)
     reach = COLUMN_THREADS // side * in_flight
@@ -96,7 +94,7 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[int], sizes: Assu
             break
         cluster *= 2
     share = ceil_div(depth, cluster * WIDEST_VECTOR) * WIDEST_VECTOR
-    shared = 4 * share * len(set(found.lefts))
+    shared = 4 * share * len(set(found.left.positions))
     if not sizes.at_most(shared, card.shared_memory * 3 // 4):
         return Refusal("its vector does not fit in shared memory")
     chunks = sizes.bucket(ceil_div(depth, COLUMN_THREADS * body.lanes.width), (1, 2, 4))
@@ -118,7 +116,7 @@ def _write_tiles(body: Body, found: Product, columns: int) -> Size:
     # Tiles that read the same part of the matrix run side by side.
     axes = [*found.batch, *found.columns, *found.rows]
     extents = [ceil_div(outer[at], columns) if at == axis else outer[at] for at in axes]
-    body.out.line(f"static constexpr int column_axis = {axis}, products = {len(found.folds)};")
+    body.out.line(f"static constexpr int column_axis = {axis}, products = {len(found.right.positions)};")
     body.getter("columns", outer[axis])
     body.placer("place_tile", axes, extents)
     return product(extents)
@@ -127,9 +125,9 @@ def _write_tiles(body: Body, found: Product, columns: int) -> Size:
 def _write_vector(body: Body, found: Product) -> dict[int, str]:
     """The members that `fw::VectorShare` calls. Gives the names of the reductions in `row`."""
     kernel, ops, out = body.kernel, body.kernel.ops, body.out
-    rounds = [plain for folds in kernel.rounds if (plain := [at for at in folds if at not in found.folds])]
+    rounds = [plain for folds in kernel.rounds if (plain := [at for at in folds if ops[at].kind != "matmul"])]
     known = {at: f"row.v{at}" for folds in rounds for at in folds}
-    lefts = list(dict.fromkeys(found.lefts))
+    lefts = list(dict.fromkeys(found.left.positions))
     out.line(f"static constexpr int vectors = {len(lefts)}, lanes = {body.lanes.width}, rounds = {len(rounds)};")
     body.getter("depth", product(kernel.inner))
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
@@ -155,17 +153,17 @@ def _write_vector(body: Body, found: Product) -> dict[int, str]:
     return known
 
 
-def _write_matrix(body: Body, found: Product, loads: list[int], known: dict[int, str], x: str, total: str) -> None:
+def _write_matrix(body: Body, found: Product, loads: list[Read], known: dict[int, str], x: str, total: str) -> None:
     """`x` and `total` spell a lane's element of a numbered vector, and its sum for a numbered product."""
     body.out.line(f"static constexpr int matrix_lanes = {body.lanes.width};")
-    held = write_fetcher(body, "Matrix", found.rights, loads)
-    lefts = list(dict.fromkeys(found.lefts))
+    held = write_fetcher(body, "Matrix", found.right.positions, [load.position for load in loads])
+    lefts = list(dict.fromkeys(found.left.positions))
     body.out.line("\ntemplate <class Sums, class X>")
     with body.out.block(
         "FW_INLINE void multiply(Sums& sums, const X& x, const Matrix& held, const Row& row, const Point& at) const"
     ):
         body.out.line("constexpr int V = matrix_lanes;")
-        with body.compute(found.rights, known | held) as values:
-            for number, (left, right) in enumerate(zip(found.lefts, found.rights, strict=True)):
+        with body.compute(found.right.positions, known | held) as values:
+            for number, (left, right) in enumerate(zip(found.left.positions, found.right.positions, strict=True)):
                 own = total.format(number)
                 body.out.line(f"{own} = fw::fma({x.format(lefts.index(left))}, {values[right]}, {own});")

@@ -1,4 +1,4 @@
-"""What the product templates share: the part that each axis plays, and loads that are issued ahead of their use."""
+"""What the product templates share: loads that are issued ahead of their use, and the epilogue."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,77 +10,15 @@ from fusewright.devices.cuda.writing.lanes import Lanes
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.scheduler import Refusal
+from fusewright.fusion.product import ancestors
+from fusewright.ir.product import Product
 from fusewright.ir.sizes import hint, product
-
-
-class Product(NamedTuple):
-    """Fold `folds[i]` multiplies `lefts[i]`, of M rows, by `rights[i]`, of N columns. By hints, M is at most N."""
-
-    folds: list[int]
-    lefts: list[int]
-    rights: list[int]
-    rows: list[int]  # the axes along which only the lefts vary
-    columns: list[int]  # and only the rights
-    batch: list[int]  # the other outer axes
-
-
-def find_product(kernel: Kernel) -> Product | Refusal:
-    folds, ops = kernel.find("matmul"), kernel.ops
-    if not folds:
-        return Refusal("it has no matrix product")
-    if any(ops[fold].dtype != torch.float32 for fold in folds):
-        return Refusal("its products do not accumulate in float32")
-    if any(map(kernel.is_inner, kernel.stores)):
-        return Refusal("it stores along the product's inner axes")
-    outer = range(len(kernel.outer))
-
-    def only(own: Sequence[int], others: Sequence[int]) -> list[int]:
-        moves = [axis for axis in outer if all(axis in kernel.axes[at] for at in own)]
-        return [axis for axis in moves if not any(axis in kernel.axes[at] for at in others)]
-
-    def weight(own: int, other: int) -> int:
-        return hint(product(kernel.outer[axis] for axis in only([own], [other])))
-
-    a, b = ops[folds[0]].args
-    leading = only([a], [b]) if weight(a, b) > weight(b, a) else only([b], [a])
-    if not leading:
-        return Refusal("its operands vary along the same axes")
-    pairs = [sorted(ops[fold].args, key=lambda arg: leading[-1] in kernel.axes[arg]) for fold in folds]
-    lefts, rights = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    rows, columns = only(lefts, rights), only(rights, lefts)
-    if not columns:
-        return Refusal("its products do not share their columns")
-    for at in kernel.find(*FOLDS):
-        if at not in folds and not kernel.axes[at].isdisjoint(columns):
-            return Refusal("a reduction differs from column to column")
-        if not set(ancestors(kernel, ops[at].args)).isdisjoint(folds):
-            return Refusal("a reduction needs the result of a product")
-    return Product(folds, lefts, rights, rows, columns, [axis for axis in outer if axis not in rows + columns])
-
-
-def ancestors(kernel: Kernel, roots: Iterable[int]) -> list[int]:
-    """`roots` and all that they need, folds included."""
-    found = set(roots)
-    for at in reversed(range(len(kernel.ops))):
-        if at in found:
-            found.update(kernel.ops[at].operands)
-    return sorted(found)
 
 
 def is_constant(kernel: Kernel, at: int) -> bool:
     """Whether an op may be computed before the previous kernel ends."""
     ops = [kernel.ops[needed] for needed in ancestors(kernel, [at])]
     return all(kernel.buffers[op.attr.buffer].constant if op.kind == "load" else op.kind not in FOLDS for op in ops)
-
-
-def main_loads(kernel: Kernel, operands: Iterable[int], axes: Sequence[int]) -> list[int]:
-    """The loads that give the operands a new element at each step along `axes` and along the inner axes."""
-    loads = [at for at in kernel.needed(operands) if kernel.ops[at].kind == "load"]
-    return [at for at in loads if kernel.axes[at] >= {*axes, *range(len(kernel.outer), len(kernel.extents))}]
-
-
-def stride(kernel: Kernel, load: int, axis: int) -> object:
-    return kernel.ops[load].attr.place.strides[axis]
 
 
 def write_fetcher(body: Body, name: str, roots: Iterable[int], streamed: Sequence[int] = ()) -> dict[int, str]:
@@ -138,7 +76,7 @@ def write_epilogue(body: Body, found: Product, known: Mapping[int, str], paramet
     kernel = body.kernel
     body.use_lanes(Lanes(found.columns[-1]))
     held = write_fetcher(body, "Extra", [arg for at in kernel.stores for arg in kernel.ops[at].args])
-    sums = {fold: f"sums[{number}]" for number, fold in enumerate(found.folds)}
+    sums = {fold: f"sums[{number}]" for number, fold in enumerate(kernel.find("matmul"))}
     with body.method(f"void finish(const float* sums, const Extra& held, const Point& at{parameters})"):
         body.out.line("constexpr int V = 1;")
         body.store(kernel.stores, {**known, **held, **sums})

@@ -10,10 +10,7 @@ import torch
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.blockings import divide_work
 from fusewright.devices.cuda.products.operands import (
-    find_product,
     is_constant,
-    main_loads,
-    stride,
     write_epilogue,
     write_fetcher,
     write_prefetcher,
@@ -24,6 +21,8 @@ from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.fusion.product import find_product
+from fusewright.ir.product import Product, Read, Side
 from fusewright.ir.sizes import Size, ceil_div, product
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
@@ -38,19 +37,20 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
         return found
     if not found.rows:
         return Refusal("it has one row")
-    if kernel.find(*FOLDS) != found.folds:
+    if kernel.find(*FOLDS) != kernel.find("matmul"):
         return Refusal("it has a reduction besides its products")
-    dtypes = {kernel.ops[at].dtype for at in found.lefts + found.rights}
+    dtypes = found.left.dtypes | found.right.dtypes
     if len(dtypes) > 1 or not dtypes <= set(DTYPES):
         return Refusal("its operands are not of one dtype that the tensor cores take")
     (dtype,) = dtypes
     if dtype.itemsize == 1 and card.capability < (8, 9):
         return Refusal("the card has no tensor cores for 8-bit floats")
-    lefts = found.lefts[:1] if len(set(found.lefts)) == 1 else found.lefts
-    rows, columns = (product(kernel.outer[axis] for axis in axes) for axes in (found.rows, found.columns))
-    depth, products = product(kernel.inner), len(found.folds)
+    left = found.left
+    if len(set(left.positions)) == 1:
+        left = left._replace(positions=left.positions[:1])
+    rows, columns, depth, products = found.m, found.n, found.k, len(found.right.positions)
 
-    copied = all(kernel.ops[at].kind == "load" for at in found.rights)
+    copied = not found.right.computed
     all_columns = sum(map(_all_columns, step or [kernel]))
     blocking, cluster, groups = divide_work(rows, all_columns, depth, dtype.itemsize, copied, sizes, card)
     run = blocking.depth // dtype.itemsize
@@ -72,8 +72,8 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     body.getter("groups", groups or 1)
     body.placer("place_tile", [*found.batch, found.columns[0], found.rows[0]], counts)
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
-    stage = _write_side(body, "Left", lefts, found.rows, blocking.rows, run)
-    stage += _write_side(body, "Right", found.rights, found.columns, blocking.columns, run)
+    stage = _write_side(body, "Left", found, left, found.rows, blocking.rows, run)
+    stage += _write_side(body, "Right", found, found.right, found.columns, blocking.columns, run)
     write_epilogue(body, found, {})
 
     collected = 4 * products * blocking.deep * blocking.rows * blocking.columns
@@ -104,14 +104,14 @@ def _all_columns(kernel: Kernel) -> Size:
     found = find_product(kernel)
     if isinstance(found, Refusal):
         return 0
-    return len(found.folds) * product(kernel.outer[axis] for axis in found.batch + found.columns)
+    return len(found.right.positions) * found.extent(found.batch + found.columns)
 
 
-def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int], lines: int, depth: int) -> int:
+def _write_side(body: Body, name: str, found: Product, side: Side, axes: Sequence[int], lines: int, depth: int) -> int:
     """The members that `fw::Panel` calls. Gives the panel's bytes."""
     kernel, ops, out = body.kernel, body.kernel.ops, body.out
-    loads = main_loads(kernel, operands, axes[-1:])
-    transposed = bool(loads) and stride(kernel, loads[0], -1) != 1 and stride(kernel, loads[0], axes[-1]) == 1
+    operands, loads = side.positions, found.streams(side, axes[-1:])
+    transposed = bool(loads) and loads[0].strides[-1] != 1 and loads[0].strides[axes[-1]] == 1
     itemsize = ops[operands[0]].dtype.itemsize
     transposed &= itemsize > 1  # nothing would turn such fragments
     axis, width = axes[-1] if transposed else len(kernel.extents) - 1, ACCESS_BYTES // itemsize
@@ -121,7 +121,7 @@ def _write_side(body: Body, name: str, operands: Sequence[int], axes: list[int],
     copied = [at for at in operands if width * itemsize == ACCESS_BYTES and _is_plain(body, at)]
     computed = [at for at in operands if at not in copied]
     held = write_fetcher(body, f"{name}Loads", computed)
-    write_prefetcher(body, f"{name}Loads", loads)
+    write_prefetcher(body, f"{name}Loads", [load.position for load in loads])
     constant = all(is_constant(kernel, at) for at in operands)
     traits = f"{len(operands)}, {width}, {str(transposed).lower()}, {str(constant).lower()}"
     out.line(f"\nusing {name} = fw::Side<{name}Loads, {traits}>;")

@@ -17,6 +17,7 @@ from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.fusion.product import find_product
 from fusewright.heuristics import Tiling
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
 
@@ -50,16 +51,17 @@ class Matrix(NamedTuple):
 
 
 def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
-    folds = kernel.find(*FOLDS)
-    if len(folds) != 1 or kernel.ops[folds[0]].kind != "matmul" or card.capability != (9, 0):
+    if isinstance(found := find_product(kernel), Refusal):
+        return found
+    if len(folds := kernel.find(*FOLDS)) != 1 or card.capability != (9, 0):
         return Refusal("it is not one product on Hopper")
-    left, right = (kernel.ops[arg] for arg in kernel.ops[folds[0]].args)
+    last, inner = len(kernel.outer) - 1, found.depth
+    if last in found.rows:  # the columns run along memory
+        found = found.transposed()
+    left, right = (kernel.ops[side.positions[0]] for side in (found.left, found.right))
     if any(op.kind != "load" or op.operands or op.dtype not in DTYPES for op in (left, right)):
         return Refusal("the operands are not plain loads of 16-bit floats")
-    last, inner = len(kernel.outer) - 1, range(len(kernel.outer), len(kernel.extents))
-    if right.attr.place.strides[last] == 0:  # the columns run along memory
-        left, right = right, left
-    rows, columns = _own_axes(kernel, left, right), _own_axes(kernel, right, left)
+    rows, columns = _merging(kernel, left, found.rows), _merging(kernel, right, found.columns)
     others = [axis for axis in range(last + 1) if axis not in rows + columns]
     axes = Axes(_by_stride(left, _by_stride(right, others)), rows, columns)
     a, b = _matrix(kernel, left, axes.batch, rows, inner), _matrix(kernel, right, axes.batch, columns, inner)
@@ -70,8 +72,6 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if not isinstance(tiling := kernel.ops[folds[0]].attr, Tiling | tuple):
         if any(sizes.at_most(side.lines, MAX_ROWS) or not _feed(kernel, sizes, side, 64, 1)[1] for side in (a, b)):
             return Refusal("it has few rows or columns, or the copy engine cannot read an operand")
-        if any(map(kernel.is_inner, kernel.stores)):
-            return Refusal("it stores along the product's inner axes")
         tiling = every_tiling(a.length, sizes)
     if isinstance(tiling, tuple):
         tiling = by_size(tiling, a.batches, a.lines, b.lines, card.multiprocessors, sizes)
@@ -87,10 +87,9 @@ def _merges(kernel: Kernel, op: Op, axes: Sequence[int]) -> bool:
     return all(strides[slow] == strides[fast] * kernel.extents[fast] for slow, fast in pairwise(axes))
 
 
-def _own_axes(kernel: Kernel, op: Op, other: Op) -> list[int]:
-    """As many as possible of the axes along which only this operand moves, which it steps through as one."""
-    outer = range(len(kernel.outer))
-    axes = _by_stride(op, [x for x in outer if op.attr.place.strides[x] != 0 and other.attr.place.strides[x] == 0])
+def _merging(kernel: Kernel, op: Op, own: Sequence[int]) -> list[int]:
+    """As many as possible of an operand's own axes, such that it steps through them as one."""
+    axes = _by_stride(op, own)
     return next(axes[start:] for start in range(len(axes) + 1) if _merges(kernel, op, axes[start:]))
 
 

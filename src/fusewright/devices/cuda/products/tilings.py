@@ -8,7 +8,8 @@ import torch
 from fusewright import heuristics
 from fusewright.fusion.scheduler import Assumptions
 from fusewright.heuristics import LIBRARY, Candidate, Problem, Tiling
-from fusewright.ir.build import Value
+from fusewright.ir.product import Side
+from fusewright.plan.target import Request
 from fusewright.ir.sizes import Size, ceil_div, hint, symbols_of
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -38,20 +39,23 @@ LARGE_RESULTS = ((1 << 23, 0.95), (1 << 24, 0.88))
 MAX_DYNAMIC_WEIGHT = 1 << 22
 
 
-def can_tile(a: Value, b: Value, capability: tuple[int, int]) -> bool:
-    if any(symbol.args[2] is None for symbol in symbols_of((*a.sizes, *b.sizes))):
-        return False  # a size depends on data
-    return capability == (9, 0) and a.dtype in DTYPES and _can_map(a) and _can_map(b)
+def why_not_tiled(request: Request, capability: tuple[int, int]) -> str | None:
+    product = request.product
+    if capability != (9, 0) or request.dtype not in DTYPES:
+        return "tiles need Hopper and 16-bit floats"
+    if hint(product.m) <= 1 or not (_can_map(product.left) and _can_map(product.right)):
+        return "the copy engine cannot read an operand"
+    return None
 
 
-def _can_map(operand: Value) -> bool:
+def _can_map(side: Side) -> bool:
     """Whether the copy engine can read it, if its buffer is aligned. Any other is read several times more slowly."""
-    *batch, down, along = map(hint, operand.strides)
-    least, most = sorted((down, along))
-    aligned = all(step >= 0 and step % 8 == 0 for step in (*batch, most, hint(operand.layout.offset)))
-    # A node with no source is a rule's own conversion, which the library would not have to store.
-    in_memory = operand.node.op not in ("full", "iota") and operand.node.source is not None
-    return in_memory and least == 1 and aligned and min(map(hint, operand.sizes[-2:])) > 1
+    (read,) = side.reads
+    steps = [hint(read.strides[axis]) for axis in sorted(side.axes)]
+    if len(steps) < 2 or 1 not in steps[-2:]:
+        return False
+    steps.remove(1)
+    return all(step >= 0 and step % 8 == 0 for step in (*steps, hint(read.offset)))
 
 
 @heuristics.register("tiled", device="sm_90")

@@ -1,0 +1,93 @@
+"""The one description of a matrix product. Planning makes it from a node, and schedulers from a fused kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from fusewright.ir.graph import Node
+from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.sizes import Shape, Size, hint, product
+
+
+class Read(NamedTuple):
+    """A load from which an operand is computed."""
+
+    position: int  # among the kernel's ops, or among the node's operands
+    dtype: torch.dtype  # as it is stored
+    offset: Size
+    strides: Shape  # along each axis of the product
+    axes: frozenset[int]  # along which it gives another element, through a stride or through a loaded index
+
+
+class Side(NamedTuple):
+    """The left or the right operands. Products that share a kernel, such as a gate's and an up's, have one each."""
+
+    positions: tuple[int, ...]  # among the kernel's ops, or among the node's operands
+    dtypes: frozenset[torch.dtype]  # as they are multiplied
+    axes: frozenset[int]  # along which they vary
+    reads: tuple[Read, ...]
+    computed: bool  # false if each is multiplied just as it is stored
+
+
+class Product(NamedTuple):
+    """A box of axes, sorted by the part that they play. The left side is the one with fewer lines."""
+
+    extents: Shape
+    batch: tuple[int, ...]  # both sides vary along these, or neither does
+    rows: tuple[int, ...]  # only the left side varies along these
+    columns: tuple[int, ...]  # and only the right side along these
+    depth: tuple[int, ...]  # these are summed over
+    left: Side
+    right: Side
+
+    @staticmethod
+    def between(extents: Shape, depth: Iterable[int], left: Side, right: Side) -> Product:
+        depth = tuple(depth)
+        outer = [axis for axis in range(len(extents)) if axis not in depth]
+        rows = tuple(axis for axis in outer if axis in left.axes and axis not in right.axes)
+        columns = tuple(axis for axis in outer if axis in right.axes and axis not in left.axes)
+        batch = tuple(axis for axis in outer if axis not in rows + columns)
+        return Product(extents, batch, rows, columns, depth, left, right)
+
+    @staticmethod
+    def of(node: Node) -> Product:
+        """A `matmul` node, as the library would see it: each operand is one tensor in memory."""
+        sides = []
+        for position, (operand, (sizes, strides, offset), dtype) in enumerate(node.args):
+            axes = frozenset(axis for axis, size in enumerate(sizes) if size != 1 and strides[axis] != 0)
+            read = Read(position, dtype, offset, strides, axes)
+            computed = operand.op in ELEMENTWISE or operand.op in ("gather", "concat")
+            sides.append(Side((position,), frozenset([dtype]), axes, (read,), computed))
+        return Product.between(node.args[0].sizes, node.dims, *sides).oriented(lambda a, b: hint(a) <= hint(b))
+
+    def oriented(self, at_most: Callable[[Size, Size], bool]) -> Product:
+        return self if not self.rows or (self.columns and at_most(self.m, self.n)) else self.transposed()
+
+    def transposed(self) -> Product:
+        return self._replace(rows=self.columns, columns=self.rows, left=self.right, right=self.left)
+
+    def extent(self, axes: Iterable[int]) -> Size:
+        return product(self.extents[axis] for axis in axes)
+
+    @property
+    def m(self) -> Size:
+        return self.extent(self.rows)
+
+    @property
+    def n(self) -> Size:
+        return self.extent(self.columns)
+
+    @property
+    def k(self) -> Size:
+        return self.extent(self.depth)
+
+    def lines(self, position: int) -> tuple[Size, Size]:
+        """How many lines of the operand at this position meet one line of the other, and the other way round."""
+        return (self.m, self.n) if position in self.left.positions else (self.n, self.m)
+
+    def streams(self, side: Side, axes: Iterable[int] = ()) -> list[Read]:
+        """The reads that give a side a new element at each step along `axes` and along the sum."""
+        return [read for read in side.reads if read.axes >= {*axes, *self.depth}]

@@ -1,0 +1,108 @@
+"""Replaces each `either` of a graph by generated work or by its library call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from fusewright.heuristics import GENERATED, LIBRARY, Candidate
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import LIBRARY_WORK
+from fusewright.ir.product import Product
+from fusewright.passes.dead_code import drop_dead_code
+from fusewright.plan import attention, products
+from fusewright.plan.assumptions import CaseAssumptions, Refusal
+from fusewright.plan.epilogues import Epilogues
+from fusewright.plan.target import Target
+
+# For each isolated product, the candidate that was chosen. Its scheduler finds that in the kernel's `matmul` op.
+Choices = Mapping[Node, Candidate]
+# Picks a candidate, given the product's `either` and the nodes of its epilogue.
+Chooser = Callable[[Node, Sequence[Node], Sequence[Candidate]], Candidate]
+
+
+class Strategy(NamedTuple):
+    """What planning may choose from."""
+
+    templates: bool = True
+    libraries: bool = True  # if false, all that a template can do is generated
+    chooser: Chooser | None = None  # with none, a heuristic's first candidate is taken
+
+
+def choose(
+    graph: Graph, targets: Callable[[torch.device], Target], sizes: CaseAssumptions, strategy: Strategy
+) -> Choices:
+    if not any(node.op == "either" for node in graph.nodes):
+        return {}
+    return _resolve(graph, _Planner(graph, targets, sizes, strategy).decide)
+
+
+def force(graph: Graph, candidate: Candidate) -> Choices:
+    return _resolve(graph, lambda either, work: Refusal("it is being timed") if candidate == LIBRARY else candidate)
+
+
+def _resolve(graph: Graph, decide: Callable[[Node, Node], Candidate | Refusal]) -> Choices:
+    answers = {}
+    for node in graph.nodes:
+        if node.op in LIBRARY_WORK:
+            work = node
+        elif node.op == "either":
+            answers[node] = work, decide(node, work)
+
+    nodes, graph.nodes, choices = graph.nodes, [], {}
+    for node in nodes:
+        if node in answers:
+            work, answer = answers[node]
+            if isinstance(answer, Refusal):
+                graph.nodes.append(_call_the_library(node, answer.reason))
+            else:
+                own = node.args[0].node
+                node.op, node.args, node.attr, node.layout = own.op, own.args, own.attr, own.layout
+                if answer != GENERATED:
+                    work = node if work is own else work
+                    work.isolated, choices[work] = True, answer
+        graph.nodes.append(node)
+    drop_dead_code(graph)
+    return choices
+
+
+def _call_the_library(node: Node, reason: str) -> Node:
+    """Turns an `either` into the result of the call that is returned."""
+    fallback = replace(node.fallback, reason=reason)
+    call = Node("call", node.args[1:], fallback, torch.bool, Layout((), ()), node.device, node.source)
+    node.op, node.args, node.attr = "result", (call.whole,), 0
+    return call
+
+
+class _Planner:
+    def __init__(
+        self, graph: Graph, targets: Callable[[torch.device], Target], sizes: CaseAssumptions, strategy: Strategy
+    ) -> None:
+        self.targets, self.sizes, self.strategy = targets, sizes, strategy
+        self.epilogues = Epilogues(graph)
+        self.offer = cache(self._offer)  # layers repeat their products
+
+    def decide(self, either: Node, work: Node) -> Candidate | Refusal:
+        if not self.strategy.templates:
+            return Refusal("templates are turned off")
+        if work.op == "attention":
+            refusal = attention.refusal_for(work, self.targets(work.device), self.sizes, self.strategy.libraries)
+            return refusal or GENERATED
+        epilogue = self.epilogues.after(either)
+        offer = self.offer(Product.of(work), bool(epilogue), work.device)
+        if isinstance(offer, Refusal):
+            return offer
+        first, chooser = offer.candidates[0], self.strategy.chooser
+        if (chosen := chooser(either, epilogue, offer.candidates) if chooser else first) != LIBRARY:
+            return chosen
+        return Refusal("the vendor's library was timed, and is faster") if self.strategy.libraries else first
+
+    def _offer(self, product: Product, activation: bool, where: torch.device) -> products.Answer:
+        def narrow(answer: products.Answer) -> products.Answer:
+            answer = answer if self.strategy.libraries else products.without_library(product, answer)
+            return answer if self.strategy.chooser else products.first_choice(answer)
+
+        return products.offer_for(product, activation, self.targets(where), self.sizes, narrow)
