@@ -67,7 +67,9 @@ def compiled_trace(fn, *args, options=None):
 
 def schedulers_of(compiled):
     """The scheduler of each launch of a program with static sizes."""
-    runs = [run for runner in getattr(compiled, "latest", compiled).runners for run in runner.schedules((), frozenset())]
+    runs = [
+        run for runner in getattr(compiled, "latest", compiled).runners for run in runner.schedules((), frozenset())
+    ]
     return [launch.scheduler for run in runs for schedule in run for launch in schedule.launches]
 
 

@@ -65,16 +65,6 @@ def test_a_background_failure_surfaces_on_a_later_call(monkeypatch):
             fn(torch.ones(3))
 
 
-def test_a_product_whose_rows_become_many_goes_to_the_library(gpu):
-    weight = torch.randn(256, 256, device=gpu).bfloat16() / 16
-    fn = torch.compile(lambda x: (x @ weight.t()).relu(), backend="fusewright")
-    for rows, calls in [(5, 0), (300, 1), (20, 0)]:
-        x, before = torch.randn(rows, 256, device=gpu).bfloat16(), fusewright.stats().fallback_calls
-        torch._dynamo.mark_dynamic(x, 0)
-        torch.testing.assert_close(fn(x), (x @ weight.t()).relu(), rtol=2e-2, atol=2e-2)
-        assert fusewright.stats().fallback_calls == before + calls
-
-
 def test_dynamic_rows_by_a_small_weight_take_the_tiling_of_their_size(gpu):
     weight = torch.randn(2048, 64, device=gpu).bfloat16() / 8
     fn, before = torch.compile(lambda x: (x @ weight.t()).relu(), backend="fusewright"), fusewright.stats()

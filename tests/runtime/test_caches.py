@@ -169,7 +169,7 @@ def test_a_large_program_is_read_back_only_for_the_same_trace(monkeypatch):
 
         return fn
 
-    assembled, assemble = [], program_cache.plan_case
+    assembled, plan_case = [], program_cache.plan_case
     monkeypatch.setattr(program_cache, "plan_case", lambda *args: assembled.append(1) or plan_case(*args))
     for scale, offsets, count in [(0.5, [1.0, 2.0], 1), (0.5, [-1.0, 0.5], 1), (0.25, [1.0, 2.0], 2)]:
         assert_matches_eager(chain(scale, offsets), torch.randn(2), fallbacks=40)

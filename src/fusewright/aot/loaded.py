@@ -15,13 +15,13 @@ from fusewright.aot.notation import Json, integer, range_text
 from fusewright.errors import FusewrightError
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Expr, Size, evaluate
+from fusewright.ir.sizes import Expr, evaluate
 from fusewright.options import Options
-from fusewright.program.program import Memory, Program
 from fusewright.program.cases import Cases
+from fusewright.program.program import Memory, Program
 from fusewright.runtime.compiled import collector_paused
-from fusewright.runtime.executable import bind_stage
 from fusewright.runtime.entry_script import write_entry
+from fusewright.runtime.executable import bind_stage
 from fusewright.runtime.stage import StageRunner
 
 _OPTIONS = Options()

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,8 @@ from fusewright.aot.tracing import Traced, Tracer
 from fusewright.errors import Unsupported
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch
-from fusewright.heuristics import LIBRARY, Candidate
-from fusewright.ir.graph import map_leaves
-from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Expr, Size, depends_on_data, evaluate, hint, product, symbols_of
-from fusewright.lower.trace import Call, Formula, TensorRef, Trace
+from fusewright.ir.sizes import Size, depends_on_data, evaluate, symbols_of
+from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.program.assemble import Devices, Pipeline
 from fusewright.program.cases import MAX_RANGES, plan_case

@@ -14,10 +14,8 @@ from fusewright.devices.protocol import BoundLaunch, Device, Toolchain
 from fusewright.errors import FusewrightError, Unsupported
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
-from fusewright.heuristics import GENERATED, LIBRARY, Candidate
-from fusewright.ir.build import Value, broadcast_sizes
+from fusewright.heuristics import GENERATED
 from fusewright.ir.graph import Node, View, new_nodes
-from fusewright.ir.sizes import hint, product
 from fusewright.options import op_name
 from fusewright.plan.convolutions import Preferences
 from fusewright.plan.target import Offer, Request

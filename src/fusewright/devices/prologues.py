@@ -3,9 +3,7 @@
 from collections.abc import Container
 
 from fusewright.ir.graph import Node
-from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
-from fusewright.ir.sizes import Size, product
 
 # How many nodes to look through.
 SEARCH = 16

@@ -9,9 +9,7 @@ import torch
 from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Limits
-from fusewright.ir.graph import View
 from fusewright.plan.target import Target
-from fusewright.plan.convolutions import Preferences
 
 
 class Toolchain(Protocol):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from fusewright.frontend import fx
 from fusewright.frontend.journal import with_logbook
 from fusewright.frontend.one_hot import check_classes
 from fusewright.frontend.overlap import writes_overlap
-from fusewright.runtime.background import EagerUntilReady
 from fusewright.frontend.training import compile_both_passes, needs_autograd
 from fusewright.ir.sizes import evaluator
 from fusewright.lower.trace import TensorRef
 from fusewright.options import Options
+from fusewright.runtime.background import EagerUntilReady
 from fusewright.runtime.compiled import Compiled, collector_paused
 
 Runner = Callable[..., Any]

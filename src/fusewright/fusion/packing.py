@@ -24,7 +24,9 @@ MAX_STEP_BUFFERS = 256
 MAX_WAITING_BYTES = 32 << 20
 
 
-def pack(graph: Graph, segments: list[Segment], limits: Callable[[torch.device], Limits], choices: Choices) -> list[list[Fused] | Node]:
+def pack(
+    graph: Graph, segments: list[Segment], limits: Callable[[torch.device], Limits], choices: Choices
+) -> list[list[Fused] | Node]:
     """The steps of a program: lists of independent kernels, and calls."""
     memories, overwritten = graph.memories(), {node.base for node in graph.nodes}
     by_call: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -68,7 +70,9 @@ def _gathered(
     segments: list[Segment], overwritten: Container[Node | None], choices: Choices
 ) -> Iterator[tuple[Node, Fused | None]]:
     """Each call, and each kernel with its root. Small kernels that no other waits for are put off and come together."""
-    emitted = [(found.root, None if found.root.op == "call" else emit(found, overwritten, choices)) for found in segments]
+    emitted = [
+        (found.root, None if found.root.op == "call" else emit(found, overwritten, choices)) for found in segments
+    ]
     readers = Counter(node for root, fused in emitted for node in _read(root, fused))
     waiting, held = list[tuple[Node, Fused]](), 0
     for root, fused in emitted:

@@ -36,7 +36,7 @@ def find_product(kernel: Kernel, sizes: Assumptions | None = None) -> Product | 
 def _side(kernel: Kernel, operands: Sequence[int]) -> Side:
     ops = kernel.ops
     reads = [
-        Read(at, ops[at].dtype, *ops[at].attr.place, kernel.axes[at])
+        Read(at, ops[at].dtype, ops[at].attr.place.offset, ops[at].attr.place.strides, kernel.axes[at])
         for at in kernel.needed(operands)
         if ops[at].kind == "load"
     ]

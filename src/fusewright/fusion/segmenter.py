@@ -90,7 +90,14 @@ class _Segmenter:
     def join_twin(self, node: Node, uses: list[Use]) -> bool:
         """Writes to two like parts of a buffer share a kernel, so that each may read the other, as a rotation does."""
         home, later = self.overwrites.get(node, (None, None))
-        if home is None or later is None or later in self.twins or len(uses) > 1 or node.indexing.dims or later.node.indexing.dims:
+        if (
+            home is None
+            or later is None
+            or later in self.twins
+            or len(uses) > 1
+            or node.indexing.dims
+            or later.node.indexing.dims
+        ):
             return False
         own, other, place = node.args[0], later.node.args[0], Place(home, later.point)
         alike = own.dtype == other.dtype and not node.indexing.fold and _side_by_side(own.layout, other.layout)

@@ -124,7 +124,9 @@ class Value(View):
         raise TypeError("a Value has no truth; compare it with None")
 
 
-def make(op: str, args: Sequence[View], attr: Attribute, dtype: torch.dtype, layout: Layout, device: torch.device) -> Value:
+def make(
+    op: str, args: Sequence[View], attr: Attribute, dtype: torch.dtype, layout: Layout, device: torch.device
+) -> Value:
     return Value(Node(op, tuple(args), attr, dtype, layout, device), layout, dtype)
 
 

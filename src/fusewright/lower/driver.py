@@ -1,7 +1,7 @@
 """Walks a trace, and gives each call to its rule or makes it a fallback."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -42,7 +42,7 @@ def lower(
     stays_a_call: Callable[[Any], bool] = lambda op: False,
     vetoes: Callable[[torch.device], Veto | None] = lambda device: None,
 ) -> Graph:
-    """`generates` says whether a device has a code generator. Raises Unsupported if no graph can stand for the trace."""
+    """`generates` says whether a device has a code generator. Raises Unsupported if no graph stands for the trace."""
     return _Lowering(trace, generates, stays_a_call, vetoes).run()
 
 

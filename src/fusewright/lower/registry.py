@@ -1,7 +1,7 @@
 """The table of lowering rules, and what a rule may know besides the op's arguments."""
 
-from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 

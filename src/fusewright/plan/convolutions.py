@@ -45,6 +45,12 @@ def _is_convolution(node: Node) -> bool:
     return is_plain and all(arg.dtype == node.args[0].dtype for arg in node.args) and len(node.args[0].sizes) == 4
 
 
+def _result_layout(call: Node) -> Layout:
+    (promise,) = call.fallback.results
+    assert promise and promise.layout
+    return promise.layout
+
+
 def _channels_last(layout: Layout) -> Layout:
     return Layout.dense(layout.sizes, CHANNELS_LAST)
 
@@ -72,7 +78,7 @@ def _with_more_channels(call: Node, multiple: int, x: Value, weight: Value, rest
     while channels * math.prod(stride) % multiple:
         channels += 1
     taps = [ceil_div(size, step) for size, step in zip(weight.sizes[2:], stride, strict=True)]
-    blocks = [size + count - 1 for size, count in zip(call.fallback.results[0].layout.sizes[2:], taps, strict=True)]
+    blocks = [size + count - 1 for size, count in zip(_result_layout(call).sizes[2:], taps, strict=True)]
     x, weight = _in_blocks(x, stride, padding, blocks, channels), _in_blocks(weight, stride, [0, 0], taps, channels)
     return x, weight, ([1, 1], [0, 0], *rest[2:])
 
@@ -125,6 +131,7 @@ class _Rearranger:
 
     def convolution(self, call: Node) -> None:
         wish, rest, (promise,) = self.calls[call], call.fallback.args[3:], call.fallback.results
+        assert promise and promise.layout
         x, weight, *bias = (Value(*self.read(arg)) for arg in call.args)
         if bias and wish.separate_bias:
             self.biases[call] = bias.pop()
@@ -138,7 +145,7 @@ class _Rearranger:
     def result(self, node: Node) -> None:
         call = node.args[0].node
         if self.moves or call in self.biases:
-            x = Value(*replace(node, layout=call.fallback.results[0].layout, source=None).whole)
+            x = Value(*replace(node, layout=_result_layout(call), source=None).whole)
             if (bias := self.biases.get(call)) is not None:
                 x = x + bias.unflatten(0, (bias.sizes[0], 1, 1))
             self.move(node, x)

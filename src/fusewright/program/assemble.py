@@ -12,15 +12,12 @@ from fusewright.fusion.emit import Fused
 from fusewright.fusion.notes import Annotator, origin
 from fusewright.fusion.packing import pack
 from fusewright.fusion.segmenter import segment
-from fusewright.heuristics import LIBRARY, Candidate
-from fusewright.ir.build import Value
+from fusewright.heuristics import Candidate
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.sizes import Expr, Size, symbols_of
 from fusewright.ir.verifier import verify
 from fusewright.lower import schema
 from fusewright.lower.driver import Veto, lower
-from fusewright.plan.assumptions import CaseAssumptions
-from fusewright.plan.planner import Choices, Chooser, Strategy, choose, force
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.passes.collectives import hold_until_waited
@@ -28,7 +25,9 @@ from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
 from fusewright.passes.selections import narrow_selections
 from fusewright.passes.share import share
+from fusewright.plan.assumptions import CaseAssumptions
 from fusewright.plan.convolutions import Preferences, rearrange_convolutions
+from fusewright.plan.planner import Choices, Chooser, Strategy, choose, force
 from fusewright.plan.split_reductions import split_reductions
 from fusewright.program.dump import Dump
 from fusewright.program.memory_plan import in_place_pairs, plan_arena

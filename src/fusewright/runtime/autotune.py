@@ -4,7 +4,6 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,7 +71,10 @@ class Tuner:
         reference = results(LIBRARY)
         right = [x for x in candidates if x == LIBRARY or all(map(_agrees, results(x), reference))]
         del reference
-        inputs, flushed = _random_inputs(piece, product), torch.zeros(FLUSHED_BYTES // 4, dtype=torch.float32, device=where)
+        inputs, flushed = (
+            _random_inputs(piece, product),
+            torch.zeros(FLUSHED_BYTES // 4, dtype=torch.float32, device=where),
+        )
         times: dict[Candidate, list[float]] = {candidate: [] for candidate in right}
         for done in range(ROUNDS):  # in turns, so that a drifting clock favours none
             _show(f"{title} timing [{'#' * done:{ROUNDS}}]")

@@ -1,26 +1,23 @@
 """One program made callable."""
 
-import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 
-from fusewright.program.assemble import Devices
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightWarning, Unsupported
-from fusewright.heuristics import Candidate
 from fusewright.ir.graph import leaves
 from fusewright.ir.sizes import evaluate
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
+from fusewright.program.assemble import Devices
 from fusewright.program.program import CallStep, Memory, Program, Window
 from fusewright.runtime.caches import kernel_cache
-from fusewright.runtime.entry_script import symbol_sources, write_entry
+from fusewright.runtime.entry_script import write_entry
 from fusewright.runtime.graphs.piece_plan import plan_pieces
 from fusewright.runtime.graphs.piecewise import Piecewise
 from fusewright.runtime.graphs.replay import Extent, Replayer, is_launch_bound
@@ -32,7 +29,14 @@ from fusewright.runtime.stage_script import Bound
 class Executable:
     """`run` trusts that its inputs have the program's dtypes, devices and layouts, and that no written one overlaps."""
 
-    def __init__(self, program: Program, generators: Devices, options: Options, restrides: bool = False, trace: Trace | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        generators: Devices,
+        options: Options,
+        restrides: bool = False,
+        trace: Trace | None = None,
+    ) -> None:
         """With `restrides`, an input whose strides are not the program's is copied.
 
         The `trace` says which inputs stay at one address. Without it nothing is replayed.

@@ -1,23 +1,20 @@
 """Attention. A task is a block of the queries that share their keys, and reads those once."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import math
-
 import torch
 
-from fusewright.devices.cpu.libraries import beats_the_library
-from fusewright.ir.graph import Node
-from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import hint, symbols_of
-
 from fusewright.devices.cpu.function import Function, padded
+from fusewright.devices.cpu.libraries import beats_the_library
 from fusewright.devices.cpu.product import define_matrix, row_block, rows
 from fusewright.devices.render import expression, literal
 from fusewright.fusion.kernel import Kernel, Op
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
-from fusewright.ir.sizes import Size, product, provably_le
+from fusewright.ir.graph import Node
+from fusewright.ir.primitives import compute_type
+from fusewright.ir.sizes import Size, hint, product, provably_le, symbols_of
 
 BATCH, HEAD, GROUP, QUERY, WIDTH, KEY, DEPTH = range(7)
 # A load and a multiplication, for each element of a key or value and each query.

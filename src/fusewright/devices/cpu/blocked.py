@@ -9,9 +9,9 @@ from fusewright.devices.cpu.folding import inner_axes
 from fusewright.devices.cpu.function import MAX_LANES, Function, serial_axes
 from fusewright.devices.cpu.product import MAX_ROWS, factors, may_fail, rows, streams
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.fusion.product import find_product
-from fusewright.ir.product import Product, Read, Side
+from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product
 
 # As in blocked.h, and the largest tile of any target.

@@ -23,8 +23,6 @@ from fusewright.devices.paged import Paged
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
-from fusewright.heuristics import Candidate
-from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import SCANS
 from fusewright.ir.sizes import product, provably_le

@@ -5,17 +5,16 @@ A thread first computes the rows, with any folds that they need, into its worksp
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from fusewright.devices.cpu.folding import fold_operands, inner_axes, split_stores
+from fusewright.devices.cpu.folding import fold_operands, inner_axes
 from fusewright.devices.cpu.function import MAX_LANES, Function, cost, inputs, padded, serial_axes
 from fusewright.devices.cpu.row import Passes
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.fusion.product import find_product
-from fusewright.ir.product import Product, Read, Side
+from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, ceil_div, minimum, product
 
 # With more rows a product is bound by arithmetic, and blocked kernels win.

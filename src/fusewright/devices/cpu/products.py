@@ -1,22 +1,20 @@
 """Which products are generated rather than left to the vendor's library, and what is fused into them."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 
 from fusewright import heuristics
-from fusewright.devices.cpu.libraries import beats_the_library
 from fusewright.devices.cpu.blocked import BLOCK_ROWS, PANEL
+from fusewright.devices.cpu.libraries import beats_the_library
 from fusewright.devices.cpu.product import MAX_ROWS
-from fusewright.devices.prologues import may_follow, own_lines
+from fusewright.devices.prologues import may_follow
 from fusewright.fusion.kernel import FOLDS
 from fusewright.heuristics import GENERATED, LIBRARY, Candidate, Problem
-from fusewright.ir.build import Value
 from fusewright.ir.graph import Node
 from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import hint
 from fusewright.ir.product import Product
+from fusewright.ir.sizes import hint
 from fusewright.plan.assumptions import Refusal
 from fusewright.plan.target import Offer, Request
 

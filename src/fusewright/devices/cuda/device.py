@@ -20,10 +20,8 @@ from fusewright.devices.cuda.writing.parts import Part, launches
 from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
-from fusewright.heuristics import LIBRARY, Candidate
-from fusewright.ir.build import Value
 from fusewright.ir.graph import Node, View
-from fusewright.ir.sizes import hint, product, symbols_of
+from fusewright.ir.sizes import hint, product
 from fusewright.plan.convolutions import Preferences
 from fusewright.plan.target import Offer, Request
 

@@ -111,7 +111,9 @@ def _generated(operands: list[Value], scale: float, causal: bool, context: Conte
     q, wanted = operands[0], context.results[0].layout
     layout = Layout.dense(wanted.sizes, (*(dim for dim in wanted.order if dim != 3), 3))
     grouped = Value(q.node, layout, q.dtype).unflatten(1, q.sizes[1:3]).layout
-    return Value(make("attention", operands, Attending(scale, causal), q.dtype, grouped, q.device).node, layout, q.dtype)
+    return Value(
+        make("attention", operands, Attending(scale, causal), q.dtype, grouped, q.device).node, layout, q.dtype
+    )
 
 
 def _library_takes_groups(k: Value, v: Value) -> bool:

@@ -19,7 +19,6 @@ from fusewright.options import Options
 from fusewright.program import dump
 from fusewright.program.assemble import Devices, Pipeline
 from fusewright.program.cases import Case, Values, plan_case
-from fusewright.program.program import Program
 from fusewright.runtime.caches import disk_cache
 
 # A shorter trace is assembled about as fast as a file is found and read.

@@ -132,7 +132,9 @@ class Bounds(Interpreter):
     def _attention_slack(self, node: Node, distinct: list[torch.Tensor]) -> torch.Tensor:
         views = dict(zip(dict.fromkeys(node.args), distinct, strict=True))
         q, k, v, *mask = (_wide(views[arg]) for arg in node.args)
-        scores = q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).amax(-1)[..., None, None, None] * abs(node.attending.scale)
+        scores = (
+            q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).amax(-1)[..., None, None, None] * abs(node.attending.scale)
+        )
         # The weights may be rounded to the operands' dtype, and the error of a score is relative in its weight.
         error = torch.finfo(node.dtype).eps + _sum_error(k.shape[-2], q.dtype)
         error += scores * _sum_error(q.shape[-1], q.dtype)

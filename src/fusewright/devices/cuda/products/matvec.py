@@ -13,10 +13,10 @@ from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.product import find_product
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import REDUCTIONS, identity
-from fusewright.fusion.product import find_product
-from fusewright.ir.product import Product, Read, Side
+from fusewright.ir.product import Product, Read
 from fusewright.ir.sizes import Size, ceil_div, product
 
 # Threads, and vectors along K for each. The first that covers K is used.

@@ -1,18 +1,13 @@
 """What the product templates share: loads that are issued ahead of their use, and the epilogue."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
-
-import torch
 
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import Lanes
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
-from fusewright.fusion.scheduler import Refusal
 from fusewright.fusion.product import ancestors
 from fusewright.ir.product import Product
-from fusewright.ir.sizes import hint, product
 
 
 def is_constant(kernel: Kernel, at: int) -> bool:

@@ -20,9 +20,9 @@ from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.fusion.product import find_product
-from fusewright.ir.product import Product, Read, Side
+from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.ir.product import Product, Side
 from fusewright.ir.sizes import Size, ceil_div, product
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)

@@ -16,8 +16,8 @@ from fusewright.devices.cuda.writing.lanes import MAX_INT32_INDEX, MAX_LANES, La
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.fusion.product import find_product
+from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.heuristics import Tiling
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
 

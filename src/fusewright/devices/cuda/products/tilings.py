@@ -9,8 +9,8 @@ from fusewright import heuristics
 from fusewright.fusion.scheduler import Assumptions
 from fusewright.heuristics import LIBRARY, Candidate, Problem, Tiling
 from fusewright.ir.product import Side
+from fusewright.ir.sizes import Size, ceil_div, hint
 from fusewright.plan.target import Request
-from fusewright.ir.sizes import Size, ceil_div, hint, symbols_of
 
 DTYPES = (torch.bfloat16, torch.float16)
 # The smallest tile that leaves every block just one finishes soonest. The first two leave half of shared memory to the
