@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 
 from fusewright import compat, devices
 from fusewright.devices.protocol import BoundLaunch
+from fusewright.fusion.geometry import Grid
 from fusewright.runtime.caches import kernel_cache
 from tests.emulation import toolchain
 from tests.emulation.handwritten import kernel_source
@@ -103,7 +104,7 @@ def pytest_terminal_summary(terminalreporter, config):
         card, x = _device().card, torch.zeros(64, dtype=torch.int32, device="cuda")
         source = kernel_source(PLANTED[tool], {"x": x}).replace("void test", "void fw_planted")
         function = card.toolchain.load(card.toolchain.compile(source, "fw_planted"), "fw_planted")
-        card.launcher([BoundLaunch(function, ((0, 0),), (), (1, 64, 1, 0), first=True)])(x.data_ptr())
+        card.launcher([BoundLaunch(function, ((0, 0),), (), Grid(1, 64), first=True)])(x.data_ptr())
         with suppress(RuntimeError):
             torch.cuda.synchronize()
 

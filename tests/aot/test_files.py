@@ -15,7 +15,7 @@ import torch
 
 import fusewright
 from fusewright import FusewrightError
-from fusewright.aot import weights
+from fusewright.aot import archive, weights
 from fusewright.aot.decoding import op_named
 from fusewright.report.cli import main
 from tests.aot.models import Memo, shift
@@ -47,8 +47,9 @@ def rewritten(source, target, change, resign=True, **options):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
-def test_a_file_of_format_1_runs_in_a_new_process_with_no_compiler():
-    """The file is never made again. Its model is `count += 1; sort(relu(x * weight + count))`, for 1 to 8 rows."""
+@pytest.mark.parametrize("number", range(1, archive.FORMAT + 1))
+def test_a_file_of_each_format_runs_in_a_new_process_with_no_compiler(number):
+    """The files are never made again. Their model is `count += 1; sort(relu(x * weight + count))`, for 1 to 8 rows."""
     code = """if True:
         import sys, torch, fusewright
         loaded = fusewright.load(sys.argv[1])
@@ -59,7 +60,7 @@ def test_a_file_of_format_1_runs_in_a_new_process_with_no_compiler():
         assert stats.kernel_launches and stats.fallback_calls == 3 and not stats.kernels_compiled + stats.disk_hits
         assert not {"torch._dynamo", "sympy", "cuda.bindings.nvrtc"} & sys.modules.keys()
     """
-    command = [sys.executable, "-c", code, Path(__file__).with_name("format1.fw")]
+    command = [sys.executable, "-c", code, Path(__file__).with_name(f"format{number}.fw")]
     subprocess.run(command, env=os.environ | {"PATH": "", "CXX": "absent"}, check=True)
 
 
@@ -68,14 +69,14 @@ def call(program):
 
 
 CHANGES = {
-    "has format 2, and this version": lambda m, p, manifest: manifest.update(format=2),
+    "has format 99, and this version": lambda m, p, manifest: manifest.update(format=99),
     "instruction sets avx9000, which": lambda m, p, _: p["devices"][0]["target"]["features"].append("avx9000"),
     "for the architecture sparc": lambda m, p, _: p["devices"][0]["target"].update(architecture="sparc"),
     "op absent::shift, which is not registered": lambda m, p, _: call(p).update(op="absent.shift.default"),
     "but the op that is registered is": lambda m, p, _: call(p).update(schema="aot_tests::shift(Tensor x) -> Tensor"),
     "declared with 70368744177664 bytes": lambda m, p, _: p["state"][0].update(sizes=[1 << 40, 16], strides=[16, 1]),
     "not valid safetensors": lambda m, p, _: m.update({"weights/0.safetensors": struct.pack("<Q", 1 << 60) + b"{}"}),
-    "does not follow format 1": lambda m, p, _: p["programs"][0]["memories"][0].update(sizes=["print(1)"]),
+    "does not follow the .fw format": lambda m, p, _: p["programs"][0]["memories"][0].update(sizes=["print(1)"]),
     "is not an integer": lambda m, p, _: call(p).update(writes=["0; print(1)"]),
 }
 

@@ -11,7 +11,7 @@ import torch
 from fusewright import compat
 from fusewright.devices.cuda.driver.card import Allocator, largest_cluster
 from fusewright.devices.cuda.driver.launcher import MAX_ARGUMENT_BYTES
-from fusewright.devices.cuda.driver.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, maps_in
+from fusewright.devices.cuda.driver.tensor_maps import MAP_ALIGNMENT, MAP_BYTES
 from fusewright.devices.protocol import BoundLaunch
 from tests.emulation.toolchain import ALL_TARGETS, SANITIZED, EmulatedToolchain, machine
 
@@ -41,15 +41,17 @@ class EmulatedCard:
         self._orders = random.Random(seed)
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[object] = ()) -> Callable[..., None]:
-        launches = [launch for launch in launches if launch.geometry[0]]
+        launches = [launch for launch in launches if launch.geometry.blocks]
         for launch in launches:
             self._check(launch)
 
         def run(*addresses: int) -> None:
-            for function, pointers, values, geometry, first in launches:
+            for function, pointers, values, grid, first in launches:
+                if grid.starts_early:
+                    values = (*values, not first or self.capability < (9, 0))
                 moved = [addresses[which] + offset for which, offset in pointers]
                 argument = struct.pack(f"={len(moved)}Q{len(values)}q", *moved, *values)
-                if maps := maps_in(geometry[4:]):
+                if maps := grid.maps:
                     argument += bytes(-len(argument) % MAP_ALIGNMENT)
                     argument += b"".join(struct.pack("=Q9q48x", moved[spec.pointer], *spec[1:]) for spec in maps)
                 memory = ctypes.create_string_buffer(len(argument) + MAP_ALIGNMENT)
@@ -57,7 +59,7 @@ class EmulatedCard:
                 ctypes.memmove(start, argument, len(argument))
                 with _ONE_LAUNCH_AT_A_TIME:
                     seed = self._orders.getrandbits(64)
-                    error = machine().launch(ctypes.byref(function.entry), start, *geometry[:4], not first, seed)
+                    error = machine().launch(ctypes.byref(function.entry), start, *grid[:4], not first, seed)
                 if error:
                     raise RuntimeError(f"{function.name}: {error.decode()}")
 
@@ -74,16 +76,17 @@ class EmulatedCard:
 
     def _check(self, launch: BoundLaunch) -> None:
         """Refuse what the driver would refuse, and an argument that differs in size from the kernel's."""
-        blocks, threads, cluster, dynamic, *maps = launch.geometry
+        blocks, threads, cluster, dynamic, carve_out, starts_early, maps = launch.geometry
         entry = launch.function.entry
         static = 0 if SANITIZED else entry.shared_end - entry.shared_begin  # red zones would count too
-        given = 8 * (len(launch.pointers) + len(launch.values))
-        given += -given % MAP_ALIGNMENT + MAP_BYTES * len(maps_in(maps)) if maps else 0
+        given = 8 * (len(launch.pointers) + len(launch.values) + starts_early)
+        given += -given % MAP_ALIGNMENT + MAP_BYTES * len(maps) if maps else 0
         rules = {
             "a grid has 1 to 2^31 - 1 blocks": 0 < blocks < 2**31,
             "a block has 1 to 1024 threads": 0 < threads <= 1024,
             "the cluster is too large": cluster <= {8: 1, 9: 16, 10: 16}.get(self.capability[0], 8),
             "the cluster must divide the grid": cluster > 0 and blocks % cluster == 0,
+            "a carve-out is a percentage": carve_out is None or 0 <= carve_out <= 100,
             "too much shared memory": dynamic >= 0 and static + dynamic <= self.shared_memory,
             f"the kernel takes {entry.argument_bytes} bytes, not {given}": given == entry.argument_bytes,
             "too many arguments": given <= MAX_ARGUMENT_BYTES,

@@ -7,6 +7,7 @@ import torch
 
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.devices.render import C_TYPES
+from fusewright.fusion.geometry import Grid
 
 
 def kernel_source(body: str, tensors: dict[str, torch.Tensor], values: Sequence[str] = (), preamble: str = "") -> str:
@@ -39,7 +40,7 @@ def run(
     """Launch the body once, and return a function that launches it again."""
     function = load(card, kernel_source(body, tensors, preamble=preamble))
     pointers = tuple((position, 0) for position in range(len(tensors)))
-    launcher = card.launcher([BoundLaunch(function, pointers, (), geometry, first=True)])
+    launcher = card.launcher([BoundLaunch(function, pointers, (), Grid(*geometry), first=True)])
 
     def again() -> None:
         launcher(*[tensor.data_ptr() for tensor in tensors.values()])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fusewright.devices.protocol import BoundLaunch
+from fusewright.fusion.geometry import Grid
 from tests.emulation import EmulatedCard, run_sanitized
 from tests.emulation.handwritten import kernel_source, load, run
 
@@ -70,13 +71,13 @@ def test_a_mistake_raises(card, body, message):
 
 def test_launches_are_checked(card):
     x = torch.zeros(1)
-    launch = BoundLaunch(load(card, kernel_source("", {"x": x})), ((0, 0),), (), (4, 32, 1, 0), first=True)
+    launch = BoundLaunch(load(card, kernel_source("", {"x": x})), ((0, 0),), (), Grid(4, 32), first=True)
     for change, message in [
         ({"first": False}, "wait_for_previous_kernel"),
         ({"values": (1,)}, "takes 8 bytes, not 16"),
-        ({"geometry": (4, 2048, 1, 0)}, "1024 threads"),
-        ({"geometry": (4, 32, 3, 0)}, "divide the grid"),
-        ({"geometry": (4, 32, 1, 2**20)}, "shared memory"),
+        ({"geometry": Grid(4, 2048, 1, 0)}, "1024 threads"),
+        ({"geometry": Grid(4, 32, 3, 0)}, "divide the grid"),
+        ({"geometry": Grid(4, 32, 1, 2**20)}, "shared memory"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             card.launcher([launch._replace(**change)])(x.data_ptr())

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fusewright.aot.migration import from_format_1
 from fusewright.errors import FusewrightError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, PROGRAM = "manifest.json", "program.json"
 
 
@@ -38,6 +39,8 @@ def write(path: Path, members: Iterable[tuple[str, bytes]]) -> None:
 
 
 class Archive:
+    """`format` is the one that the file was written in. `program` always has today's."""
+
     def __init__(self, path: Path, file: zipfile.ZipFile) -> None:
         self.path, self.file = path, file
         length = path.stat().st_size
@@ -52,15 +55,18 @@ class Archive:
             advice = "A .pt2 file must first be compiled with `fusewright export`."
             raise FusewrightError(f"{path} is not a .fw file: it has no {MANIFEST}. {advice}")
         manifest = json.loads(self._read(MANIFEST))
-        if manifest["format"] != FORMAT:
+        self.format = manifest["format"]
+        if self.format not in range(1, FORMAT + 1):
             raise FusewrightError(
-                f"{path} has format {manifest['format']}, and this version of Fusewright reads format {FORMAT}. "
+                f"{path} has format {self.format}, and this version of Fusewright reads formats 1 to {FORMAT}. "
                 "Install a newer one, or export the model again."
             )
         self.digests: dict[str, str] = manifest["sha256"]
         if odd := sorted({*file.namelist()} ^ {*self.digests, MANIFEST}):
             raise self.damaged(f"{odd[0]!r} has been {'removed' if odd[0] in self.digests else 'added'}")
         self.program: dict[str, Any] = json.loads(self.read(PROGRAM))
+        if self.format == 1:
+            from_format_1(self.program)
 
     def damaged(self, cause: str) -> FusewrightError:
         return FusewrightError(f"{self.path} is damaged or has been altered: {cause}.")
@@ -90,4 +96,4 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
         with file:
             yield Archive(path, file)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise FusewrightError(f"{path} does not follow format {FORMAT} ({error!r}).") from error
+        raise FusewrightError(f"{path} does not follow the .fw format ({error!r}).") from error

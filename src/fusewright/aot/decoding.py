@@ -1,4 +1,4 @@
-"""Reads the JSON of format 1 into a Program that the ordinary runtime runs."""
+"""Reads the JSON of a .fw file into a Program that the ordinary runtime runs."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ import torch
 from fusewright import compat
 from fusewright.aot import targets
 from fusewright.aot.archive import Archive
-from fusewright.aot.notation import Json, SizeReader, dtype_named, integer, read_constant
+from fusewright.aot.notation import Json, SizeReader, dtype_named, integer, read_constant, read_geometry
 from fusewright.devices import device_for
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
@@ -111,7 +111,7 @@ class Decoder:
 
     def _launch(self, launch: Json) -> Launch:
         pointers = tuple(SCRATCH if at is None else (0, integer(at)) for at in launch["pointers"])
-        values, geometry = self.size.each(launch["values"]), self.size.each(launch["geometry"])
+        values, geometry = self.size.each(launch["values"]), read_geometry(launch["geometry"], self.size)
         return Launch(
             launch["scheduler"],
             *self._binary(launch["binary"]),

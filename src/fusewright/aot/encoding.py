@@ -1,11 +1,11 @@
-"""Writes compiled cases as the JSON of format 1."""
+"""Writes compiled cases as the JSON of a .fw file."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusewright.aot.notation import Json, SizeWriter, name_of, write_constant
+from fusewright.aot.notation import Json, SizeWriter, name_of, write_constant, write_geometry
 from fusewright.aot.planning import SavedCase, Variant
 from fusewright.compat import OpOverload, schema
 from fusewright.errors import Unsupported
@@ -96,7 +96,7 @@ class Encoder:
                 "binary": self.binary(where, source_of(device, launch)),
                 "pointers": [None if at == SCRATCH else starts[at[0]] + at[1] for at in launch.pointers],
                 "values": self.size.each(launch.values),
-                "geometry": self.size.each(launch.geometry),
+                "geometry": write_geometry(launch.geometry, self.size),
                 "scratch": self.size(launch.scratch),
             }
 

@@ -1,4 +1,4 @@
-"""Sizes and constants, to and from the JSON of format 1."""
+"""Sizes, geometries and constants, to and from the JSON of a .fw file."""
 
 from functools import reduce
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusewright.errors import Unsupported
+from fusewright.fusion.geometry import Geometry, Grid, Tasks, TensorMap
 from fusewright.ir import sizes
 from fusewright.ir.sizes import Expr, Size
 
@@ -82,6 +83,33 @@ class SizeReader:
 
     def each(self, items: Any) -> tuple[Size, ...]:
         return tuple(map(self, items))
+
+
+def write_geometry(geometry: Geometry, size: SizeWriter) -> Json:
+    def fields(record: Any) -> Json:
+        return {name: size(x) if isinstance(x, Expr) else x for name, x in record._asdict().items()}
+
+    if isinstance(geometry, Grid):
+        return {"cuda": fields(geometry) | {"maps": [*map(fields, geometry.maps)]}}
+    return {"cpu": fields(geometry)} if isinstance(geometry, Tasks) else {"plugin": size.each(geometry)}
+
+
+def read_geometry(saved: Json, size: SizeReader) -> Geometry:
+    match saved:
+        case {"cuda": grid}:
+            maps = [[x[field] for field in TensorMap._fields] for x in grid["maps"]]
+            return Grid(
+                size(grid["blocks"]),
+                integer(grid["threads"]),
+                integer(grid["cluster"]),
+                size(grid["shared_bytes"]),
+                None if grid["carve_out"] is None else integer(grid["carve_out"]),
+                bool(grid["starts_early"]),
+                tuple(TensorMap._make(size.each(numbers)) for numbers in maps),
+            )
+        case {"cpu": tasks}:
+            return Tasks._make(size(tasks[field]) for field in Tasks._fields)
+    return size.each(saved["plugin"])
 
 
 def size_text(saved: Saved, definitions: dict[str, list[Saved]]) -> str:

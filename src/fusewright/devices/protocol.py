@@ -30,7 +30,7 @@ class BoundLaunch(NamedTuple):
     function: Any
     pointers: tuple[tuple[int, int], ...]  # (which argument of the launcher, bytes to add to it)
     values: tuple[int, ...]
-    geometry: tuple[int, ...]
+    geometry: Any  # the launch's `Grid`, `Tasks` or plain sizes, with an int for every size
     first: bool  # no kernel of this program comes before it
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from fusewright.fusion.geometry import Geometry
 from fusewright.fusion.kernel import Kernel
 from fusewright.ir.graph import Node
 from fusewright.ir.sizes import Shape, Size
@@ -30,7 +31,7 @@ class Launch(NamedTuple):
     source: str
     pointers: tuple[tuple[int, int], ...]  # (which kernel of the step, which of its buffers), or SCRATCH
     values: Shape  # integer arguments
-    geometry: Shape  # the grid and the like, as the device defines it
+    geometry: Geometry
     scratch: Size = 0  # bytes of uninitialised memory, shared by the launches of one step
     parameters: tuple[tuple[str, Size | str], ...] = ()  # by name, for reports
 

@@ -15,6 +15,7 @@ from fusewright.devices.cuda.driver import launcher, nvrtc
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import ToolchainError
+from fusewright.fusion.geometry import Grid
 from tests.emulation.handwritten import kernel_source, load
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -80,21 +81,30 @@ def test_the_bindings_read_what_the_launcher_packs(monkeypatch):
 
     monkeypatch.setattr(compat, "current_raw_stream", lambda index: 2**40 + index)
     driver = SimpleNamespace(cuCtxGetCurrent=lambda: (0, 5), cuLaunchKernelEx=record)
-    launch = BoundLaunch(launcher.Function("f", 1), ((1, 8), (0, 0)), (-3,), (6, 64, 1, 512), first=False)
-    launches = [launch._replace(geometry=(0, 1, 1, 0), first=True), launch, launch._replace(geometry=(6, 64, 2, 512))]
+    launch = BoundLaunch(launcher.CudaFunction("f", 1), ((1, 8), (0, 0)), (-3,), Grid(6, 64, 1, 512), first=False)
+    launches = [launch._replace(geometry=Grid(0, 1), first=True), launch, launch._replace(geometry=Grid(6, 64, 2, 512))]
     context = SimpleNamespace(api=driver, index=3, handle=5)
     launcher.launcher(context, launcher.Scratch(api), launches, dependent_launch=True)(1000, 2000)
     common = (6, 64, 512, 2**40 + 3, (2008, 1000, -3))
     assert seen == [(*common, {}), (*common, {"CLUSTER_DIMENSION": (2, 1, 1), "PROGRAMMATIC_STREAM_SERIALIZATION": 1})]
-    first = launch._replace(values=(launcher.STARTS_EARLY,), first=True)
-    launcher.launcher(context, launcher.Scratch(api), [first], dependent_launch=True)(1000, 2000)
-    assert seen[-1][-2:] == ((2008, 1000, 0), {"PROGRAMMATIC_STREAM_SERIALIZATION": 1})
+    early = launch._replace(values=(), geometry=Grid(6, 64, starts_early=True))
+    overlaps = {"PROGRAMMATIC_STREAM_SERIALIZATION": 1}
+    for first, on_hopper, flag, attributes in (
+        (True, True, 0, overlaps),
+        (False, True, 1, overlaps),
+        (True, False, 1, {}),
+    ):
+        launcher.launcher(context, launcher.Scratch(api), [early._replace(first=first)], on_hopper)(1000, 2000)
+        assert seen[-1][-2:] == ((2008, 1000, flag), attributes)
+    # A value of -1 is a value like any other.
+    launcher.launcher(context, launcher.Scratch(api), [launch._replace(values=(-1,), first=True)], True)(1000, 2000)
+    assert seen[-1][-2:] == ((2008, 1000, -1), {})
 
 
 def two_steps(card):
     """A launcher that turns 256 integers x into (2x + 1) * 3 - 5."""
     function = load(card, kernel_source(STEP, {"x": torch.zeros(1, dtype=torch.int64)}, ["scale", "shift"]))
-    launch = BoundLaunch(function, ((0, 0),), (2, 1), (2, 128, 1, card.shared_memory), first=True)
+    launch = BoundLaunch(function, ((0, 0),), (2, 1), Grid(2, 128, 1, card.shared_memory), first=True)
     return card.launcher([launch, launch._replace(values=(3, -5), first=False)])
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fusewright.devices import device_for
-from fusewright.devices.cuda.driver.tensor_maps import TensorMap
 from fusewright.devices.protocol import BoundLaunch
+from fusewright.fusion.geometry import Grid, TensorMap
 from tests.emulation.handwritten import load
 
 pytestmark = pytest.mark.skipif(
@@ -36,7 +36,7 @@ def run(body, *tensors, blocks=1, swizzled=False):
     mapped = [at if x.dtype.itemsize == 2 else 0 for at, x in enumerate(tensors)]
     shapes = [(at, *tensors[at].shape) for at in mapped]
     maps = [TensorMap(at, 0, width, height, 1, width, width, 64, 64, swizzled) for at, height, width in shapes]
-    geometry = (blocks, 128, blocks, 26 * 1024, *(number for spec in maps for number in spec))
+    geometry = Grid(blocks, 128, blocks, 26 * 1024, maps=tuple(maps))
     launch = BoundLaunch(load(card, SOURCE.replace("BODY", body)), ((0, 0), (1, 0), (2, 0)), (), geometry, True)
     card.launcher([launch])(*(x.data_ptr() for x in tensors))
 

@@ -3,7 +3,7 @@
 import json
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 from typing import Any
 
@@ -17,6 +17,7 @@ from fusewright.aot.notation import Json, Saved, dtype_named, range_text
 from fusewright.devices import plugin_for
 from fusewright.devices.cpu.launcher import WORK_FOR_A_THREAD
 from fusewright.errors import Unsupported
+from fusewright.fusion.geometry import Grid, Tasks, TensorMap
 
 OPERATIONS = ("symbol", "constant", "add", "mul", "floordiv", "mod", "min", "max", "ceil_log2", "exp2")
 DEVICE_KINDS = ("cpu", "cuda", "other")
@@ -25,6 +26,8 @@ DLPACK_CODES = {"int": 0, "uint": 1, "bfloat": 4, "complex": 5, "bool": 6, "floa
 DLPACK_CODES |= {"float8_e5m2fnuz": 13, "float8_e5m2": 12, "float8_e8m0fnu": 14, "float": 2}
 _LARGEST = 2**63 - 1
 _INTEGER = {"dtype": "int64", "sizes": [], "strides": []}
+# In the table a launch has both kinds of geometry. The one that its device does not read is empty.
+_NO_GRID, _NO_TASKS = Grid(0, 0)._asdict(), Tasks(0, 0)._asdict()
 
 
 def _words(item: Any) -> Iterator[bytes]:
@@ -128,7 +131,17 @@ class Table:
 
     def _launch(self, x: Json) -> tuple[Any, ...]:
         pointers = [ABSENT if at is None else at for at in x["pointers"]]
-        return x["binary"], pointers, self.sizes(x["values"]), self.sizes(x["geometry"]), self.size(x["scratch"])
+        grid, tasks = x["geometry"].get("cuda", _NO_GRID), x["geometry"].get("cpu", _NO_TASKS)
+        geometries = self._grid(grid), self._record(tasks, Tasks._fields)
+        return x["binary"], pointers, self.sizes(x["values"]), *geometries, self.size(x["scratch"])
+
+    def _grid(self, x: Json) -> tuple[Any, ...]:
+        maps = [(spec["pointer"], *self._record(spec, TensorMap._fields[1:])) for spec in x["maps"]]
+        shape = self.size(x["blocks"]), x["threads"], x["cluster"], self.size(x["shared_bytes"])
+        return *shape, ABSENT if x["carve_out"] is None else x["carve_out"], x["starts_early"], maps
+
+    def _record(self, x: Json, fields: Sequence[str]) -> tuple[int, ...]:
+        return tuple(self.size(x[field]) for field in fields)
 
     def _input(self, x: Json) -> tuple[Any, ...]:
         if "value" in x:

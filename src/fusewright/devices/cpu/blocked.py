@@ -8,6 +8,7 @@ import torch
 from fusewright.devices.cpu.folding import inner_axes
 from fusewright.devices.cpu.function import MAX_LANES, Function, serial_axes
 from fusewright.devices.cpu.product import MAX_ROWS, factors, may_fail, rows, streams
+from fusewright.fusion.geometry import Tasks
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.product import find_product
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
@@ -72,7 +73,7 @@ class _Blocked:
                 self.multiply(matmul)
             self.epilogue()
         launch = f.launch(product(self.kernel.extents) * len(self.factors) // TERMS_FOR_A_UNIT)
-        return launch._replace(geometry=(product(box), *launch.geometry[1:]))
+        return launch._replace(geometry=Tasks(product(box), *launch.geometry[1:]))
 
     def place(self, axes: Sequence[int], flat: str) -> None:
         """Sets the coordinates along `axes` from a point's number among theirs."""

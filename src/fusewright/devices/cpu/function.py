@@ -7,6 +7,7 @@ from functools import reduce
 import torch
 
 from fusewright.devices.render import C_TYPES, Arguments, Writer, banner, expression, held_type, kernel_name, literal
+from fusewright.fusion.geometry import Tasks
 from fusewright.fusion.kernel import Affine, Kernel, Op
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.primitives import ELEMENTWISE, compute_type
@@ -280,6 +281,6 @@ class Function:
             f'extern "C" int {name}(fw::Task& task) {{\n{head}{self.out}  return fw::ok;\n}}\n'
         )
         pointers = tuple((0, slot) for slot in range(len(kernel.buffers)))
-        geometry = (self._tasks, work, self._workspace)
+        geometry = Tasks(self._tasks, work, self._workspace)
         named = (("tasks", self._tasks), ("workspace_bytes", self._workspace))
         return Launch(self.scheduler, name, source, pointers, tuple(self.arguments.values), geometry, 0, named)

@@ -59,7 +59,7 @@ def _runner(address: int) -> Callable[[bytes, bytes], int | None]:
 
 
 def launcher(launches: Sequence[BoundLaunch], runner: int) -> Callable[..., None]:
-    """A launch's geometry is (tasks, work, bytes of workspace for each thread)."""
+    """The geometry of each launch is its `Tasks`."""
     words = [*_openmp(), 0]
     arguments, threaded = 0, False
     for launch in launches:

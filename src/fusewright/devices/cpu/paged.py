@@ -4,6 +4,7 @@ from fusewright.devices.cpu.attention import ELEMENT_COST, FLASH_QUERIES, MAX_QU
 from fusewright.devices.cpu.function import ACCESS_COST, padded
 from fusewright.devices.cpu.product import row_block
 from fusewright.devices.paged import POINTERS, Paged, declarations
+from fusewright.fusion.geometry import Tasks
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import Shape, ceil_div
 
@@ -15,7 +16,7 @@ def paged_attention(problem: Paged) -> list[Launch]:
             f'extern "C" int fw_paged_{kind}(fw::Task& task) {{\n'
             f"  fw::paged_{kind}<{parameters}>(task);\n  return fw::ok;\n}}\n"
         )
-        return Launch("paged", f"fw_paged_{kind}", source, POINTERS, problem.values(), geometry)
+        return Launch("paged", f"fw_paged_{kind}", source, POINTERS, problem.values(), Tasks(*geometry))
 
     c, keys = problem.constants, problem.max_pages * problem.constants.page_size
     block, rows = row_block(c.group), problem.tokens * c.heads

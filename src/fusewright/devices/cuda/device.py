@@ -84,7 +84,7 @@ class CudaDevice:
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         parts = {kernel: self._part(kernel, kernels, sizes) for kernel in dict.fromkeys(kernels)}
-        return launches(kernels, [parts[kernel] for kernel in kernels])
+        return launches(kernels, [parts[kernel] for kernel in kernels], sizes, self.card)
 
     def paged_attention(self, problem: Paged) -> Sequence[Launch]:
         return paged_attention(problem, self.card)

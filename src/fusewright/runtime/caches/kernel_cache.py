@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fusewright.counters import counters
 from fusewright.devices.protocol import Device
+from fusewright.fusion.geometry import record_evaluator
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch
 from fusewright.ir.sizes import Expr, evaluator
@@ -30,7 +31,7 @@ class Schedule(NamedTuple):
     launches: Sequence[Launch]
     sources: Sequence[Source]
     conditions: Callable[..., tuple[int, ...]]
-    numbers: Callable[..., tuple[tuple[tuple[int, ...], tuple[int, ...], int], ...]]  # values, geometry, scratch
+    numbers: Callable[..., tuple[tuple[tuple[int, ...], Any, int], ...]]  # values, geometry, scratch
 
 
 _loaded: dict[Source, Any] = {}
@@ -62,8 +63,8 @@ def schedule(device: Device, kernels: tuple[Kernel, ...], symbols: tuple[Expr, .
     sizes = Assumptions(dict(zip(symbols, values, strict=True)))
     launches = device.schedule(kernels, sizes)
     sources = [source_of(device, launch) for launch in launches]
-    numbers = tuple((tuple(launch.values), tuple(launch.geometry), launch.scratch) for launch in launches)
-    made = Schedule(launches, sources, evaluator(tuple(sizes.conditions), symbols), evaluator(numbers, symbols))
+    numbers = tuple((tuple(launch.values), launch.geometry, launch.scratch) for launch in launches)
+    made = Schedule(launches, sources, evaluator(tuple(sizes.conditions), symbols), record_evaluator(numbers, symbols))
     known.append(made)
     return made
 

@@ -56,18 +56,23 @@ class Cpu : public Device {
     return function;
   }
 
-  void launch(const BoundLaunch& launch, void*) override {
-    const i64 tasks = launch.geometry[0], work = launch.geometry[1], workspace = launch.geometry[2];
+  bool launch(const BoundLaunch& launch, void*) override {
+    const Tasks& record = launch.record.tasks;
+    const Values& sizes = launch.sizes;
+    const i64 tasks = sizes[record.tasks], work = sizes[record.work], workspace = sizes[record.workspace_bytes];
+    if (tasks <= 0) return false;
+    const Sizes& values = launch.record.values;
     Integers words{i64(GOMP_parallel), i64(omp_get_thread_num), i64(omp_get_num_threads), 1, i64(launch.function)};
     const i64 threads = std::max<i64>(std::min(tasks, work / work_for_a_thread), 1);
-    words.insert(words.end(), {i64(launch.pointers.size()), i64(launch.values.size()), tasks, threads, workspace});
+    words.insert(words.end(), {i64(launch.pointers.size()), i64(values.size()), tasks, threads, workspace});
     for (i64 pointer : launch.pointers) words.insert(words.end(), {0, pointer});
-    words.insert(words.end(), launch.values.begin(), launch.values.end());
+    for (Size value : values) words.push_back(sizes[value]);
     const i64 call[] = {omp_get_max_threads(), 0};
     if (const i64* failure = runner(words.data(), call)) {
       if (failure[0] <= 2) fail("Index ", failure[1], " is out of bounds for a dimension with size ", failure[2], ".");
       fail(failure[0] == 3 ? "An integer was divided by zero." : "A CPU kernel could not allocate its workspace.");
     }
+    return true;
   }
 
  private:

@@ -1,5 +1,5 @@
 // An NVIDIA GPU, through the driver alone, which is opened at run time so that building needs no toolkit.
-// Kernels are launched as they are from devices/cuda/launcher.py.
+// Kernels are launched as they are from devices/cuda/driver/launcher.py.
 #pragma once
 #include <dlfcn.h>
 
@@ -74,31 +74,44 @@ class Cuda : public Device {
     return function;
   }
 
-  void launch(const BoundLaunch& launch, void* stream) override {
-    const Integers& geometry = launch.geometry;
+  void prepare(const Launch& launch, void* function) override {
+    const Grid& grid = launch.grid;
+    if (grid.carve_out != ABSENT) set_function_attribute(function, PREFERRED_SHARED_MEMORY_CARVEOUT, int(grid.carve_out));
+    const size_t words = launch.pointers.size() + launch.values.size() + grid.starts_early;
+    if (first_map_word(words) + grid.maps.size() * MAP_WORDS > MAX_ARGUMENT_WORDS) fail("A kernel has too many arguments.");
+  }
+
+  bool launch(const BoundLaunch& launch, void* stream) override {
+    const Grid& grid = launch.record.grid;
+    const Values& sizes = launch.sizes;
+    if (sizes[grid.blocks] <= 0) return false;
+    const bool dependent = major >= 9 && (launch.follows_ours || grid.starts_early);
+
     alignas(MAP_ALIGNMENT) i64 argument[MAX_ARGUMENT_WORDS];
-    size_t words = launch.pointers.size() + launch.values.size();
-    if ((words + 7) / 8 * 8 + (geometry.size() - 4) / MAP_NUMBERS * MAP_WORDS > MAX_ARGUMENT_WORDS)
-      fail("A kernel has too many arguments.");
-    std::copy(launch.values.begin(), launch.values.end(),
-              std::copy(launch.pointers.begin(), launch.pointers.end(), argument));
-    words = (words + 7) / 8 * 8;
-    for (size_t at = 4; at < geometry.size(); at += MAP_NUMBERS, words += MAP_WORDS)
-      encode(argument + words, launch.pointers[geometry[at]], &geometry[at + 1]);
+    i64* next = std::copy(launch.pointers.begin(), launch.pointers.end(), argument);
+    for (Size value : launch.record.values) *next++ = sizes[value];
+    if (grid.starts_early) *next++ = launch.follows_ours || !dependent;
+    next = argument + first_map_word(next - argument);
+    for (const TensorMap& map : grid.maps) {
+      encode(next, launch.pointers[map.pointer], map, sizes);
+      next += MAP_WORDS;
+    }
 
     Attribute attributes[2];
-    Config config{
-        {unsigned(geometry[0]), 1, 1}, {unsigned(geometry[1]), 1, 1}, unsigned(geometry[3]), stream, attributes, 0};
-    if (geometry[2] > 1) attributes[config.count++] = {CLUSTER_DIMENSION, {unsigned(geometry[2]), 1, 1}};
-    if (major >= 9 && launch.follows_ours) attributes[config.count++] = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    Config config{{unsigned(sizes[grid.blocks]), 1, 1}, {unsigned(grid.threads), 1, 1},
+                  unsigned(sizes[grid.shared_bytes]), stream, attributes, 0};
+    if (grid.cluster > 1) attributes[config.count++] = {CLUSTER_DIMENSION, {unsigned(grid.cluster), 1, 1}};
+    if (dependent) attributes[config.count++] = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     void* parameters[] = {argument};
     launch_kernel(&config, launch.function, parameters, nullptr);
+    return true;
   }
 
  private:
   // From the driver's cuda.h.
   enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR = 76, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
   enum { SHARED_SIZE_BYTES = 1, MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14 };
+  enum { PREFERRED_SHARED_MEMORY_CARVEOUT = 9 };
   enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
   enum { NONE = 0, UINT16 = 1, SWIZZLE_128_BYTES = 3, PROMOTE_256_BYTES = 3 };
   struct Attribute {
@@ -111,7 +124,9 @@ class Cuda : public Device {
     Attribute* attributes;
     unsigned count;
   };
-  static constexpr size_t MAX_ARGUMENT_WORDS = 512, MAP_WORDS = 16, MAP_NUMBERS = 10, MAP_ALIGNMENT = 64;
+  static constexpr size_t MAX_ARGUMENT_WORDS = 512, MAP_WORDS = 16, MAP_ALIGNMENT = 64;
+
+  static size_t first_map_word(size_t words_before) { return (words_before + 7) / 8 * 8; }
 
   // A function of the driver, which is given arguments of exactly its parameters' types.
   struct Function {
@@ -139,13 +154,13 @@ class Cuda : public Device {
     pop.unchecked(&popped);
   }
 
-  // `map` holds the fields of a TensorMap of devices/cuda/tensor_maps.py, from its offset on.
-  void encode(void* target, i64 address, const i64* map) {
-    const i64 sizes[] = {map[1], map[2], map[3]}, strides[] = {2 * map[4], 2 * map[5]};
-    const unsigned box[] = {unsigned(map[6]), unsigned(map[7]), 1}, steps[] = {1, 1, 1};
-    const int swizzle = map[8] ? SWIZZLE_128_BYTES : NONE;
-    encode_map(target, UINT16, 3u, address + 2 * map[0], sizes, strides, box, steps, NONE, swizzle, PROMOTE_256_BYTES,
-               NONE);
+  void encode(void* target, i64 address, const TensorMap& map, const Values& sizes) {
+    const i64 extents[] = {sizes[map.width], sizes[map.height], sizes[map.batches]};
+    const i64 strides[] = {2 * sizes[map.stride], 2 * sizes[map.batch_stride]};
+    const unsigned box[] = {unsigned(sizes[map.box_width]), unsigned(sizes[map.box_height]), 1}, steps[] = {1, 1, 1};
+    const int swizzle = sizes[map.swizzled] ? SWIZZLE_128_BYTES : NONE;
+    encode_map(target, UINT16, 3u, address + 2 * sizes[map.offset], extents, strides, box, steps, NONE, swizzle,
+               PROMOTE_256_BYTES, NONE);
   }
 
   const Function init{"cuInit"}, get_device{"cuDeviceGet"}, get_attribute{"cuDeviceGetAttribute"},

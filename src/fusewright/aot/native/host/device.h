@@ -12,9 +12,13 @@ using Pointer = std::shared_ptr<char>;
 inline Pointer borrowed(void* address) { return Pointer(Pointer(), (char*)address); }
 inline Pointer moved(const Pointer& base, i64 bytes) { return Pointer(base, base.get() + bytes); }
 
+struct Values;
+
 struct BoundLaunch {
+  const Launch& record;
+  const Values& sizes;
   void* function;
-  Integers pointers, values, geometry;
+  Integers pointers;
   bool follows_ours;  // the last thing that was queued is a kernel of this run
 };
 
@@ -35,7 +39,10 @@ struct Device {
   }
   virtual void wait() {}
   virtual void* load(const Binary& binary) { fail("The host cannot load ", binary.function, "."); }
-  virtual void launch(const BoundLaunch&, void* /*stream*/) {}
+  // Called once for each launch of the model, before any runs.
+  virtual void prepare(const Launch&, void* /*function*/) {}
+  // Gives false if the launch had nothing to do, and was skipped.
+  virtual bool launch(const BoundLaunch&, void* /*stream*/) { return false; }
 };
 
 // A block may be handed out again while the device still uses it, because a context's work is on one stream.

@@ -48,13 +48,9 @@ class Run {
     for (const Launch& launch : variant->launches) bytes = std::max(bytes, values[launch.scratch]);
     const Pointer scratch = bytes ? pools[step.device].take(bytes) : nullptr;
     for (const Launch& launch : variant->launches) {
-      BoundLaunch bound{weights.functions[launch.binary], launch.pointers, values[launch.values],
-                        values[launch.geometry]};
-      if (bound.geometry[0] <= 0) continue;
+      BoundLaunch bound{launch, values, weights.functions[launch.binary], launch.pointers, last_launched == step.device};
       for (i64& at : bound.pointers) at = i64(at == ABSENT ? scratch.get() : memories[step.memories[at]].get());
-      bound.follows_ours = last_launched == step.device;
-      weights.devices[step.device]->launch(bound, stream);
-      last_launched = step.device;
+      if (weights.devices[step.device]->launch(bound, stream)) last_launched = step.device;
     }
   }
 

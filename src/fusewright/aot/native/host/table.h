@@ -108,12 +108,35 @@ struct Binary {
   FW_FIELDS(device, function, digest, code)
 };
 
+// These three are the records of fusion/geometry.py, which explains their fields.
+struct TensorMap {
+  i64 pointer;
+  Size offset, width, height, batches, stride, batch_stride, box_width, box_height, swizzled;
+  FW_FIELDS(pointer, offset, width, height, batches, stride, batch_stride, box_width, box_height, swizzled)
+};
+
+struct Grid {
+  Size blocks;
+  i64 threads, cluster;
+  Size shared_bytes;
+  i64 carve_out, starts_early;
+  vector<TensorMap> maps;
+  FW_FIELDS(blocks, threads, cluster, shared_bytes, carve_out, starts_early, maps)
+};
+
+struct Tasks {
+  Size tasks, work, workspace_bytes;
+  FW_FIELDS(tasks, work, workspace_bytes)
+};
+
 struct Launch {
   i64 binary;
   Integers pointers;  // among the step's memories, or absent for the scratch
-  Sizes values, geometry;
+  Sizes values;
+  Grid grid;    // on CUDA
+  Tasks tasks;  // on the CPU
   Size scratch;
-  FW_FIELDS(binary, pointers, values, geometry, scratch)
+  FW_FIELDS(binary, pointers, values, grid, tasks, scratch)
 };
 
 struct Variant {

@@ -54,6 +54,10 @@ struct Weights {
     for (const Call& call : table.calls) ops.push_back(call.shim == ABSENT ? find_op(call) : nullptr);
     const auto entered = enter();
     for (const Binary& binary : table.binaries) functions.push_back(devices[binary.device]->load(binary));
+    for (const vector<Variant>& variants : table.kernels)
+      for (const Variant& variant : variants)
+        for (const Launch& launch : variant.launches)
+          devices[table.binaries[launch.binary].device]->prepare(launch, functions[launch.binary]);
     state.resize(table.state.size());
     if (path) read(path);
   }

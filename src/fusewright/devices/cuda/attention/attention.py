@@ -147,7 +147,9 @@ def _spread(kernel: Kernel, sizes: Assumptions, card: Card) -> Part:
     carried = 2 if plan.loops and (plan.rows > 8 or plan.blocks < 16) else 1
     light = _key_bytes(kernel) * plan.tiles * carried <= LIGHT_KEY_BYTES
     shape = {"cluster": plan.blocks, "blocks_per_multiprocessor": LIGHT_WARPS // plan.warps if light else 1}
-    first = part("attention", template, body, heads * tiles * plan.blocks * splits, 32 * plan.warps, **shape)
+    first = part(
+        "attention", template, body, heads * tiles * plan.blocks * splits, 32 * plan.warps, brief=True, **shape
+    )
     return _combined(first, kernel, splits) if plan.split else first
 
 

@@ -5,6 +5,7 @@ from math import gcd
 from fusewright.devices.cuda.attention.flash import Head, tilings
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.paged import POINTERS, Paged, declarations
+from fusewright.fusion.geometry import Grid
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import hint
 
@@ -43,4 +44,4 @@ def _launch(
         f'extern "C" __global__ void __launch_bounds__({threads}, 1) {name}(const __grid_constant__ Args a) {{\n'
         f"  fw::paged_{kind}<{', '.join(map(str, parameters))}>(a);\n}}\n"
     )
-    return Launch("paged", name, source, POINTERS, problem.values(splits), (blocks, threads, 1, shared))
+    return Launch("paged", name, source, POINTERS, problem.values(splits), Grid(blocks, threads, 1, shared))

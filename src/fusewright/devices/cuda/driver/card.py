@@ -1,6 +1,5 @@
 """One GPU: what it has, and how to load kernels, launch them and allocate on it."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -9,7 +8,7 @@ import torch
 from fusewright import compat
 from fusewright.devices.cuda.driver.context import Context, check
 from fusewright.devices.cuda.driver.graphs import CurrentGraphs
-from fusewright.devices.cuda.driver.launcher import Function, Scratch, launcher
+from fusewright.devices.cuda.driver.launcher import CudaFunction, Scratch, launcher
 from fusewright.devices.cuda.driver.nvrtc import Compiler
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 
@@ -17,9 +16,6 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tens
 
 # The major capabilities whose clusters may have 16 blocks. The portable limit is 8.
 _LARGE_CLUSTERS = (9, 10)
-# Kernels overlap on a multiprocessor only if they divide its memory alike between L1 and shared memory. So the brief
-# kernels of a decode step all ask for the same. Long reductions would miss the L1.
-_BRIEF, BRIEF_SHARED_PERCENT = re.compile(r"fw_(matvec|attention(?!_tiled)|(row|pointwise)\w*_packed)"), 40
 
 
 def largest_cluster(capability: tuple[int, int]) -> int:
@@ -45,7 +41,7 @@ class CardToolchain:
     def compile(self, source: str, name: str) -> bytes:
         return self._compiler.compile(source, name)
 
-    def load(self, binary: bytes, name: str) -> Function:
+    def load(self, binary: bytes, name: str) -> CudaFunction:
         """The module is never unloaded, because a captured graph may outlive whatever refers to its kernels."""
         api = self._context.api
         attribute = api.CUfunction_attribute
@@ -58,17 +54,13 @@ class CardToolchain:
             check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare)
             if self._large_clusters:
                 check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            if self._capability == (9, 0) and _BRIEF.match(name):
-                preference = attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-                check(api.cuFuncSetAttribute, handle, preference, BRIEF_SHARED_PERCENT)
-        return Function(name, handle)
+        return CudaFunction(name, handle)
 
 
 class Card:
     """A kernel is `extern "C" __global__ void name(const __grid_constant__ Args a)`.
 
-    `Args` is the launch's pointers and then its values, eight bytes each. The launch's geometry is (blocks, threads,
-    blocks in a cluster, bytes of dynamic shared memory), and then the numbers of any tensor maps, which end `Args`.
+    `Args` is the launch's pointers and then its values, eight bytes each, and then any tensor maps of its `Grid`.
     """
 
     uses_arena = True

@@ -11,20 +11,18 @@ import operator
 import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusewright import compat
 from fusewright.devices.cuda.driver.context import Context, check, failure
-from fusewright.devices.cuda.driver.tensor_maps import maps_in, with_maps
+from fusewright.devices.cuda.driver.tensor_maps import with_maps
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import FusewrightError
+from fusewright.fusion.geometry import Grid
 
 MAX_ARGUMENT_BYTES = 4096
 # Equal layers make equal launches, so a new shape needs few descriptions.
 MAX_DESCRIPTIONS = 64
-# A kernel whose last value is this waits for the previous one before all else if it gets 0 instead. Its launch can
-# then overlap with a kernel that is not of its program, and that may write any of its inputs.
-STARTS_EARLY = -1
 # Bindings share what they can. Objects of their own would soon make Python collect its whole heap.
 MAX_PICKERS = 4096
 
@@ -39,9 +37,22 @@ _ATTRIBUTES_AT = _DIMENSIONS.size + 16 + _ATTRIBUTE_COUNT.size
 _ARGUMENT_AT = _ATTRIBUTES_AT + 2 * _ATTRIBUTE.size
 
 
-class Function(NamedTuple):
-    name: str
-    handle: Any  # a CUfunction
+_DEFAULT_CARVE_OUT = -1  # CU_SHAREDMEM_CARVEOUT_DEFAULT
+
+
+class CudaFunction:
+    """A loaded kernel. `handle` is its CUfunction."""
+
+    def __init__(self, name: str, handle: Any) -> None:
+        self.name, self.handle = name, handle
+        self.carve_out: int | None = None  # the one that the driver has for it
+
+    def set_carve_out(self, context: Context, percent: int | None) -> None:
+        attribute = context.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        value = _DEFAULT_CARVE_OUT if percent is None else percent
+        with context.current(), context.outside_captures():
+            check(context.api.cuFuncSetAttribute, self.handle, attribute, value)
+        self.carve_out = percent
 
 
 class Scratch(threading.local):
@@ -72,10 +83,19 @@ def _attributes(cluster: int, dependent: bool) -> bytes:
 
 
 @functools.lru_cache(MAX_DESCRIPTIONS)
-def _packed(pointers: int, values: tuple[int, ...], geometry: tuple[int, ...]) -> tuple[Any, bytes, bytes]:
-    blocks, threads, _, shared, *maps = geometry
-    pack = with_maps(_packer, pointers, len(values), maps_in(maps)) if maps else _packer(pointers, len(values))
-    return pack, _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared), struct.pack(f"={len(values)}q", *values)
+def _described(
+    pointers: int, values: tuple[int, ...], grid: Grid, first: bool, dependent_launch: bool
+) -> tuple[Callable[..., None], bytes, bytes, bytes]:
+    """The function that packs a launch, and the launch's dimensions, attributes and values as bytes."""
+    blocks, threads, cluster, shared_bytes, _, starts_early, maps = grid
+    if starts_early:
+        values = (*values, not (first and dependent_launch))
+    return (
+        with_maps(_packer, pointers, len(values), maps) if maps else _packer(pointers, len(values)),
+        _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared_bytes),
+        _attributes(cluster, dependent_launch and (starts_early or not first)),
+        struct.pack(f"={len(values)}q", *values),
+    )
 
 
 @functools.lru_cache(MAX_PICKERS)
@@ -89,15 +109,14 @@ def launcher(
 ) -> Callable[..., None]:
     steps = []
     first = False
-    for launch in launches:
-        first = first or launch.first  # a skipped launch hands this on
-        if launch.geometry[0]:
-            held_back = first and dependent_launch and launch.values[-1:] == (STARTS_EARLY,)
-            given = (*launch.values[:-1], 0) if held_back else launch.values
-            pack, dimensions, values = _packed(len(launch.pointers), given, launch.geometry)
-            attributes = _attributes(launch.geometry[2], held_back or (dependent_launch and not first))
-            positions, offsets = zip(*launch.pointers, strict=True) if launch.pointers else ((), ())
-            pick, (name, handle) = _picker(positions), launch.function
+    for function, pointers, given, grid, is_first in launches:
+        first = first or is_first  # a skipped launch hands this on
+        if grid.blocks:
+            if function.carve_out != grid.carve_out:
+                function.set_carve_out(context, grid.carve_out)
+            pack, dimensions, attributes, values = _described(len(pointers), given, grid, first, dependent_launch)
+            positions, offsets = zip(*pointers, strict=True) if pointers else ((), ())
+            pick, handle, name = _picker(positions), function.handle, function.name
             steps.append((pack, dimensions, attributes, pick, any(offsets) and offsets, values, handle, name))
             first = False
 

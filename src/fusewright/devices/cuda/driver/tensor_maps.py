@@ -3,37 +3,17 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusewright.devices.cuda.driver.context import failure
 from fusewright.devices.cuda.driver.nvrtc import bindings
-from fusewright.ir.sizes import Size
+from fusewright.fusion.geometry import TensorMap
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 # Encoding takes longer than a launch, and PyTorch's allocator hands out the same few addresses again and again.
 # Equal layers share one launch's description.
 MAX_ENCODED_MAPS, MAX_ADDRESSES_OF_A_LAUNCH = 4096, 256
 _NONE, _UINT16, _SWIZZLE_128_BYTES, _PROMOTE_256_BYTES = 0, 1, 3, 3  # the driver's enumerations
-
-
-class TensorMap(NamedTuple):
-    """Three dimensions of 16-bit elements, of which the first is contiguous. A launch's geometry ends with these."""
-
-    pointer: Size  # which of the launch's
-    offset: Size  # this and the strides are in elements, and multiples of 8
-    width: Size
-    height: Size
-    batches: Size
-    stride: Size
-    batch_stride: Size
-    box_width: Size
-    box_height: Size
-    swizzled: Size  # whether a box lies in shared memory as `wgmma` reads it
-
-
-def maps_in(numbers: Sequence[int]) -> list[TensorMap]:
-    count = len(TensorMap._fields)
-    return [TensorMap(*numbers[start : start + count]) for start in range(0, len(numbers), count)]
 
 
 @cache
@@ -74,7 +54,7 @@ def with_maps(
 
     @lru_cache(MAX_ADDRESSES_OF_A_LAUNCH)
     def tail(*addresses: Any) -> bytes:
-        return padding + b"".join(encode(addresses[spec.pointer], spec) for spec in maps)  # type: ignore[index]
+        return padding + b"".join(encode(addresses[spec.pointer], spec) for spec in maps)
 
     def pack_with_maps(*fields: Any) -> None:
         pack(*fields[:-1], fields[-1] + tail(*fields[-1 - pointers : -1]))

@@ -10,7 +10,7 @@ from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.loops.pointwise import write_shift
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import accesses, choose_lanes, spans
-from fusewright.devices.cuda.writing.parts import Part, part
+from fusewright.devices.cuda.writing.parts import MAX_STATIC_BYTES, Part, part
 from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
@@ -25,6 +25,7 @@ LIGHT_REGISTERS, LIGHT_THREADS = 32, 1024
 # A row is held only while its vectors take at most this many of a thread's registers.
 MAX_HELD_REGISTERS = 96
 STREAMED_VECTORS = 4
+MAILBOX_BYTES = 8  # as in ptx.cuh
 
 
 class Team(NamedTuple):
@@ -72,6 +73,8 @@ def row(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     team = choose_team(rows, length // lanes.width, sizes, card)
     if lanes.ragged:  # one thread for each point at the ends
         team = team._replace(threads=max(team.threads, 2 * lanes.width))
+    while _row_bytes(kernel, team) > MAX_STATIC_BYTES:  # very many folds; a single warp needs no shared memory
+        team = team._replace(blocks=team.blocks // 2) if team.blocks > 1 else team._replace(threads=32)
     loads = [at for at in body.streamed_loads() if kernel.is_inner(at)]
     if team.vectors > 2:  # a weight comes from the cache, and is not worth the registers to load it early
         loads = [at for at in loads if spans(kernel, kernel.ops[at])]
@@ -98,7 +101,27 @@ def row(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     blocks = ceil_div(rows, threads // team.threads) * team.blocks
     resident = LIGHT_THREADS // threads if team.vectors > 4 and registers <= LIGHT_REGISTERS else 1
     made = part("row", template, body, blocks, threads, cluster=team.blocks, blocks_per_multiprocessor=resident)
-    return made._replace(header="folding.cuh")
+    return made._replace(header="folding.cuh", static_bytes=_row_bytes(kernel, team), brief_if_packed=True)
+
+
+def _result_bytes(kernel: Kernel, fold: int) -> int:
+    """In shared memory, a partial result of a narrow type is widened to an int or a float."""
+    return max(kernel.ops[fold].dtype.itemsize, 4)
+
+
+def _row_bytes(kernel: Kernel, team: Team) -> int:
+    """The shared memory in which the warps of a `RowTeam` meet: each fold has a slot for each warp of the cluster."""
+    if team.threads <= 32 and team.blocks == 1:
+        return 0
+    slots = max(team.threads, THREADS) // 32 * team.blocks
+    results = sum(_result_bytes(kernel, fold) for folds in kernel.rounds for fold in folds)
+    return slots * results + MAILBOX_BYTES * len(kernel.rounds) * (team.blocks > 1)
+
+
+def _column_bytes(kernel: Kernel, lanes: int, side_by_side: int) -> int:
+    """The shared memory in which the warps of a `ColumnTeam` meet. Folds of one type take turns in the same slots."""
+    types = {held_type(kernel.ops[at].dtype): _result_bytes(kernel, at) for folds in kernel.rounds for at in folds}
+    return lanes * (THREADS // 32) * side_by_side * sum(types.values()) if side_by_side < THREADS else 0
 
 
 def reduction(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -115,12 +138,14 @@ def reduction(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if sizes.at_most(product(kernel.inner), 4 * STREAMED_VECTORS):
         side_by_side = THREADS
     else:
-        side_by_side = 32 if sizes.at_most(32 * card.multiprocessors, groups) else 8
+        fits = _column_bytes(kernel, lanes.width, 32) <= MAX_STATIC_BYTES
+        side_by_side = 32 if fits and sizes.at_most(32 * card.multiprocessors, groups) else 8
     body.getter("groups", groups)
     body.placer("place_outer", range(axis + 1))
     _write_rounds(body, [at for at in body.streamed_loads() if kernel.is_inner(at)], [])
     template = f"fw::folding<fw::ColumnTeam<{THREADS}, {side_by_side}>, {STREAMED_VECTORS}, false>"
-    return part("reduction", template, body, ceil_div(groups, side_by_side), THREADS)._replace(header="folding.cuh")
+    made = part("reduction", template, body, ceil_div(groups, side_by_side), THREADS)
+    return made._replace(header="folding.cuh", static_bytes=_column_bytes(kernel, lanes.width, side_by_side))
 
 
 def _phases(kernel: Kernel) -> list[list[int]]:

@@ -43,7 +43,8 @@ def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     held = body.fetcher(loads, {})
     with body.method("void store(const Held<V>& held, const Point& at)", vector=True):
         body.store(kernel.stores, held)
-    return part("pointwise", f"fw::pointwise<{THREADS}, {vectors}>", body, ceil_div(slots, THREADS * vectors), THREADS)
+    template = f"fw::pointwise<{THREADS}, {vectors}>"
+    return part("pointwise", template, body, ceil_div(slots, THREADS * vectors), THREADS, brief_if_packed=True)
 
 
 def write_shift(body: Body) -> None:

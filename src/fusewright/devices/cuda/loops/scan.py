@@ -22,6 +22,7 @@ TEAMS = (1, 4, 32, THREADS)
 WANTED_THREADS, MIN_PIECES = 2048, 8
 # Each thread of a team goes through this many totals of earlier pieces at most.
 MAX_TOTALS = 128
+WIDEST_BYTES = 8
 
 
 def scan(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -50,7 +51,10 @@ def scan(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     def phase(name: str) -> Part:
         template = f"fw::scan<{THREADS}, {team}, {vectors}, fw::ScanPhase::{name}>"
         scratch = rows * pieces * kernel.ops[kernel.find(*SCANS)[0]].dtype.itemsize if is_cut else 0
-        return part("scan", template, body, ceil_div(rows * pieces, THREADS // team), THREADS, scratch=scratch)
+        blocks = ceil_div(rows * pieces, THREADS // team)
+        # Each warp of a block-wide team leaves a total for each vector, and one for the pieces before.
+        totals = (vectors + 1) * (team // 32) * WIDEST_BYTES if team > 32 else 0
+        return part("scan", template, body, blocks, THREADS, scratch=scratch, static_bytes=totals)
 
     return phase("totals")._replace(then=phase("after_totals")) if is_cut else phase("whole")
 

@@ -28,7 +28,8 @@ def transpose(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if not all(sizes.at_most(MIN_EXTENT, kernel.outer[axis]) for axis in (along, across)):
         return Refusal("the tile would be too narrow")
     staged = {at: op for at, op in crosswise.items() if op.attr.place.strides[across] == 1}
-    if sum(op.dtype.itemsize for op in staged.values()) * TILE * TILE > MAX_TILE_BYTES:
+    tile_bytes = sum(op.dtype.itemsize for op in staged.values()) * TILE * TILE
+    if tile_bytes > MAX_TILE_BYTES:
         return Refusal("the tiles do not fit in shared memory")
 
     lanes = choose_lanes(kernel, along, sizes, may_be_ragged=False)
@@ -54,4 +55,5 @@ def transpose(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     tiled = {at: f"tiles.v{at}.read(at.c[along] + l, at.c[across])" for at in staged}
     with body.method("void store(const Held<V>& held, const Tiles& tiles, const Point& at)", vector=True):
         body.store(kernel.stores, held | tiled)
-    return part("transpose", f"fw::transpose<{THREADS}, {group}>", body, product(counts) * group, THREADS)
+    template = f"fw::transpose<{THREADS}, {group}>"
+    return part("transpose", template, body, product(counts) * group, THREADS, static_bytes=tile_bytes)

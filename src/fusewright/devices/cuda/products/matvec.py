@@ -70,7 +70,8 @@ def _along_depth(kernel: Kernel, found: Product, loads: list[Read], sizes: Assum
     _write_matrix(body, found, loads, known, "x[{}][l]", "sums[{}][0]")
     write_epilogue(body, found, known, ", const Row& row")
     template = f"fw::matvec<{threads}, {chunks}, {str(holds).lower()}, {columns}>"
-    return part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=_resident(threads, chunks, body))
+    resident = _resident(threads, chunks, body)
+    return part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=resident, brief=True)
 
 
 def _resident(threads: int, chunks: int, body: Body) -> int:
@@ -107,7 +108,9 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Ass
     write_epilogue(body, found, known, ", const Row& row")
     shape = f"{COLUMN_THREADS}, {chunks}, {str(holds).lower()}, {side}, {in_flight}, {cluster}"
     template = f"fw::matvec_by_columns<{shape}>"
-    return part("matvec", template, body, tiles * cluster, COLUMN_THREADS, cluster=cluster, shared_bytes=shared)
+    return part(
+        "matvec", template, body, tiles * cluster, COLUMN_THREADS, cluster=cluster, shared_bytes=shared, brief=True
+    )
 
 
 def _write_tiles(body: Body, found: Product, columns: int) -> Size:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from fusewright.devices.cuda.driver.card import Card
-from fusewright.devices.cuda.driver.tensor_maps import TensorMap
 from fusewright.devices.cuda.products.choice import MAX_ROWS
 from fusewright.devices.cuda.products.tilings import DTYPES, by_size, every_tiling
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import MAX_INT32_INDEX, MAX_LANES, Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
+from fusewright.fusion.geometry import TensorMap
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
 from fusewright.fusion.product import find_product
 from fusewright.fusion.scheduler import Assumptions, Refusal

@@ -1,19 +1,27 @@
 """One launch from one or more parts: independent kernels that each take a range of its blocks."""
 
 from collections.abc import Sequence
-from itertools import chain, groupby
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from fusewright.devices.cuda.driver.launcher import STARTS_EARLY
-from fusewright.devices.cuda.driver.tensor_maps import MAP_BYTES, TensorMap
+from fusewright.devices.cuda.driver.card import Card
+from fusewright.devices.cuda.driver.tensor_maps import MAP_BYTES
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.render import Writer, banner, kernel_name
+from fusewright.fusion.geometry import Grid, TensorMap
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import SCRATCH, Launch
+from fusewright.fusion.scheduler import SCRATCH, Assumptions, Launch
 from fusewright.ir.sizes import Shape, Size
 
 # Kernel arguments are limited to 4 KB.
 MAX_ARGUMENTS = 500
+# All `__shared__` variables of a kernel must fit in this, unless it is compiled for sm_90a. More has to be dynamic.
+MAX_STATIC_BYTES = 48 * 1024
+# Kernels overlap on a multiprocessor only if they divide its memory alike between L1 and shared memory. So the brief
+# kernels of a decode step all ask for the same percentage, on the cards where it was measured. Long reductions do not,
+# because they would miss the L1.
+BRIEF_CARVE_OUTS = {(9, 0): 40}
+_REPORTED = ("blocks", "threads", "cluster", "shared_bytes")
 
 
 class Part(NamedTuple):
@@ -25,42 +33,58 @@ class Part(NamedTuple):
     blocks: Size
     threads: int
     cluster: int = 1
-    shared_bytes: Size = 0  # dynamic
+    shared_bytes: Size = 0  # dynamic; the parts of a launch use the same bytes, since a block runs only one of them
+    static_bytes: int = 0  # at least what the template's `__shared__` variables take; those of a launch's parts add up
+    brief: bool = False  # it runs for microseconds among others like it, and asks for their carve-out
+    brief_if_packed: bool = False  # it is brief whenever it shares a launch
     blocks_per_multiprocessor: int = 1  # that registers must leave room for
     scratch: Size = 0  # bytes; a part that has some gets it as the pointer after its buffers, and a launch to itself
     maps: tuple[TensorMap, ...] = ()  # of its buffers; the functor's third member points to them
     prefetches: bool = False  # the template is told when it must wait before all else, and fills L2 meanwhile
-    then: "Part | None" = None  # a second launch, which reads the scratch
+    then: "Part | None" = None  # a further launch, which reads the scratch, and may have one after it too
 
 
-def part(scheduler: str, template: str, body: Body, blocks: Size, threads: int, **rest: Size) -> Part:
+def part(scheduler: str, template: str, body: Body, blocks: Size, threads: int, **rest: Any) -> Part:
     values = tuple(body.arguments.values)
-    return Part(scheduler, f"{scheduler}.cuh", template, str(body.out), values, blocks, threads, **rest)  # type: ignore[arg-type]
+    return Part(scheduler, f"{scheduler}.cuh", template, str(body.out), values, blocks, threads, **rest)
 
 
-def launches(kernels: Sequence[Kernel], parts: Sequence[Part]) -> list[Launch]:
-    """As few launches as the parts' block shapes allow."""
+def launches(kernels: Sequence[Kernel], parts: Sequence[Part], sizes: Assumptions, card: Card) -> list[Launch]:
+    """As few launches as the parts' block shapes and the card's limits allow."""
     groups: list[list[int]] = []
-    for which, new in enumerate(parts):
+    for which in range(len(parts)):
         for group in groups:
-            first = parts[group[0]]
-            count = sum(len(kernels[k].buffers) + len(parts[k].values) + 1 for k in (*group, which))
-            count += sum(len(parts[k].maps) for k in (*group, which)) * MAP_BYTES // 8
-            alike = (first.threads, first.cluster, first.shared_bytes) == (new.threads, new.cluster, new.shared_bytes)
-            if alike and first.scratch == new.scratch == 0 and count <= MAX_ARGUMENTS:
+            if _can_share(kernels, parts, [*group, which], sizes, card):
                 group.append(which)
                 break
         else:
             groups.append([which])
     made = []
     for group in groups:
-        made.append(_launch(kernels, parts, group))
-        if then := parts[group[0]].then:
-            made.append(_launch(kernels, [then] * len(parts), group))
+        made.append(_launch(kernels, parts, group, card))
+        then = parts[group[0]].then
+        while then:
+            made.append(_launch(kernels, [then] * len(parts), group, card))
+            then = then.then
     return made
 
 
-def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) -> Launch:
+def _can_share(
+    kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], sizes: Assumptions, card: Card
+) -> bool:
+    """Whether the last part of the group may join the launch of the others."""
+    first, new = parts[group[0]], parts[group[-1]]
+    if (first.threads, first.cluster, first.shared_bytes) != (new.threads, new.cluster, new.shared_bytes):
+        return False
+    words = sum(len(kernels[k].buffers) + len(parts[k].values) + 1 + len(parts[k].maps) * MAP_BYTES // 8 for k in group)
+    # Parts with the same code share its variables.
+    static = sum({(parts[k].template, parts[k].members): parts[k].static_bytes for k in group}.values())
+    if first.scratch != 0 or new.scratch != 0 or words > MAX_ARGUMENTS or static > MAX_STATIC_BYTES:
+        return False
+    return not static or sizes.at_most(static + new.shared_bytes, card.shared_memory)
+
+
+def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], card: Card) -> Launch:
     def code(which: int) -> tuple[str, str]:
         return parts[which].template, parts[which].members
 
@@ -95,7 +119,6 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) 
     pointers += [SCRATCH] * (first.scratch != 0)
     opening = f"  const bool held_back = !a.n[{len(values)}];\n"
     opening += "  if (held_back) fw::wait_for_previous_kernel();\n" * any(not parts[k].prefetches for k in group)
-    values.append(STARTS_EARLY)
 
     fused = [kernels[which] for which in group]
     name = kernel_name(first.scheduler, fused) + "_packed" * (len(group) > 1)
@@ -103,15 +126,23 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int]) 
     source = (
         banner(fused)
         + "".join(f'#include "{header}"\n' for header in dict.fromkeys(parts[which].header for which in group))
-        + f"\n{structs}struct Args {{\n  void* p[{len(pointers)}];\n  fw::i64 n[{len(values)}];\n"
+        + f"\n{structs}struct Args {{\n  void* p[{len(pointers)}];\n  fw::i64 n[{len(values) + 1}];\n"
         + f"  fw::TensorMap maps[{len(maps)}];\n" * bool(maps)
         + "};\n\n"
         + f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ Args a) '
         + f"{{\n{opening}{entry}}}\n"
     )
     scheduler = "+".join(dict.fromkeys(parts[which].scheduler for which in group))
-    geometry = (sum(parts[which].blocks for which in group), first.threads, first.cluster, first.shared_bytes)
-    described = (*geometry, *chain.from_iterable(maps))
+    is_brief = first.brief or (first.brief_if_packed and len(group) > 1)
+    grid = Grid(
+        sum(parts[which].blocks for which in group),
+        first.threads,
+        first.cluster,
+        first.shared_bytes,
+        carve_out=BRIEF_CARVE_OUTS.get(card.capability) if is_brief else None,
+        starts_early=True,
+        maps=tuple(maps),
+    )
     templates = " ".join(dict.fromkeys(parts[which].template for which in group))
-    named = (("template", templates), *zip(("blocks", "threads", "cluster", "shared_bytes"), geometry, strict=True))
-    return Launch(scheduler, name, source, tuple(pointers), tuple(values), described, first.scratch, named)
+    named = (("template", templates), *((field, getattr(grid, field)) for field in _REPORTED))
+    return Launch(scheduler, name, source, tuple(pointers), tuple(values), grid, first.scratch, named)
