@@ -5,17 +5,36 @@ import random
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from fusewright import compat
-from fusewright.devices.cuda.driver.card import Allocator, largest_cluster
+from fusewright.devices.cuda.driver.graph_memory import Allocator
 from fusewright.devices.cuda.driver.launcher import MAX_ARGUMENT_BYTES
 from fusewright.devices.cuda.driver.tensor_maps import MAP_ALIGNMENT, MAP_BYTES
 from fusewright.devices.protocol import BoundLaunch
 from tests.emulation.toolchain import ALL_TARGETS, SANITIZED, EmulatedToolchain, machine
 
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
+
+
+class Model(NamedTuple):
+    """The limits of a real card, from the CUDA programming guide's table of compute capabilities."""
+
+    shared_kib: int  # for a block, static and dynamic together
+    static_kib: int  # only the targets that end in "a" have more than 48, and sm_90a is the one that we compile for
+    largest_cluster: int
+
+
+MODELS = {
+    (8, 0): Model(163, 48, 1),  # A100
+    (8, 6): Model(99, 48, 1),  # RTX 30, A10
+    (8, 9): Model(99, 48, 1),  # RTX 40, L4
+    (9, 0): Model(227, 227, 16),  # H100
+    (10, 0): Model(227, 48, 16),  # B200
+    (12, 0): Model(99, 48, 8),  # RTX 50
+}
 
 
 class EmulatedCard:
@@ -31,14 +50,18 @@ class EmulatedCard:
         shared_memory: int | None = None,
         nvrtc: bool | Sequence[tuple[int, int]] = False,
         seed: int = 0,
+        largest_cluster: int | None = None,
     ) -> None:
         self.name = f"emulated sm_{capability[0]}{capability[1]}"
         self.capability = capability
-        self.largest_cluster = largest_cluster(capability)
+        self.largest_cluster = largest_cluster or MODELS[capability].largest_cluster
         self.multiprocessors = multiprocessors
-        self.shared_memory = shared_memory or 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99)
+        self.shared_memory = shared_memory or 1024 * MODELS[capability].shared_kib
         self.toolchain = EmulatedToolchain(capability, ALL_TARGETS if nvrtc is True else tuple(nvrtc or ()))
         self._orders = random.Random(seed)
+
+    def largest_cluster_of(self, function: object, threads: int, shared_bytes: int) -> int:
+        return self.largest_cluster
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[object] = ()) -> Callable[..., None]:
         launches = [launch for launch in launches if launch.geometry.blocks]
@@ -84,9 +107,10 @@ class EmulatedCard:
         rules = {
             "a grid has 1 to 2^31 - 1 blocks": 0 < blocks < 2**31,
             "a block has 1 to 1024 threads": 0 < threads <= 1024,
-            "the cluster is too large": cluster <= {8: 1, 9: 16, 10: 16}.get(self.capability[0], 8),
+            "the cluster is too large": cluster <= self.largest_cluster,
             "the cluster must divide the grid": cluster > 0 and blocks % cluster == 0,
             "a carve-out is a percentage": carve_out is None or 0 <= carve_out <= 100,
+            "too much static shared memory": static <= 1024 * MODELS[self.capability].static_kib,
             "too much shared memory": dynamic >= 0 and static + dynamic <= self.shared_memory,
             f"the kernel takes {entry.argument_bytes} bytes, not {given}": given == entry.argument_bytes,
             "too many arguments": given <= MAX_ARGUMENT_BYTES,

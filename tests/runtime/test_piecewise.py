@@ -1,15 +1,10 @@
-"""Piecewise graphs: real ones on a GPU. Elsewhere a graph is stood in for by running its work again."""
-
-import ctypes
-import threading
+"""Piecewise graphs: real ones on a GPU, and elsewhere their stand-in."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fusewright
-from fusewright import devices
-from fusewright.devices.cpu import CpuDevice
 
 SIZES = [4, 16, 40]
 
@@ -21,25 +16,9 @@ def mix(x: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor, output: torch
     output.copy_(x - x.mean(0))
 
 
-class Rerun:
-    def __init__(self):
-        self.lock = threading.Lock()
-
-    def capture(self, work):
-        return work
-
-    copy = staticmethod(ctypes.memmove)
-
-
 @pytest.fixture
-def place(fresh_dynamo):
-    if torch.cuda.is_available():
-        yield "cuda"
-        return
-    device, graphs = CpuDevice(), Rerun()
-    device.graphs = lambda: graphs
-    with devices.override(torch.device("cpu"), device):
-        yield "cpu"
+def place(fresh_dynamo, replaying):
+    return replaying
 
 
 def model(table, weight, cache, between=lambda x: x):

@@ -1,4 +1,4 @@
-"""CUDA graphs. These need a GPU."""
+"""Graph replay: real graphs on a GPU, and elsewhere their stand-in."""
 
 import threading
 
@@ -8,7 +8,9 @@ import torch
 import fusewright
 from tests.support import compiled_trace
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.usefixtures("replaying")
+PLACE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def layers(x, weight):
@@ -18,7 +20,7 @@ def layers(x, weight):
 
 
 def compile_layers(fn=layers, **options):
-    x, weight = torch.randn(80, 256, device="cuda"), torch.randn(256, 256, device="cuda") / 16
+    x, weight = torch.randn(80, 256, device=PLACE), torch.randn(256, 256, device=PLACE) / 16
     return compiled_trace(fn, x, weight, options=options)[0].run, x, weight
 
 
@@ -85,6 +87,7 @@ def test_an_op_that_waits_for_the_device_is_not_recorded():
     assert all(run(x, weight)[0] == x.numel() for _ in range(15))
 
 
+@needs_gpu
 def test_inside_the_users_graph():
     run, x, weight = compile_layers()
     for _ in range(5):
@@ -97,18 +100,20 @@ def test_inside_the_users_graph():
     torch.testing.assert_close(result, layers(x, weight), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("own_streams", [False, True])
+@pytest.mark.parametrize("own_streams", [False, pytest.param(True, marks=needs_gpu)])
 def test_threads(own_streams):
     run, x, weight = compile_layers()
     inputs = [torch.randn_like(x) for _ in range(8)]
     expected, results = [layers(x, weight) for x in inputs], {}
-    torch.cuda.synchronize()
+    backend = torch.get_device_module(PLACE)
+    backend.synchronize()
 
     def work(number):
-        with torch.cuda.stream(torch.cuda.Stream() if own_streams else None):
+        with backend.stream(backend.Stream() if own_streams else None):
             results[number] = [run(inputs[number], weight)[0] for _ in range(20)]
-            torch.rand(4, device="cuda")
-            torch.cuda.current_stream().synchronize()
+            torch.rand(4, device=PLACE)
+            if PLACE == "cuda":
+                torch.cuda.current_stream().synchronize()
 
     threads = [threading.Thread(target=work, args=(number,)) for number in range(8)]
     for thread in threads:
@@ -119,6 +124,7 @@ def test_threads(own_streams):
         torch.testing.assert_close(results[number], [want] * 20, rtol=1e-3, atol=1e-3)
 
 
+@needs_gpu
 def test_a_disturbed_capture_fails_no_call(monkeypatch):
     from fusewright.devices.cuda.driver.graphs import StreamGraphs
 
@@ -144,6 +150,7 @@ def test_a_disturbed_capture_fails_no_call(monkeypatch):
     assert disturbed
 
 
+@needs_gpu
 def test_memory_is_bounded_under_new_shapes(fresh_dynamo):
     compiled = torch.compile(layers, backend="fusewright", dynamic=True, options={"signature_cache_size": 4})
     weight, reserved, before = torch.randn(256, 256, device="cuda") / 16, [], captures()

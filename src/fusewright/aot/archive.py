@@ -71,6 +71,14 @@ class Archive:
     def damaged(self, cause: str) -> FusewrightError:
         return FusewrightError(f"{self.path} is damaged or has been altered: {cause}.")
 
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Within the block, a FusewrightError is worded as a reason why this machine cannot run the file."""
+        try:
+            yield
+        except FusewrightError as reason:
+            raise FusewrightError(f"{self.path} cannot be loaded here: {reason}.") from reason
+
     def _read(self, name: str) -> bytes:
         try:
             return self.file.read(name)

@@ -15,6 +15,7 @@ from fusewright.aot.notation import Json, SizeReader, dtype_named, integer, read
 from fusewright.devices import device_for
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
+from fusewright.fusion.geometry import Grid
 from fusewright.fusion.kernel import Buffer, Kernel, Op
 from fusewright.fusion.scheduler import SCRATCH, Assumptions, Launch
 from fusewright.ir.graph import Fallback, Operand, Promise
@@ -95,12 +96,17 @@ class Decoder:
                 targets.require(entry["target"], where)
             device = device_for(where)
             self.devices[where] = device and SavedDevice(device, tuple(map(self._binary, entry["support"])))
+        self._clustered: dict[int, Grid] = {}  # by binary, a launch of it in clusters
         self._kernels = [Op("saved", torch.bool, attr=tuple(map(self._variant, k))) for k in self._file["kernels"]]
 
     def load_binaries(self) -> None:
         for number, entry in enumerate(self._file["binaries"]):
-            source = kernel_cache.Source(self.devices[self.places[entry["device"]]], *self._binary(number))
+            where = self.places[entry["device"]]
+            source = kernel_cache.Source(self.devices[where], *self._binary(number))
             kernel_cache.provide(source, self._archive.read(entry["member"]))
+            if grid := self._clustered.get(number):
+                with self._archive.refusing():
+                    targets.require_cluster(where, kernel_cache.load([source])[source], grid)
 
     def _binary(self, number: int) -> tuple[str, str]:
         entry = self._file["binaries"][number]
@@ -112,6 +118,8 @@ class Decoder:
     def _launch(self, launch: Json) -> Launch:
         pointers = tuple(SCRATCH if at is None else (0, integer(at)) for at in launch["pointers"])
         values, geometry = self.size.each(launch["values"]), read_geometry(launch["geometry"], self.size)
+        if isinstance(geometry, Grid) and geometry.cluster > 1:
+            self._clustered[launch["binary"]] = geometry
         return Launch(
             launch["scheduler"],
             *self._binary(launch["binary"]),

@@ -11,6 +11,7 @@ from fusewright.devices.cpu import CpuDevice
 from fusewright.devices.cpu.toolchain import CppToolchain, processor_features
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
+from fusewright.fusion.geometry import Grid
 
 Target = dict[str, Any]
 
@@ -46,6 +47,18 @@ def place(kind: str, index: Any, alone: bool) -> torch.device:
         return torch.device(kind, index)
     except RuntimeError as error:
         raise FusewrightError(f"it needs a device of type {kind!r}. Import the package that adds it") from error
+
+
+def require_cluster(where: torch.device, function: Any, grid: Grid) -> None:
+    """Cards of one architecture differ in how large a cluster may be."""
+    device: Any = device_for(where)
+    card = getattr(device, "base", device).card  # a plug-in may borrow the kernels
+    shared_bytes = grid.shared_bytes if isinstance(grid.shared_bytes, int) else 0
+    if grid.cluster > (allowed := card.largest_cluster_of(function, grid.threads, shared_bytes)):
+        raise FusewrightError(
+            f"it launches clusters of {grid.cluster} blocks, and {where} here ({card.name}) allows only {allowed}. "
+            "Export it again on a GPU or a MIG slice like this one"
+        )
 
 
 def require(needed: Target, where: torch.device) -> None:

@@ -1,7 +1,5 @@
 """Every private PyTorch name that Fusewright uses. Names from slow-to-import modules are fetched on demand."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -145,16 +143,6 @@ def hide_from_dynamo(function: Any) -> None:
 # A build without CUDA has neither of these.
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # device index -> the CUstream, as an int
 current_cuda_index: Any = getattr(_C, "_cuda_getDevice", None)
-
-
-@contextmanager
-def allocating_from(index: int, pool: Any) -> Iterator[None]:
-    """Meanwhile, tensors made on the current stream come from a private pool, which nothing else will reuse."""
-    _C._cuda_beginAllocateCurrentStreamToPool(index, pool)
-    try:
-        yield
-    finally:
-        _C._cuda_endAllocateToPool(index, pool)
 
 
 def tracing_fake_mode() -> Any:

@@ -38,6 +38,7 @@ class Graphs(Protocol):
     """Recording and replay of launches on one stream. Its graphs share their memory, so they take turns by `lock`."""
 
     lock: threading.Lock
+    records_calls: bool  # whether `work` may call PyTorch's ops that allocate, and not only launch kernels
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """A function that repeats what `work` launches, or None if recording failed. Nothing runs meanwhile."""

@@ -51,7 +51,7 @@ def capture_piecewise(enable: bool = True) -> Iterator[None]:
 
 
 @dataclass
-class _Recording:
+class _StreamPieces:
     """The graphs of one stream, for one placement of the weights and caches."""
 
     addresses: list[int]
@@ -80,7 +80,7 @@ class Piecewise:
         assert current_graphs is not None
         self._current_graphs = current_graphs
         self._calls = [sum(isinstance(step, CallStep) for step in stage.steps) for stage in self._stages]
-        self._recordings: dict[Graphs, _Recording] = {}
+        self._recordings: dict[Graphs, _StreamPieces] = {}
 
     def bind(self, *values: int) -> Bound:
         tokens, sizes = self._plan.tokens, self._plan.sizes
@@ -114,7 +114,7 @@ class Piecewise:
     def _replay(
         self,
         graphs: Graphs,
-        recording: _Recording,
+        recording: _StreamPieces,
         values: tuple[int, ...],
         count: int,
         padded: int,
@@ -154,7 +154,7 @@ class Piecewise:
             graphs.copy(given[memory].data_ptr(), views[memory].data_ptr(), nbytes(memory))
         return tuple(tensors[m].clone() if m in views else tensors[m] for m in self._plan.whole.gives)
 
-    def _views(self, recording: _Recording, count: int) -> dict[int, torch.Tensor]:
+    def _views(self, recording: _StreamPieces, count: int) -> dict[int, torch.Tensor]:
         if count not in recording.views:
             known, views = {} if self._plan.tokens is None else {self._plan.tokens: count}, {}
             for memory, offset in self._plan.offsets.items():
@@ -168,8 +168,8 @@ class Piecewise:
 
     def _record(
         self, graphs: Graphs, addresses: list[int], values: tuple[int, ...], tensors: dict[int, torch.Tensor]
-    ) -> _Recording:
-        recording = _Recording(addresses, torch.zeros(self._plan.block_bytes, dtype=torch.uint8, device=self._where))
+    ) -> _StreamPieces:
+        recording = _StreamPieces(addresses, torch.zeros(self._plan.block_bytes, dtype=torch.uint8, device=self._where))
         sized = {
             n: [
                 n if s is self._plan.tokens else value
@@ -177,14 +177,15 @@ class Piecewise:
             ]
             for n in self._plan.sizes
         }
-        runners = [self._runners[at] for at in self._plan.pieces]
+        pieces = [at for at in self._plan.pieces if graphs.records_calls or not self._calls[at]]
+        runners = [self._runners[at] for at in pieces]
         kernel_cache.load(
             source for each in sized.values() for r in runners for source in r.sources(r.schedules(each, frozenset()))
         )
         # The largest first, so that the others fit in the memory that it leaves.
         for size in reversed(self._plan.sizes):
             operands, launches = tensors | self._views(recording, size), {}
-            for at in self._plan.pieces:
+            for at in pieces:
                 run, count = self._runners[at].bind(sized[size])
                 with graphs.lock:
                     launch = graphs.capture(partial(_run_into, run, self._plan.in_block[at], operands))

@@ -71,7 +71,7 @@ class Replayer:
 
     def __call__(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         graphs = self._current_graphs()
-        if graphs is None or self._failures >= MAX_FAILED_CAPTURES:
+        if graphs is None or self._failures >= MAX_FAILED_CAPTURES or (self._counts[1] and not graphs.records_calls):
             return self._run(*tensors)
         addresses, copied = list(map(_address, tensors)), self._copied
         fixed: list[Any] = addresses.copy()

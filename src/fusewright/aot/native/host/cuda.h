@@ -17,6 +17,7 @@ class Cuda : public Device {
     int minor;
     get_attribute(&minor, COMPUTE_CAPABILITY_MINOR, device);
     get_attribute(&shared_memory, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
+    get_attribute(&has_clusters, CLUSTER_LAUNCH, device);
     const string offered = "sm_" + text(major) + text(minor);
     if (!entry.architecture.empty() && entry.architecture != offered)
       fail("The model was compiled for the architecture ", entry.architecture, ", and GPU ", gpu, " has ", offered,
@@ -70,15 +71,26 @@ class Cuda : public Device {
     int fixed;
     get_function_attribute(&fixed, SHARED_SIZE_BYTES, function);
     set_function_attribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_memory - fixed);
-    if (major == 9 || major == 10) set_function_attribute(function, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+    if (has_clusters) set_function_attribute(function, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     return function;
   }
 
-  void prepare(const Launch& launch, void* function) override {
+  void prepare(const Launch& launch, void* function, i64 fixed_shared_bytes) override {
     const Grid& grid = launch.grid;
-    if (grid.carve_out != ABSENT) set_function_attribute(function, PREFERRED_SHARED_MEMORY_CARVEOUT, int(grid.carve_out));
+    if (grid.carve_out != ABSENT)
+      set_function_attribute(function, PREFERRED_SHARED_MEMORY_CARVEOUT, int(grid.carve_out));
+    if (grid.cluster > 1) {
+      // Cards of one architecture differ in how large a cluster may be.
+      const Config config{{1, 1, 1}, {unsigned(grid.threads), 1, 1}, unsigned(fixed_shared_bytes), nullptr, nullptr, 0};
+      int allowed;
+      largest_cluster(&allowed, function, &config);
+      if (grid.cluster > allowed)
+        fail("The model launches clusters of ", grid.cluster, " blocks, and GPU ", index, " allows only ", allowed,
+             ". Export it again on a GPU or a MIG slice like this one.");
+    }
     const size_t words = launch.pointers.size() + launch.values.size() + grid.starts_early;
-    if (first_map_word(words) + grid.maps.size() * MAP_WORDS > MAX_ARGUMENT_WORDS) fail("A kernel has too many arguments.");
+    if (first_map_word(words) + grid.maps.size() * MAP_WORDS > MAX_ARGUMENT_WORDS)
+      fail("A kernel has too many arguments.");
   }
 
   bool launch(const BoundLaunch& launch, void* stream) override {
@@ -110,6 +122,7 @@ class Cuda : public Device {
  private:
   // From the driver's cuda.h.
   enum { COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR = 76, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
+  enum { CLUSTER_LAUNCH = 120 };
   enum { SHARED_SIZE_BYTES = 1, MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14 };
   enum { PREFERRED_SHARED_MEMORY_CARVEOUT = 9 };
   enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
@@ -170,8 +183,9 @@ class Cuda : public Device {
       copy_to_device{"cuMemcpyHtoDAsync_v2"}, copy_to_host{"cuMemcpyDtoHAsync_v2"}, load_module{"cuModuleLoadData"},
       unload_module{"cuModuleUnload"}, get_function{"cuModuleGetFunction"},
       get_function_attribute{"cuFuncGetAttribute"}, set_function_attribute{"cuFuncSetAttribute"},
-      launch_kernel{"cuLaunchKernelEx"}, encode_map{"cuTensorMapEncodeTiled"};
-  int device, major, shared_memory;
+      launch_kernel{"cuLaunchKernelEx"}, encode_map{"cuTensorMapEncodeTiled"},
+      largest_cluster{"cuOccupancyMaxPotentialClusterSize"};
+  int device, major, shared_memory, has_clusters;
   void* context;
   vector<void*> modules;
 };

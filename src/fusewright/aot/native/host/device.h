@@ -39,8 +39,8 @@ struct Device {
   }
   virtual void wait() {}
   virtual void* load(const Binary& binary) { fail("The host cannot load ", binary.function, "."); }
-  // Called once for each launch of the model, before any runs.
-  virtual void prepare(const Launch&, void* /*function*/) {}
+  // Called once for each launch of the model, before any runs. Shared bytes that vary with sizes are given as 0.
+  virtual void prepare(const Launch&, void* /*function*/, i64 /*fixed_shared_bytes*/) {}
   // Gives false if the launch had nothing to do, and was skipped.
   virtual bool launch(const BoundLaunch&, void* /*stream*/) { return false; }
 };

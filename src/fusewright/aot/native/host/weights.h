@@ -56,8 +56,7 @@ struct Weights {
     for (const Binary& binary : table.binaries) functions.push_back(devices[binary.device]->load(binary));
     for (const vector<Variant>& variants : table.kernels)
       for (const Variant& variant : variants)
-        for (const Launch& launch : variant.launches)
-          devices[table.binaries[launch.binary].device]->prepare(launch, functions[launch.binary]);
+        for (const Launch& launch : variant.launches) prepare(launch);
     state.resize(table.state.size());
     if (path) read(path);
   }
@@ -65,6 +64,12 @@ struct Weights {
   std::shared_ptr<void> enter() const { return gpu ? gpu->enter() : nullptr; }
 
  private:
+  void prepare(const Launch& launch) {
+    const Operation& shared = table.sizes[launch.grid.shared_bytes];
+    const i64 fixed_shared_bytes = shared.kind == Operation::constant ? shared.a : 0;
+    devices[table.binaries[launch.binary].device]->prepare(launch, functions[launch.binary], fixed_shared_bytes);
+  }
+
   void read(const char* path) {
     std::ifstream file(path, std::ios::binary);
     if (!file) fail(path, " could not be opened: ", strerror(errno));

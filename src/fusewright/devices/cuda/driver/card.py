@@ -6,20 +6,16 @@ from functools import cached_property
 import torch
 
 from fusewright import compat
+from fusewright.compat.allocator import has_private_pools
 from fusewright.devices.cuda.driver.context import Context, check
+from fusewright.devices.cuda.driver.graph_memory import Allocator, recordable
 from fusewright.devices.cuda.driver.graphs import CurrentGraphs
 from fusewright.devices.cuda.driver.launcher import CudaFunction, Scratch, launcher
 from fusewright.devices.cuda.driver.nvrtc import Compiler
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 
-Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
-
-# The major capabilities whose clusters may have 16 blocks. The portable limit is 8.
-_LARGE_CLUSTERS = (9, 10)
-
-
-def largest_cluster(capability: tuple[int, int]) -> int:
-    return 16 if capability[0] in _LARGE_CLUSTERS else 8 if capability[0] > 9 else 1
+# The driver tells how large a cluster may be only for a given kernel. This one stands for all.
+_PROBE, _PROBE_THREADS = "fw_probe", 1024
 
 
 class CardToolchain:
@@ -28,7 +24,7 @@ class CardToolchain:
     def __init__(self, context: Context, capability: tuple[int, int], shared_memory: int) -> None:
         self._context, self._capability = context, capability
         self._shared_memory = shared_memory
-        self._large_clusters = capability[0] in _LARGE_CLUSTERS
+        self._has_clusters = bool(context.attribute("CLUSTER_LAUNCH"))
 
     @cached_property
     def _compiler(self) -> Compiler:
@@ -52,7 +48,7 @@ class CardToolchain:
                 api.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
             )
             check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare)
-            if self._large_clusters:
+            if self._has_clusters:
                 check(api.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
         return CudaFunction(name, handle)
 
@@ -73,15 +69,40 @@ class Card:
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
         self.shared_memory = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")  # static and dynamic, in bytes
         self.toolchain: Toolchain = CardToolchain(context, self.capability, self.shared_memory)
-        self.largest_cluster = largest_cluster(self.capability)
-        self.graphs: Callable[[], Graphs | None] | None = CurrentGraphs(context)
         torch.cuda.init()  # the shortcuts to PyTorch's streams and allocator do not do this themselves
+        self._has_pools = has_private_pools()
+        self.graphs: Callable[[], Graphs | None] | None = CurrentGraphs(context, self._has_pools)
+
+    @cached_property
+    def largest_cluster(self) -> int:
+        """The most blocks that any kernel may have in a cluster, as a power of two. A MIG slice allows fewer."""
+        if not self._context.attribute("CLUSTER_LAUNCH"):
+            return 1
+        probe = self.toolchain.load(
+            self.toolchain.compile(f'extern "C" __global__ void {_PROBE}() {{}}', _PROBE), _PROBE
+        )
+        # With all the shared memory, each block needs a multiprocessor to itself.
+        blocks = self.largest_cluster_of(probe, _PROBE_THREADS, self.shared_memory)
+        return 1 << max(blocks.bit_length() - 1, 0)
+
+    def largest_cluster_of(self, function: CudaFunction, threads: int, shared_bytes: int) -> int:
+        """The most blocks of this kernel that fit in a cluster."""
+        api = self._context.api
+        config = api.CUlaunchConfig()
+        config.gridDimX = config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+        with self._context.current(), self._context.outside_captures():
+            return check(api.cuOccupancyMaxPotentialClusterSize, function.handle, config)
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[object] = ()) -> Callable[..., None]:
         """A function of addresses that starts the launches on PyTorch's current stream for this card."""
         return launcher(self._context, self._scratch, launches, dependent_launch=self.capability >= (9, 0))
 
     def allocator(self, nbytes: int) -> Allocator:
+        return self._allocate if self._has_pools else recordable(self._allocate, nbytes)
+
+    @cached_property
+    def _allocate(self) -> Allocator:
         empty, index = compat.EMPTY_STRIDED["cuda"], self._context.index
         if torch.cuda.device_count() == 1:
             return empty
