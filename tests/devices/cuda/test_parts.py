@@ -18,7 +18,7 @@ def launches_of(fn, *args, **card):
 
 
 def launches(compiled):
-    runs = [run for runner in compiled._runners for run in runner.schedules((), frozenset())]
+    runs = [run for runner in compiled.latest.runners for run in runner.schedules((), frozenset())]
     return [launch for run in runs for schedule in run for launch in schedule.launches]
 
 
