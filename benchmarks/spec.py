@@ -6,12 +6,9 @@ import importlib
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-
-if TYPE_CHECKING:
-    from benchmarks.trial import Trial
 
 INDUCTOR = ("inductor", "reduce-overhead", "max-autotune")
 RIVALS = ("eager", *INDUCTOR)
@@ -64,7 +61,7 @@ class Settings:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    build: Callable[[str, Settings], Trial]
+    build: Callable[[str, Settings], Any]  # gives the `Trial` of a peer
     # The GPU memory that one peer needs at its peak, which decides how many workers can live at once.
     gigabytes: float = 1.0
     default: bool = True

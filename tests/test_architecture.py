@@ -1,10 +1,13 @@
 """The rules of docs/architecture.md that can be read off the source."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import fusewright
 
@@ -35,6 +38,19 @@ def test_a_stage_imports_only_earlier_stages():
                     path,
                     name,
                 )
+
+
+@pytest.mark.parametrize("package", [ROOT, Path(__file__).parents[1] / "benchmarks"], ids=lambda path: path.name)
+def test_imports_form_no_circle(package):
+    """Those inside functions and those for type checkers count too."""
+    files = {".".join(path.relative_to(package.parent).with_suffix("").parts): path for path in package.rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in files.items()}
+    needs = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+    assert any(needs.values())
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_private_pytorch_names_stay_in_compat():

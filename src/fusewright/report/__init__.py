@@ -2,7 +2,7 @@
 
 Running a function for a report    `subject`, with `state`
 What is said about it              `collect` and `work` fill a `model`; `timing` adds to it
-Showing it                         `text`, `page/`
+Showing it                         `shown`, through `text` and `page/`
 The `fusewright` command           `cli`, with `commands`, `bench` and `saved`
 
 Each is imported when it is first needed, since few programs ask for a report.
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusewright.report.model import Report
+    from fusewright.report.shown import Report
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":

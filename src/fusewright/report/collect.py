@@ -8,7 +8,8 @@ from fusewright.devices.render import banner
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.program.program import CallStep, KernelStep
 from fusewright.report import work
-from fusewright.report.model import Entry, Fallback, Kernel, Report, Visit
+from fusewright.report.model import Entry, Fallback, Kernel, Visit
+from fusewright.report.shown import Report
 from fusewright.runtime.inspect.logbook import copies_of
 from fusewright.runtime.inspect.tap import Action
 

@@ -1,9 +1,6 @@
-"""What `explain`, `profile` and `last_run` return."""
+"""What `explain`, `profile` and `last_run` find out."""
 
 from dataclasses import dataclass, field
-from html import escape
-from os import PathLike
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -71,7 +68,7 @@ class Limit(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Report:
+class Findings:
     name: str
     remark: str = ""  # how the function was compiled and run, where that was not the user's choice
     kernels: list[Kernel] = field(default_factory=list)
@@ -92,21 +89,3 @@ class Report:
     @property
     def cuts(self) -> list[Cut]:
         return [cut for kernel in self.kernels for cut in kernel.cuts]
-
-    def html(self, path: str | PathLike[str]) -> Path:
-        """Write one page that needs no network, and return its path."""
-        from fusewright.report.page import render
-
-        (file := Path(path).expanduser()).write_text(render(self), encoding="utf-8", errors="replace")
-        return file
-
-    def _repr_html_(self) -> str:
-        from fusewright.report.page import render
-
-        frame = 'sandbox="allow-scripts" style="width: 100%; height: 800px; border: 0"'
-        return f'<iframe {frame} srcdoc="{escape(render(self))}"></iframe>'
-
-    def __repr__(self) -> str:
-        from fusewright.report.text import render
-
-        return render(self)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tabulate import tabulate
 
 from fusewright.fusion.notes import RETURNED
-from fusewright.report.model import Entry, Kernel, Report
+from fusewright.report.model import Entry, Findings, Kernel
 
 NOTHING_RAN = "No compiled code ran. Either there was no work for it, or a warning has said why it ran eagerly."
 OPS_WIDTH = 44
@@ -48,14 +48,14 @@ def limit_of(entry: Entry) -> str:
     return f"{entry.bandwidth_share:.0%} of bandwidth"
 
 
-def summary(report: Report) -> str:
+def summary(report: Findings) -> str:
     launches, calls = (sum(entry.launches for entry in part) for part in (report.kernels, report.fallbacks))
     moved = amount(sum(entry.bytes_moved * entry.launches for entry in report.entries), "B")
     kernels = f"{counted(launches, 'launch', 'es')} of {counted(len(report.kernels), 'kernel')}"
     return f"{kernels}, {counted(calls, 'fallback call')}, {moved} moved"
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     parts = [f"{report.name}: {summary(report) if report.timeline else NOTHING_RAN}", report.remark]
     if report.seconds is not None and report.host_seconds is not None:
         busy = amount(sum(entry.total_seconds for entry in report.entries), "s")
@@ -77,7 +77,7 @@ def render(report: Report) -> str:
     return re.sub(r"[\0-\t\v-\x1f\x7f-\x9f]", "?", "\n".join(filter(None, parts)))
 
 
-def _table(report: Report) -> str:
+def _table(report: Findings) -> str:
     busy, rows = sum(entry.total_seconds for entry in report.entries), []
     for entry in report.entries:
         row = {"#": entry.number, "times": f"{entry.launches}×"}

@@ -11,7 +11,7 @@ import torch
 
 from fusewright import compat
 from fusewright.compat import profiling
-from fusewright.report.model import Entry, Limit, Report
+from fusewright.report.model import Entry, Findings, Limit
 from fusewright.report.subject import Subject
 from fusewright.runtime.inspect.tap import Action, observing
 
@@ -72,7 +72,7 @@ def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
     return best
 
 
-def measure(subject: Subject, report: Report) -> None:
+def measure(subject: Subject, report: Findings) -> None:
     """Fill in the times and the shares of a report."""
     devices = {entry.device for entry in report.entries}
     on_gpu = any(device.type == "cuda" for device in devices)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -18,14 +18,11 @@ from fusewright.aot.native.shims import (
     pytorch_code,
     type_name,
 )
-from fusewright.aot.notation import Json, dtype_named, read_constant, write_constant
+from fusewright.aot.notation import Json, Saved, dtype_named, read_constant, write_constant
 from fusewright.devices import plugin_for
 from fusewright.errors import Unsupported
 from fusewright.lower.schema import out_parameters
 from fusewright.options import op_name
-
-if TYPE_CHECKING:
-    from fusewright.aot.native.table import Table
 
 ABSENT = -1
 KINDS = "none truth narrow integer real complex text tensor item list device gpu number result".split()  # noqa: SIM905
@@ -42,8 +39,18 @@ class _Argument(NamedTuple):
     items: list["_Argument"]
 
 
+class Terms(Protocol):
+    """How the table that holds the calls refers to a file's devices, sizes and views."""
+
+    places: list[torch.device]
+
+    def size(self, saved: Saved) -> int: ...
+
+    def view(self, x: Json, memories: list[Json]) -> tuple[Any, ...]: ...
+
+
 class Calls:
-    def __init__(self, table: "Table", shims: Shims) -> None:
+    def __init__(self, table: Terms, shims: Shims) -> None:
         self._table, self._shims = table, shims
         self.packed: list[tuple[Any, ...]] = []
         self.routes: Counter[tuple[str, str]] = Counter()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from fusewright.report import text
-from fusewright.report.model import Entry, Kernel, Report, Visit
+from fusewright.report.model import Entry, Findings, Kernel, Visit
 
 ROW_HEIGHT, GUTTER = 46, 84
 # A layer has no more steps than this.
@@ -31,7 +31,7 @@ class Block(NamedTuple):
     repeats: int
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     blocks = fold([visit.entry.number for visit in report.timeline])
     timed = any(entry.seconds for entry in report.entries)
     weights = {x: x.total_seconds if timed else x.bytes_moved * x.launches for x in report.entries}
@@ -112,7 +112,7 @@ class Roofline:
 
     width, height = PLOT_WIDTH, PLOT_HEIGHT
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Findings) -> None:
         self.points = {
             x: (x.flops / x.bytes_moved, x.flops / x.seconds)
             for x in report.entries
