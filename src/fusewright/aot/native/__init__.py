@@ -17,17 +17,18 @@ from typing import Any
 import torch
 
 from fusewright.aot import archive
-from fusewright.aot.native.shims import TORCH, Shims
+from fusewright.aot.native import installation
+from fusewright.aot.native.shims import Shims
 from fusewright.aot.native.table import Table
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.errors import ToolchainError
 from fusewright.runtime.caches import disk_cache
 
 HOST = Path(__file__).parent / "host"
-DLPACK = TORCH / "include" / "ATen" / "dlpack.h"
+DLPACK = installation.header("ATen/dlpack.h")
 FLAGS = ("-O2", "-w", "-fPIC", "-fwrapv", "-fvisibility=hidden", f"-I{HOST}", "-I.")
 # PyTorch's C++ headers need a later standard than the host does.
-SOURCES = {"host.cpp": ("-std=c++17",), "dispatcher.cpp": ("-std=c++20", "-O1", f"-I{TORCH / 'include'}")}
+SOURCES = {"host.cpp": ("-std=c++17",), "dispatcher.cpp": ("-std=c++20", "-O1", *installation.include_flags())}
 
 
 def name_for(path: Path) -> str:
@@ -47,7 +48,7 @@ def build(
     linked = [library.resolve() for library in libraries]
     if table.calls.routes or table.needs_pytorch:
         names = ("libtorch_cpu.so", "libc10.so", *["libtorch_cuda.so"] * table.has_gpu)
-        linked += [TORCH / "lib" / library for library in names]
+        linked += map(installation.library, names)
     search = [word for folder in dict.fromkeys(x.parent for x in linked) for word in ("-Xlinker", f"-rpath={folder}")]
 
     with tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:

@@ -4,15 +4,14 @@ import ctypes
 import re
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from fusewright.aot.native import installation
 from fusewright.errors import Unsupported
 from fusewright.options import op_name
 
-TORCH = Path(torch.__file__).parent
 _NARROW = ("bool", "ScalarType", "Layout", "MemoryFormat", "DeviceIndex")
 C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "number": "double", "str": "char*"}
 C_TYPES |= dict.fromkeys(_NARROW, "int32_t") | {"Generator": "AtenGeneratorHandle"}
@@ -25,7 +24,7 @@ class NoShim(Exception):
 @cache
 def pytorch_code(kind: str, name: str) -> int:
     """The number by which PyTorch's C interface knows a dtype, a layout, a memory format or a type of device."""
-    library = ctypes.CDLL(str(TORCH / "lib" / "libtorch_cpu.so"))
+    library = ctypes.CDLL(str(installation.library("libtorch_cpu.so")))
     if (function := getattr(library, f"aoti_torch_{kind}_{name}", None)) is None:
         raise Unsupported(f"PyTorch's C interface has no {kind} {name}")
     return int(function())
@@ -58,7 +57,7 @@ def c_types(kind: Any) -> list[str]:
 @cache
 def declared_shims(device: str) -> dict[str, list[str]]:
     """The shims that PyTorch has for a device, with their parameters' types."""
-    header = TORCH / "include/torch/csrc/inductor/aoti_torch/generated" / f"c_shim_{device}.h"
+    header = installation.header(f"torch/csrc/inductor/aoti_torch/generated/c_shim_{device}.h")
     found = re.findall(r"AOTITorchError (\w+)\((.*)\);", header.read_text())
     return {name: [part.replace("const ", "").split()[0] for part in text.split(",")] for name, text in found}
 

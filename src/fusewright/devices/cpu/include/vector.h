@@ -149,7 +149,9 @@ template <class V> FW_INLINE V fma(V a, V b, V c) {
   if constexpr (is_vector<V>) {
     [[maybe_unused]] constexpr int bytes = sizeof(V);
     [[maybe_unused]] constexpr bool single = same<V, floats>;
-#if FW_X86
+#if __has_builtin(__builtin_elementwise_fma)  // clang, which has dropped the built-ins below
+    return __builtin_elementwise_fma(a, b, c);
+#elif FW_X86
     if constexpr (single && bytes == 16) return __builtin_ia32_vfmaddps(a, b, c);
     else if constexpr (single && bytes == 32) return __builtin_ia32_vfmaddps256(a, b, c);
     else if constexpr (bytes == 32) return __builtin_ia32_vfmaddpd256(a, b, c);
