@@ -15,7 +15,7 @@ import torch
 
 import fusewright
 from fusewright import FusewrightError
-from fusewright.aot import archive, weights
+from fusewright.aot import archive, encoding, weights
 from fusewright.aot.decoding import op_named
 from fusewright.report.cli import main
 from tests.aot.models import Memo, shift
@@ -85,6 +85,81 @@ CHANGES = {
 def test_a_file_that_cannot_run_here_names_the_cause(good, tmp_path, message):
     with pytest.raises(FusewrightError, match=message):
         fusewright.load(rewritten(good, tmp_path / "bad.fw", CHANGES[message]))
+
+
+def stages(program):
+    return program["programs"][0]["stages"]
+
+
+def output(program):
+    return program["programs"][0]["outputs"][0]["tensor"]
+
+
+def memory(program, number):
+    return program["programs"][0]["memories"][number]
+
+
+OUT_OF_BOUNDS = {
+    "far output": (lambda p: output(p).update(offset=1 << 40), "output 0 reaches from byte 4398046511104"),
+    "output before its memory": (lambda p: output(p).update(offset=-1), "output 0 reaches from byte -4"),
+    "long output": (lambda p: output(p).update(sizes=["rows", 17]), "output 0 reaches"),
+    "output that grows": (lambda p: output(p).update(strides=[1 << 30, 1]), "output 0 reaches"),
+    "operand": (lambda p: call(p)["args"][0]["tensor"].update(offset=1), "an operand in memory"),
+    "long input": (lambda p: memory(p, p["programs"][0]["inputs"][0]).update(sizes=[99, 16]), "of a memory that has"),
+    "wide weight": (lambda p: memory(p, p["programs"][0]["state"][0][1]).update(dtype="float64"), "reaches"),
+    "negative size": (lambda p: memory(p, -1).update(sizes=[-1, 16]), "negative size"),
+    "place in the arena": (lambda p: stages(p)[0]["offsets"][0].__setitem__(1, 1 << 40), "in its arena, reaches"),
+    "small arena": (lambda p: stages(p)[0]["arenas"][0].__setitem__(1, 16), "in its arena, reaches"),
+    "pointer": (lambda p: p["kernels"][0][0]["launches"][0]["pointers"].append(99), "a memory that its step lacks"),
+}
+
+
+@pytest.fixture(scope="module")
+def symbolic(tmp_path_factory):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return shift((x * self.bias).softmax(-1).sum(0) + x, 1.0, [0], "a") + 1
+
+    path, shapes = tmp_path_factory.mktemp("saved") / "symbolic.fw", ({0: torch.export.Dim("rows", min=1, max=8)},)
+    fusewright.export(Model(16, 16), (torch.randn(3, 16),), path, dynamic_shapes=shapes)
+    return path
+
+
+@pytest.mark.parametrize("kind", OUT_OF_BOUNDS)
+def test_offsets_and_extents_are_checked_at_load(symbolic, tmp_path, kind):
+    def change(members, program, manifest):
+        program["sizes"]["rows"] = ["add", next(iter(program["symbols"])), 0]
+        OUT_OF_BOUNDS[kind][0](program)
+
+    with pytest.raises(FusewrightError, match=f"damaged or has been altered: .*{OUT_OF_BOUNDS[kind][1]}"):
+        fusewright.load(rewritten(symbolic, tmp_path / "bad.fw", change))
+
+
+def test_an_offset_is_checked_where_sizes_depend_on_data(tmp_path):
+    fusewright.export(lambda x: x[x > 0] + 1, (x := torch.randn(9),), tmp_path / "good.fw")
+    assert torch.equal(fusewright.load(tmp_path / "good.fw")(x), x[x > 0] + 1)
+    bad = rewritten(tmp_path / "good.fw", tmp_path / "bad.fw", lambda m, p, _: output(p).update(offset=1 << 40))
+    with pytest.raises(FusewrightError, match="output 0 reaches"):
+        fusewright.load(bad)
+
+
+def test_buffers_of_every_dtype_come_back(tmp_path):
+    dtypes = {x for x in vars(torch).values() if isinstance(x, torch.dtype) and not str(x).startswith("torch.q")}
+    model = torch.nn.Module()
+    for dtype in dtypes:
+        model.register_buffer(f"of_{str(dtype)[6:]}", torch.randint(2, (3, 32), dtype=torch.uint8).view(dtype)[::2])
+    model.forward = lambda x: sum(x + buffer.view(torch.uint8) for buffer in model.buffers())
+    fusewright.export(model, (x := torch.randn(32),), tmp_path / "model.fw")
+    loaded = fusewright.load(tmp_path / "model.fw")
+    torch.testing.assert_close(loaded(x), model(x))
+    assert {name: x.dtype for name, x in loaded.state.items()} == {n: x.dtype for n, x in model.named_buffers()}
+
+
+def test_what_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(encoding, "name_of", lambda dtype: "float3")
+    with pytest.raises(FusewrightError, match="cannot be exported, because its file could not be loaded.*float3"):
+        fusewright.export(lambda x: x + 1, (torch.randn(4),), tmp_path / "model.fw")
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_op_may_gain_parameters_with_defaults():

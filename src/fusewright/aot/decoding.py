@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from fusewright import compat
-from fusewright.aot import targets
+from fusewright.aot import extents, targets
 from fusewright.aot.archive import Archive
-from fusewright.aot.notation import Json, SizeReader, dtype_named, integer, read_constant, read_geometry
+from fusewright.aot.notation import Json, Saved, SizeReader, dtype_named, integer, read_constant, read_geometry
 from fusewright.devices import device_for
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
@@ -75,7 +75,7 @@ def kept_results(step: Json) -> dict[int, Json]:
 
 
 class Decoder:
-    """Raises a FusewrightError, worded as a reason, if this machine cannot run the file."""
+    """Raises a FusewrightError, worded as a reason, if PyTorch lacks an op or a device that the file uses."""
 
     def __init__(self, archive: Archive) -> None:
         self._archive, self._file = archive, archive.program
@@ -92,14 +92,16 @@ class Decoder:
         self.places = [targets.place(entry["type"], entry["index"], alone) for entry in listed]
         self.devices: dict[torch.device, Any] = {}
         for where, entry in zip(self.places, listed, strict=True):
-            if entry["target"]:
-                targets.require(entry["target"], where)
             device = device_for(where)
             self.devices[where] = device and SavedDevice(device, tuple(map(self._binary, entry["support"])))
         self._clustered: dict[int, Grid] = {}  # by binary, a launch of it in clusters
         self._kernels = [Op("saved", torch.bool, attr=tuple(map(self._variant, k))) for k in self._file["kernels"]]
 
     def load_binaries(self) -> None:
+        with self._archive.refusing():
+            for where, entry in zip(self.places, self._file["devices"], strict=True):
+                if entry["target"]:
+                    targets.require(entry["target"], where)
         for number, entry in enumerate(self._file["binaries"]):
             where = self.places[entry["device"]]
             source = kernel_cache.Source(self.devices[where], *self._binary(number))
@@ -118,6 +120,8 @@ class Decoder:
     def _launch(self, launch: Json) -> Launch:
         pointers = tuple(SCRATCH if at is None else (0, integer(at)) for at in launch["pointers"])
         values, geometry = self.size.each(launch["values"]), read_geometry(launch["geometry"], self.size)
+        if isinstance(geometry, Grid) and not all(0 <= own.pointer < len(pointers) for own in geometry.maps):
+            raise ValueError("a tensor map refers to a pointer that its launch lacks")
         if isinstance(geometry, Grid) and geometry.cluster > 1:
             self._clustered[launch["binary"]] = geometry
         return Launch(
@@ -179,13 +183,24 @@ class Decoder:
             stages.append(Stage(group, symbols, takes, gives, offsets, arenas, replayable, changes, traffic))
             existing.update(gives)
             symbols += stages[-1].binds
-        return Program(memories, inputs, constants, written, tuple(stages), tuple(returned), outputs, ())
+        program = Program(memories, inputs, constants, written, tuple(stages), tuple(returned), outputs, ())
+        given = [*tensors, *((memory, self._file["state"][position]) for position, memory in saved["state"])]
+        self._check_extents(program, {memory: self.memory(entry) for memory, entry in given}, saved["conditions"])
+        return program
+
+    def _check_extents(self, program: Program, given: dict[int, Memory], conditions: list[Saved]) -> None:
+        ranges = {s: (x["min"], x["max"]) for s, x in zip(self.symbols, self._file["symbols"].values(), strict=True)}
+        if fault := extents.fault(program, given, ranges, self.size.each([*self._file["conditions"], *conditions])):
+            raise self._archive.damaged(fault)
 
     def _step(self, step: Json, memories: Sequence[Memory]) -> Step:
         where, written = self.places[step["device"]], tuple(map(integer, step["writes"]))
         if "kernel" in step:
             used = tuple(map(integer, step["memories"]))
             buffers = tuple(Buffer(memories[memory].dtype, memory in written, False) for memory in used)
+            launches = (launch for variant in self._file["kernels"][step["kernel"]] for launch in variant["launches"])
+            if not all(at is None or 0 <= at < len(used) for launch in launches for at in launch["pointers"]):
+                raise self._archive.damaged("a launch points to a memory that its step lacks")
             return KernelStep(where, (Kernel((), (), buffers, (self._kernels[step["kernel"]],)),), (used,))
         operands: list[Window] = []
         args = tuple(self.value(step["args"], operands))

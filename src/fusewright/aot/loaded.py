@@ -12,7 +12,6 @@ from fusewright import compat
 from fusewright.aot import archive, structure, weights
 from fusewright.aot.decoding import Decoder
 from fusewright.aot.notation import Json, integer, range_text
-from fusewright.errors import FusewrightError
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, evaluate
@@ -43,10 +42,8 @@ class Loaded:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         with archive.opened(path) as opened, collector_paused(), torch.inference_mode(False):
             file = opened.program
-            try:
+            with opened.refusing():
                 decoder = Decoder(opened)
-            except FusewrightError as reason:
-                raise FusewrightError(f"{opened.path} cannot be loaded here: {reason}.") from reason
             decoder.load_binaries()
             state = weights.read(opened, decoder.places)
             self._cases = Cases[Callable[[], Callable[..., tuple[Any, ...]]]](decoder.symbols)

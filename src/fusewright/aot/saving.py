@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from fusewright import compat
-from fusewright.aot import archive, targets, weights
+from fusewright.aot import archive, structure, targets, weights
+from fusewright.aot.decoding import Decoder
 from fusewright.aot.encoding import Encoder
 from fusewright.aot.notation import Json
 from fusewright.aot.planning import SavedCase, plan
@@ -92,10 +93,23 @@ def save(
                 tracer = Tracer(program)
                 cases = plan(tracer, devices, options, libraries=host is None)
                 archive.write(folder / path.name, _members(tracer, cases, devices))
+                _read_back(folder / path.name)
             if host:
                 host(folder / path.name)
         except Unsupported as reason:
             raise FusewrightError(f"The model cannot be exported, because {reason}.") from reason
+
+
+def _read_back(path: Path) -> None:
+    """Reads the description as loading would. The weights are left alone, since they are stored as plain bytes."""
+    try:
+        with archive.opened(path) as opened:
+            decoder, file = Decoder(opened), opened.program
+            structure.builder(file["results"])
+            for saved in file["programs"]:
+                decoder.program(saved, [torch.empty(0)] * len(file["state"]))
+    except FusewrightError as reason:
+        raise Unsupported(f"its file could not be loaded again: {str(reason).rstrip('.')}") from reason
 
 
 class _State:
@@ -108,6 +122,8 @@ class _State:
         self.entries: list[Json] = []
 
     def _add(self, name: str, tensor: torch.Tensor, written: bool) -> int:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise Unsupported(f"{name} is a sparse, a nested or a quantized tensor, and a file holds only plain ones")
         if tensor.is_meta or tensor.is_conj() or tensor.is_neg():
             raise Unsupported(f"{name} is on the meta device, or is a lazily conjugated or negated view")
         position = self._positions.setdefault(_identity(tensor), len(self.tensors))

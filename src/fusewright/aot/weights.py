@@ -15,6 +15,11 @@ from fusewright.ir.sizes import hint
 
 # The C library reuses blocks this small. Larger ones are new pages each time, which takes longer than writing them.
 MEMBER_BYTES = 16 << 20
+# Every version of safetensors both writes and reads these. Any other dtype is stored as bytes.
+_PLAIN_DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,9 +28,11 @@ def _memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _storable(tensor: torch.Tensor) -> torch.Tensor:
-    """Safetensors takes only contiguous tensors that share no memory, and not every complex dtype."""
-    stored = (tensor if tensor.is_contiguous() else _memory(tensor)).detach().to("cpu", copy=True)
-    return torch.view_as_real(stored) if stored.is_complex() else stored
+    """Safetensors takes only contiguous tensors that share no memory."""
+    stored = tensor.detach()
+    if not (stored.is_contiguous() and stored.dtype in _PLAIN_DTYPES):
+        stored = _memory(stored) if stored.dtype in _PLAIN_DTYPES else _memory(stored).view(torch.uint8)
+    return stored.to("cpu", copy=True)
 
 
 def members(entries: Sequence[dict[str, Any]], tensors: Sequence[torch.Tensor]) -> Iterator[tuple[str, bytes]]:
