@@ -13,8 +13,20 @@ from tests.support import assert_matches_eager
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests run on the card instead")
 
 
-def test_schedulers_stay_inside_their_buffers():
-    done = run_sanitized("-m", "pytest", "--capture=sys", "-q", str(Path(__file__).with_name("test_schedulers.py")))
+@pytest.mark.parametrize(
+    "name", ["schedulers", *(pytest.param(name, marks=pytest.mark.slow) for name in ("products", "tiled", "attention"))]
+)
+def test_kernels_stay_inside_their_buffers(name):
+    # The tests that are left out would only compile the same templates again, or spend their time in Dynamo.
+    chosen = (
+        "-m",
+        "not slow",
+        "-k",
+        "not (other_ or compiles_ or symbolic or any_size or growing)" * (name != "schedulers"),
+    )
+    done = run_sanitized(
+        "-m", "pytest", "--capture=sys", "-q", *chosen, str(Path(__file__).with_name(f"test_{name}.py"))
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -71,7 +71,13 @@ def _along_depth(kernel: Kernel, found: Product, loads: list[Read], sizes: Assum
     write_epilogue(body, found, known, ", const Row& row")
     template = f"fw::matvec<{threads}, {chunks}, {str(holds).lower()}, {columns}>"
     resident = _resident(threads, chunks, body)
-    return part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=resident, brief=True)
+    made = part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=resident, brief=True)
+    return made._replace(static_bytes=_static_bytes(kernel, threads, threads // 32 * columns))
+
+
+def _static_bytes(kernel: Kernel, threads: int, slots: int) -> int:
+    """Each product has `slots` partial sums, and each other reduction has a partial result for each warp."""
+    return 4 * slots * len(kernel.find("matmul")) + 8 * (threads // 32) * len(kernel.find(*REDUCTIONS))
 
 
 def _resident(threads: int, chunks: int, body: Body) -> int:
@@ -96,7 +102,8 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Ass
         cluster *= 2
     share = ceil_div(depth, cluster * WIDEST_VECTOR) * WIDEST_VECTOR
     shared = 4 * share * len(set(found.left.positions))
-    if not sizes.at_most(shared, card.shared_memory * 3 // 4):
+    static = _static_bytes(kernel, COLUMN_THREADS, (COLUMN_THREADS // 32 + cluster) * side * lanes.width)
+    if not sizes.at_most(shared, min(card.shared_memory * 3 // 4, card.shared_memory - static)):
         return Refusal("its vector does not fit in shared memory")
     chunks = sizes.bucket(ceil_div(depth, COLUMN_THREADS * body.lanes.width), (1, 2, 4))
     holds = sizes.at_most(depth, chunks * COLUMN_THREADS * body.lanes.width)
@@ -108,9 +115,8 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Ass
     write_epilogue(body, found, known, ", const Row& row")
     shape = f"{COLUMN_THREADS}, {chunks}, {str(holds).lower()}, {side}, {in_flight}, {cluster}"
     template = f"fw::matvec_by_columns<{shape}>"
-    return part(
-        "matvec", template, body, tiles * cluster, COLUMN_THREADS, cluster=cluster, shared_bytes=shared, brief=True
-    )
+    made = part("matvec", template, body, tiles * cluster, COLUMN_THREADS, cluster=cluster, shared_bytes=shared)
+    return made._replace(static_bytes=static, brief=True)
 
 
 def _write_tiles(body: Body, found: Product, columns: int) -> Size:

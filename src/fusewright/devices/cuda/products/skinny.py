@@ -27,7 +27,8 @@ from fusewright.ir.sizes import Size, ceil_div, product
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
 FINISH_THREADS = 256
-STATIC_BYTES = 1024  # of shared memory, at most
+# The mailbox, and the gap that aligns the dynamic shared memory after it.
+STATIC_BYTES = 128
 
 
 def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
@@ -89,7 +90,9 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     geometry = (blocking.rows, blocking.columns, run, stages, blocking.across, blocking.deep, blocking.down, cluster)
     shape = ", ".join(map(str, (*geometry, "true" if groups else "false")))
     threads = 32 * blocking.across * blocking.deep * blocking.down
-    first = part("skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster)
+    first = part(
+        "skinny", f"fw::skinny<{shape}>", body, tiles * splits, threads, cluster=cluster, static_bytes=STATIC_BYTES
+    )
     if groups:
         sums = tiles * blocking.rows * blocking.columns
         first = first._replace(scratch=4 * products * groups * sums)

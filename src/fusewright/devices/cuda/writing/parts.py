@@ -17,6 +17,7 @@ from fusewright.ir.sizes import Shape, Size
 MAX_ARGUMENTS = 500
 # All `__shared__` variables of a kernel must fit in this, unless it is compiled for sm_90a. More has to be dynamic.
 MAX_STATIC_BYTES = 48 * 1024
+DYNAMIC_ALIGNMENT = 128  # which may leave a gap after the static variables
 # Kernels overlap on a multiprocessor only if they divide its memory alike between L1 and shared memory. So the brief
 # kernels of a decode step all ask for the same percentage, on the cards where it was measured. Long reductions do not,
 # because they would miss the L1.
@@ -81,7 +82,7 @@ def _can_share(
     static = sum({(parts[k].template, parts[k].members): parts[k].static_bytes for k in group}.values())
     if first.scratch != 0 or new.scratch != 0 or words > MAX_ARGUMENTS or static > MAX_STATIC_BYTES:
         return False
-    return not static or sizes.at_most(static + new.shared_bytes, card.shared_memory)
+    return not static or sizes.at_most(static + DYNAMIC_ALIGNMENT + new.shared_bytes, card.shared_memory)
 
 
 def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], card: Card) -> Launch:
