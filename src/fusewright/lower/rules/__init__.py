@@ -10,6 +10,7 @@ from fusewright.lower.rules import (  # noqa: F401
     group_norm,
     indexing,
     norms,
+    ordering,
     overlaps,
     pooling,
     products,

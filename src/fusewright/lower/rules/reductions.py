@@ -34,7 +34,7 @@ def _count(x: Value, dims: Sequence[int]) -> Size:
     return product(x.sizes[dim] for dim in dims)
 
 
-def _widened(x: Value) -> Value:
+def widened(x: Value) -> Value:
     return x.to_compute_type() if x.dtype.is_floating_point or x.dtype == torch.int64 else x.to(torch.int32)
 
 
@@ -42,8 +42,8 @@ def _fold(op: str, x: Value, dim: Dims, keepdim: bool) -> Value:
     dims = _dims(x, dim)
     if x.dtype == torch.bool:
         # Over no elements amax is negative and amin positive, which are the right answers too.
-        return _shaped(reduce("amax" if op in ("sum", "amax") else "amin", _widened(x), dims) > 0, dims, keepdim)
-    return _shaped(reduce(op, _widened(x), dims), dims, keepdim)
+        return _shaped(reduce("amax" if op in ("sum", "amax") else "amin", widened(x), dims) > 0, dims, keepdim)
+    return _shaped(reduce(op, widened(x), dims), dims, keepdim)
 
 
 def average(x: Value, dims: Sequence[int]) -> Value:
@@ -97,7 +97,7 @@ def _extreme(op: str, x: Value, dim: Dims = None, keepdim: bool = False) -> Valu
 
 def _extreme_and_position(op: str, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
     """The first NaN wins, or else the first of a tie."""
-    dims, wide = _dims(x, dim), _widened(x)
+    dims, wide = _dims(x, dim), widened(x)
     best = _extreme(op, wide, dim, True)
     if dim is None or not dims:
         positions = iota([x.numel], 0, x.device).restride(x.sizes, Layout.dense(x.sizes).strides)
@@ -194,12 +194,12 @@ def _accumulate(op: str, x: Value, dim: int, dtype: object = None, *, context: C
         raise Unsupported("it accumulates truth values")
     # As eager does, which on the CPU gives its very bits.
     in_double = terms.dtype == torch.float32 and x.device.type == "cpu"
-    return scan(op, terms.to(torch.float64) if in_double else _widened(terms), dim)
+    return scan(op, terms.to(torch.float64) if in_double else widened(terms), dim)
 
 
 def _running_extreme(op: str, x: Value, dim: int) -> tuple[Value, Value]:
     """The last NaN wins, or else the last of a tie."""
-    wide = _widened(x)
+    wide = widened(x)
     best = scan(op, wide, dim)
     positions = iota(x.sizes, dim, x.device) if x.ndim else iota([1], 0, x.device).squeeze([0])
     return best, scan("cummax", where(wide.eq(best) | isnan(wide), positions, 0), dim)
