@@ -12,7 +12,6 @@ from tests.support import assert_matches_eager
 aten = torch.ops.aten
 LEFT_TO_PYTORCH = {
     "a product, for the vendor's library": "convolution convolution_backward _fft_c2r _fft_r2c",
-    "a sort": "sort topk",
     "random, and must draw what eager draws": "rand randn randperm native_dropout",
     "a size, or the length of a loop, depends on data": "nonzero _embedding_bag",
     "a Python number": "_local_scalar_dense sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous",

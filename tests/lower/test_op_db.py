@@ -38,7 +38,7 @@ def test_compiled(op, dtype):
 
 
 def test_the_command_prints_the_counts(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["op_db", "--only", "^(cumsum|sort|to_sparse)$", "--parts", "interpreter"])
+    monkeypatch.setattr("sys.argv", ["op_db", "--only", "^(cumsum|logcumsumexp|to_sparse)$", "--parts", "interpreter"])
     assert main() == 0
     assert "Operators: 1 generated, 1 fallback, 1 excluded\n  to_sparse: sparse" in capsys.readouterr().out
 

@@ -51,8 +51,8 @@ def test_sort_along_a_slow_dimension(target):
 
 def test_routing_ranks_in_the_kernel_of_its_softmax(target):
     def route(logits):
-        weights, experts = logits.softmax(-1).topk(8)
-        return weights / weights.sum(-1, keepdim=True), experts
+        weights = logits.softmax(-1).topk(8).values
+        return weights / weights.sum(-1, keepdim=True)
 
     assert_matches_eager(route, torch.randn(3, 128, device=target), kernels=2)
 

@@ -44,7 +44,7 @@ def compared(monkeypatch):
 
 
 def two_kernels(x):
-    ordered = (x * 2).sort().values
+    ordered = (x * 2).logcumsumexp(-1)
     return torch.maximum(ordered, x).softmax(-1)
 
 

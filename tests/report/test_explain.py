@@ -24,20 +24,21 @@ def through(door, function, **options):
     return function if door == "plain" else torch.compile(function, backend="fusewright", options=options)
 
 
-def norm_then_sort(x):
+def norm_then_fallback(x):
     normed = F.layer_norm(x * 2, x.shape[-1:])
-    return normed.sort().values + 1
+    return normed.logcumsumexp(-1) + 1
 
 
 @pytest.mark.parametrize("door", ["plain", "jit", "compile"])
 def test_kernels_fallbacks_and_cuts(door, device):
-    report = fusewright.explain(through(door, norm_then_sort), torch.randn(6, 40, device=device))
-    (norm, add), (sort,) = report.kernels, report.fallbacks
+    report = fusewright.explain(through(door, norm_then_fallback), torch.randn(6, 40, device=device))
+    (norm, add), (call,) = report.kernels, report.fallbacks
     assert (norm.scheduler, norm.ops, norm.launches) == ("row", ["mul", "native_layer_norm"], 1)
-    assert norm.lines == [line_of(norm_then_sort, 1)] and norm.lines[0] in norm.source and norm.name in norm.source
+    assert norm.lines == [line_of(norm_then_fallback, 1)] and norm.lines[0] in norm.source and norm.name in norm.source
     assert norm.bytes_moved == add.bytes_moved == 2 * 6 * 40 * 4 and norm.parameters["sizes"] == "6 × 40"
-    assert [cut.reason for cut in norm.cuts] == ["sort reads it from memory"]
-    assert (sort.op, sort.reason, sort.line) == ("aten.sort.default", "no lowering rule", line_of(norm_then_sort, 2))
+    assert [cut.reason for cut in norm.cuts] == ["logcumsumexp reads it from memory"]
+    assert (call.op, call.reason) == ("aten.logcumsumexp.default", "no lowering rule")
+    assert call.line == line_of(norm_then_fallback, 2)
     assert [visit.reads for visit in report.timeline] == [set(), {0}, {1}]
 
 
@@ -53,7 +54,7 @@ def test_cuts_say_what_stood_in_the_way():
 def troubled(x, scale):
     marked = x.clone()
     marked[0] = 0
-    return marked.sort().values * scale + x
+    return marked.logcumsumexp(-1) * scale + x
 
 
 @pytest.mark.parametrize("door", ["jit", "compile"])
@@ -70,20 +71,20 @@ def test_the_report_and_the_log_name_a_fallback_a_recompile_and_a_copy(door, cap
     (fallback,), (kept,), (recompile,) = report.fallbacks, report.copies, report.recompiles
     assert (fallback.line, kept.line, recompile.line) == (line_of(troubled, 3), line_of(troubled, 1), line_of(serve, 1))
     assert line_of(troubled, 2) in kept.reason and ("args[1]" if door == "jit" else "scale == 2") in recompile.cause
-    for what, line in [("sort", fallback.line), ("clone", kept.line), (recompile.cause, recompile.line)]:
+    for what, line in [("logcumsumexp", fallback.line), ("clone", kept.line), (recompile.cause, recompile.line)]:
         assert any(what in message and line in message for message in caplog.messages)
         assert any(what in row and line.rpartition("/")[2] in row for row in str(report).splitlines())
 
 
 def test_a_copy_into_another_layout_is_listed():
-    (kept,) = fusewright.explain(lambda x: x.T.contiguous().sort().values, torch.randn(5, 9)).copies
-    assert (kept.op, kept.reason) == ("clone", "sort reads it from memory")
+    (kept,) = fusewright.explain(lambda x: x.T.contiguous().logcumsumexp(-1), torch.randn(5, 9)).copies
+    assert (kept.op, kept.reason) == ("clone", "logcumsumexp reads it from memory")
 
 
 def test_layers_are_folded():
     def tower(x):
         for _ in range(28):
-            x = x.softmax(-1).sort().values
+            x = x.softmax(-1).logcumsumexp(-1)
         return x
 
     report = fusewright.explain(tower, torch.randn(4, 20))
@@ -202,21 +203,21 @@ def test_a_report_holds_no_tensor():
 
 def test_profile_finds_where_the_time_goes(device):
     def lopsided(small, a, b):
-        return small.sin(), a @ b, (a + b).sort(0).values
+        return small.sin(), a @ b, (a + b).logcumsumexp(0)
 
     a, b = torch.randn(2, 512, 512, device=device)
     report = fusewright.profile(lopsided, torch.randn(8, device=device), a, b)
     product = next(entry for entry in report.entries if "mm" in entry.ops)
     assert product.flops == 2 * 512**3 and product.flop_share > product.bandwidth_share > 0
-    assert "sort" in max(report.entries, key=lambda entry: entry.seconds).ops
+    assert "logcumsumexp" in max(report.entries, key=lambda entry: entry.seconds).ops
     assert 0 < report.host_seconds <= report.seconds and "of FLOP rate" in str(report)
 
 
 def test_kernels_have_names_in_the_profiler(device):
-    compiled, x = fusewright.jit(norm_then_sort), torch.randn(6, 40, device=device)
+    compiled, x = fusewright.jit(norm_then_fallback), torch.randn(6, 40, device=device)
     names = [kernel.name for kernel in fusewright.explain(compiled, x).kernels]
     with torch.profiler.profile(acc_events=True) as profiler:
-        torch.testing.assert_close(compiled(x), norm_then_sort(x))
+        torch.testing.assert_close(compiled(x), norm_then_fallback(x))
     assert [event.name for event in profiler.events() if event.name.startswith("fw_")] == names
     assert names[0].startswith("fw_row_") and names[1] == "fw_pointwise_add"
 
@@ -242,11 +243,11 @@ def test_the_options_for_studying_overhead(door, monkeypatch):
 
 def test_the_dump_has_each_stage(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_DUMP", str(folder := tmp_path / "with space"))
-    fusewright.explain(norm_then_sort, torch.randn(6, 40))
-    stages = [path.read_text() for path in sorted(folder.glob("*norm_then_sort/*.txt"))]
-    assert len(stages) == 5 and all("sort" in text for text in stages) and "rsqrt" in stages[1]
+    fusewright.explain(norm_then_fallback, torch.randn(6, 40))
+    stages = [path.read_text() for path in sorted(folder.glob("*norm_then_fallback/*.txt"))]
+    assert len(stages) == 5 and all("logcumsumexp" in text for text in stages) and "rsqrt" in stages[1]
     assert sorted(path.name.split("_")[1] for path in folder.glob("kernels/*.cpp")) == ["pointwise", "row"]
 
     monkeypatch.setenv("FUSEWRIGHT_DUMP", __file__)
     with pytest.warns(fusewright.FusewrightWarning, match="FUSEWRIGHT_DUMP"):
-        assert fusewright.explain(norm_then_sort, torch.randn(6, 40)).kernels
+        assert fusewright.explain(norm_then_fallback, torch.randn(6, 40)).kernels

@@ -15,7 +15,7 @@ MODEL = """
 def tower(x, w):
     for _ in range(28):
         x = (x @ w).softmax(-1)  # </pre><img src=x onerror="document.title = 'hit'">
-        x = x.sort(0).values.tanh()
+        x = x.logcumsumexp(0).tanh()
     return x.sum(0)
 """
 # Clicks the last box of the graph, and reports what is then on the screen.

@@ -51,7 +51,7 @@ def test_wrong_sizes_and_dtypes_cannot_be_exempt(op, what):
 def test_lists_optionals_complex_scalars_and_text(device):
     def fn(x, y):
         a, b = everything([x + 1, y], None, 2j, '"); raise SystemExit #\n')
-        return a * b, everything([a], b, 1 + 1j, "")[0], torch.sort(a + b, stable=True)[:]
+        return a * b, everything([a], b, 1 + 1j, "")[0], torch.median(a + b, dim=0)[:]
 
     x, y = torch.randn(2, 40, device=device)
     before = fusewright.stats().fallback_calls

@@ -99,7 +99,7 @@ def operands_last_until_the_wait():
         sent = x * 2
         first = collectives.all_reduce(x, "sum", group)
         pending = collectives.all_to_all_single(sent, [32, 32], [32, 32], group)
-        meanwhile = (sent + 1).sort().values.sin().sort().values
+        meanwhile = (sent + 1).logcumsumexp(-1).sin().logcumsumexp(-1)
         return collectives.wait_tensor(pending) + collectives.wait_tensor(first), meanwhile
 
     assert_like_eager(overlapped)
@@ -108,7 +108,7 @@ def operands_last_until_the_wait():
 def a_wait_returns_its_operand():
     def in_place(x):
         total = collectives.wait_tensor(collectives.all_reduce_(x * 2, "sum", group))
-        return (x + 1).sort().values.sin().sort().values + total
+        return (x + 1).logcumsumexp(-1).sin().logcumsumexp(-1) + total
 
     assert_like_eager(in_place)
 

@@ -27,6 +27,8 @@ MAX_ROUNDS, MAX_HELD_ROW = 8, 4096
 SYMBOLIC_ROWS = 64
 # Blocks start on multiples of this many elements, so that they can be read as vectors.
 BLOCK_ALIGNMENT = 8
+# Reading an element through an index takes as long as this many comparisons.
+GATHER_COST = 16
 
 
 class _Speeds(NamedTuple):
@@ -37,7 +39,7 @@ class _Speeds(NamedTuple):
     library_element: int  # and of each element that it sorts
 
 
-_CPU, _ACCELERATOR = _Speeds(1 << 12, 1 << 16, 128), _Speeds(1 << 22, 1 << 25, 256)
+_CPU, _ACCELERATOR = _Speeds(1 << 14, 1 << 16, 128), _Speeds(1 << 22, 1 << 25, 256)
 
 
 class _Keys(NamedTuple):
@@ -66,19 +68,24 @@ class _Keys(NamedTuple):
     def before(self, other: "_Keys") -> Value:
         return (self.value > other.value) | (self.value.eq(other.value) & (self.order < other.order))
 
-    def of_blocks(self) -> "_Keys":
-        """For each block along the last dimension, a key that compares with other blocks' as its best key does."""
-        return _Keys(self.value.amax(-1).squeeze([-1]), self.order.amin(-1).squeeze([-1]))
+    def best(self, among: Value | None = None) -> "_Keys":
+        """The first key along the last dimension, which stays with size 1."""
+        value = (self.value if among is None else where(among, self.value, self.lowest)).amax(-1)
+        has_it = self.value.eq(value) if among is None else self.value.eq(value) & among
+        return _Keys(value, where(has_it, self.order, _TIER).amin(-1))
+
+    def of_blocks(self, size: int) -> "_Keys":
+        blocks = _Keys(*(part.unflatten(-1, [part.sizes[-1] // size, size]) for part in self))
+        return _Keys(*(part.squeeze([-1]) for part in blocks.best())) if size > 1 else self
 
 
 def _ranks_by_rounds(keys: _Keys, count: int) -> Value:
     """Ranks up to `count`. Each round finds the best of the elements that remain."""
-    remains, ranks = full((), True, torch.bool, keys.value.device), full((), 0, torch.int32, keys.value.device)
-    for _ in range(count):
-        best = where(remains, keys.value, keys.lowest).amax(-1)
-        first = where(remains & keys.value.eq(best), keys.order, _TIER).amin(-1)
-        remains = _Keys(best, first).before(keys)
-        ranks = ranks + remains.to(torch.int32)
+    remains = keys.best().before(keys)
+    ranks = remains.to(torch.int32)
+    for _ in range(count - 1):
+        remains = keys.best(remains).before(keys)
+        ranks += remains.to(torch.int32)
     return ranks
 
 
@@ -120,10 +127,11 @@ def _block_sizes(rows: int, length: int, count: int, speeds: _Speeds) -> list[in
 
     def cost(sizes: list[int]) -> int:
         candidates = [-(-length // sizes[0]), *(count * a // b for a, b in zip(sizes, sizes[1:], strict=False))]
-        return sum(2 * speeds.launch + rows * each**2 for each in candidates)
+        gathered = count * sum(sizes[:-1])
+        return 2 * len(sizes) * speeds.launch + rows * (sum(each**2 for each in candidates) + GATHER_COST * gathered)
 
     cheapest = min((series(levels) for levels in range(1, length.bit_length() + 1)), key=cost)
-    if cost(cheapest) > speeds.library_call + rows * length * speeds.library_element:
+    if cost(cheapest) - 2 * speeds.launch > speeds.library_call + rows * length * speeds.library_element:
         raise Unsupported("PyTorch's sort is faster for so many elements")
     return cheapest
 
@@ -143,17 +151,17 @@ def _first_positions(x: Value, count: int, descending: bool) -> Value:
     known_rows = all_rows if isinstance(all_rows := product(rows), int) else SYMBOLIC_ROWS
     size, *smaller = _block_sizes(known_rows, length, count, _CPU if x.device.type == "cpu" else _ACCELERATOR)
     # Places past the end get the lowest value and a late position, so they come after every element.
-    padding, blocks = [*rows, -length % size], [-(-length // size), size]
+    padding = [*rows, -length % size]
     value = concat([keys.value, full(padding, keys.lowest, keys.value.dtype, x.device)], -1)
     order = concat([keys.order, full(padding, _TIER - 1, torch.int32, x.device)], -1)
-    keys = _Keys(value.unflatten(-1, blocks), order.unflatten(-1, blocks)).of_blocks()
+    keys = _Keys(value, order).of_blocks(size)
     for finer in smaller:
         starts = _in_order(keys.positions - elementwise("rest", keys.positions, size), _ranks_by_pairs(keys), count)
         positions = starts.unsqueeze(-1) + iota([size], 0, x.device)
         keys = _Keys.of(_at(x, elementwise("minimum", positions, length - 1)), positions, descending)
-        inside, blocks = positions < length, [count * size // finer, finer]
+        inside = positions < length
         parts = where(inside, keys.value, keys.lowest), where(inside, keys.order, keys.positions)
-        keys, size = _Keys(*(part.reshape([*rows, *blocks]) for part in parts)).of_blocks(), finer
+        keys, size = _Keys(*(part.reshape([*rows, count * size]) for part in parts)).of_blocks(finer), finer
     keys = _Keys(*map(_stored, keys))
     return _in_order(keys.positions, _ranks_by_pairs(keys), count)
 
