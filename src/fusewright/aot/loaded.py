@@ -20,7 +20,7 @@ from fusewright.program.cases import Cases
 from fusewright.program.program import Memory, Program
 from fusewright.runtime.compiled import collector_paused
 from fusewright.runtime.entry_script import write_entry
-from fusewright.runtime.executable import bind_stage
+from fusewright.runtime.executable import stage_binder
 from fusewright.runtime.stage import StageRunner
 
 _OPTIONS = Options()
@@ -179,4 +179,4 @@ def _check_kind(name: str, wanted: Any, x: Any) -> None:
 def _runner(program: Program, devices: dict[torch.device, Any]) -> Callable[..., tuple[Any, ...]]:
     runners = [StageRunner(stage, program.memories, devices, _OPTIONS) for stage in program.stages]
     cached = lru_cache(_OPTIONS.signature_cache_size)
-    return write_entry(program, [cached(partial(bind_stage, r, set(program.constants))) for r in runners], False)[0]
+    return write_entry(program, [cached(stage_binder(r, set(program.constants))) for r in runners], False)[0]

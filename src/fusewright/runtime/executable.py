@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ import torch
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.ir.graph import leaves
-from fusewright.ir.sizes import evaluate
+from fusewright.ir.sizes import evaluator
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
 from fusewright.program.assemble import Devices
-from fusewright.program.program import CallStep, Memory, Program, Window
+from fusewright.program.program import CallStep, Program, Window
 from fusewright.runtime.caches import kernel_cache
 from fusewright.runtime.entry_script import write_entry
 from fusewright.runtime.graphs.piece_plan import plan_pieces
@@ -52,9 +52,7 @@ class Executable:
         # The signature level: for each stage, from the values of its symbols to the bound stage.
         cached = lru_cache(0 if options.bypass_launch_cache else options.signature_cache_size)
         binders: Sequence[Callable[..., Bound]]
-        self._binders = binders = [
-            cached(partial(bind_stage, r, None if options.split_at else pinned)) for r in self.runners
-        ]
+        self._binders = binders = [cached(stage_binder(r, None if options.split_at else pinned)) for r in self.runners]
         if options.split_at and pinned is not None:
             program, binders = _in_pieces(program, devices, binders, pinned, options)
         self.run, self._symbol_values = write_entry(program, binders, restrides, tap.first_lines, tap.last_lines)
@@ -106,32 +104,28 @@ def _in_pieces(
         warnings.warn(f"A graph runs without piecewise CUDA graphs, because {reason}.", FusewrightWarning, stacklevel=1)
         return program, binders
     runners = [StageRunner(stage, program.memories, devices, options) for stage in plan.in_block]
-    block_binders = [lru_cache(options.signature_cache_size)(partial(bind_stage, runner, None)) for runner in runners]
+    block_binders = [lru_cache(options.signature_cache_size)(stage_binder(runner, None)) for runner in runners]
     return replace(program, stages=(plan.whole,)), [Piecewise(program, plan, binders, runners, block_binders).bind]
 
 
-def bind_stage(runner: StageRunner, pinned: set[int] | None, *values: int) -> Bound:
-    """With no `pinned` memories, the stage is not replayed."""
-    stage = runner.stage
-    run, launches = runner.bind(values)
-    return _with_replay(runner, pinned, values, run, launches) if stage.replayable and pinned is not None else run
-
-
-def _with_replay(runner: StageRunner, pinned: set[int], values: Sequence[int], run: Bound, launches: int) -> Bound:
-    stage = runner.stage
-    known = dict(zip(stage.symbols, values, strict=True))
-
-    @cache
-    def extent(memory: Memory) -> Extent:
-        sizes, strides = (tuple(evaluate(size, known) for size in part) for part in memory.layout[:2])
-        return Extent(sizes, strides, memory.dtype, evaluate(memory.nbytes, known))
-
+def stage_binder(runner: StageRunner, pinned: set[int] | None) -> Callable[..., Bound]:
+    """A function from the values of the stage's symbols to the bound stage. With no `pinned` memories, no replay."""
+    stage, memories = runner.stage, runner.memories
+    if not stage.replayable or pinned is None:
+        return lambda *values: runner.bind(values)[0]
     calls = sum(isinstance(step, CallStep) for step in stage.steps)
-    results = [extent(runner.memories[memory]) for memory in stage.gives]
-    if not is_launch_bound(launches, calls, evaluate(stage.traffic, known), results):
-        return run
-    free = [
-        (at, memory) for at, memory in enumerate(stage.takes) if memory not in pinned and memory not in stage.changes
-    ]
-    copyable = {at: extent(runner.memories[memory]) for at, memory in free}
-    return Replayer(run, runner.device(stage.steps[0].device), (launches, calls), copyable, results)
+    free = {at: memory for at, memory in enumerate(stage.takes) if memory not in pinned and memory not in stage.changes}
+    copied = [memories[memory] for memory in (*free.values(), *stage.gives)]
+    measure = evaluator((stage.traffic, tuple((*x.layout[:2], x.nbytes) for x in copied)), stage.symbols)
+
+    def bind(*values: int) -> Bound:
+        run, launches = runner.bind(values)
+        traffic, measured = measure(*values)
+        extents = [Extent(own[0], own[1], x.dtype, own[2]) for x, own in zip(copied, measured, strict=True)]
+        results = extents[len(free) :]
+        if not is_launch_bound(launches, calls, traffic, results):
+            return run
+        copyable = dict(zip(free, extents, strict=False))
+        return Replayer(run, runner.device(stage.steps[0].device), (launches, calls), copyable, results)
+
+    return bind

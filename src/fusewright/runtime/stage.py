@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 
 from fusewright.counters import counters
-from fusewright.devices.protocol import BoundLaunch, Device
+from fusewright.devices.protocol import BoundLaunch, Device, picker
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import SCRATCH, Launch
 from fusewright.ir.sizes import evaluator
@@ -22,6 +23,20 @@ from fusewright.runtime.stage_script import Bound, StageWriter
 
 # Inputs can be misaligned in very many ways. Bindings are kept for this many.
 MAX_ALIGNMENT_PATTERNS = 8
+# Outlines are kept for this many combinations of schedules.
+MAX_OUTLINES = 64
+
+_new = tuple.__new__  # makes a named tuple without a call in Python
+
+
+class _Outline(NamedTuple):
+    """All of a run of kernel steps that stays the same for as long as their schedules do."""
+
+    device: torch.device
+    own: list[tuple[int, int]]  # the pointers to memories outside the arena
+    launches: list[Launch]
+    # For each launch: its function, what picks its pointers, which distinct launch it is, and whether it is the first.
+    slots: list[tuple[Any, Callable[[Sequence[Any]], tuple[Any, ...]], int, bool]]
 
 
 class StageRunner:
@@ -37,15 +52,13 @@ class StageRunner:
         writer = writer or StageWriter(stage, memories, options)
         self._make = writer.write()
         self._runs, self._allocated, self.alignment = writer.runs, writer.allocated, writer.alignment
-        # Equal steps are scheduled once. For each run, each step's place among the distinct ones:
-        distinct: dict[tuple[torch.device, tuple[Kernel, ...]], int] = {}
-        self._kinds = [
-            [distinct.setdefault((x.device, x.kernels), len(distinct)) for x in run] for run, _ in self._runs
-        ]
-        self._distinct = list(distinct)
-        placed = tuple(stage.offsets.values()), tuple(stage.arenas.values())
+        # Layers repeat their steps and their places in the arena, so a binding works on the distinct ones.
+        self._distinct = lru_cache(MAX_ALIGNMENT_PATTERNS)(partial(_distinct_steps, [steps for steps, _ in self._runs]))
+        self._places = list(dict.fromkeys(stage.offsets.values()))
+        self._outlines: dict[tuple[frozenset[int], tuple[Schedule, ...]], list[_Outline]] = {}
         nbytes = tuple(memories[memory].nbytes for memory in writer.allocated)
-        self._numbers = evaluator((tuple(writer.numbers), *placed, nbytes), stage.symbols)
+        numbers = tuple(writer.numbers), tuple(self._places), tuple(stage.arenas.values()), nbytes
+        self._numbers = evaluator(numbers, stage.symbols)
 
     def device(self, where: torch.device) -> Device:
         device = self.devices[where]
@@ -54,14 +67,12 @@ class StageRunner:
 
     def schedules(self, values: Sequence[int], misaligned: frozenset[int]) -> list[list[Schedule]]:
         """For each run of kernel steps, each step's schedule."""
+        found = self._distinct_schedules(values, misaligned)
+        return [[found[kind] for kind in kinds] for kinds in self._distinct(misaligned)[1]]
 
-        def find(where: torch.device, kernels: tuple[Kernel, ...]) -> Schedule:
-            return kernel_cache.schedule(self.device(where), kernels, self.stage.symbols, values)
-
-        if misaligned:
-            return [[find(x.device, _with_alignment(x, misaligned)) for x in steps] for steps, _ in self._runs]
-        found = [find(*step) for step in self._distinct]
-        return [[found[kind] for kind in kinds] for kinds in self._kinds]
+    def _distinct_schedules(self, values: Sequence[int], misaligned: frozenset[int]) -> tuple[Schedule, ...]:
+        steps, symbols = self._distinct(misaligned)[0], self.stage.symbols
+        return tuple([kernel_cache.schedule(self.device(where), kernels, symbols, values) for where, kernels in steps])
 
     def sources(self, schedules: list[list[Schedule]]) -> list[Source]:
         devices = {self.device(steps[0].device) for steps, _ in self._runs}
@@ -71,32 +82,27 @@ class StageRunner:
 
     def bind(self, values: Sequence[int], misaligned: frozenset[int] | None = None) -> tuple[Bound, int]:
         """The function, and how many launches it makes. Without `misaligned` it looks at its inputs' addresses."""
-        schedules = self.schedules(values, misaligned or frozenset())
-        functions = self._load(schedules, values, misaligned)
+        pattern = misaligned or frozenset()
+        schedules = self._distinct_schedules(values, pattern)
+        if (outlines := self._outlines.get((pattern, schedules))) is None:
+            outlines = self._outline(values, pattern)
+            recent = list(self._outlines.items())[1 - MAX_OUTLINES :]
+            self._outlines = dict([*recent, ((pattern, schedules), outlines)])
         numbers, offsets, arena_bytes, nbytes = self._numbers(*values)
-        offset_of = dict(zip(self.stage.offsets, offsets, strict=True))
-        scratch_start = dict(zip(self.stage.arenas, arena_bytes, strict=True))
-        arenas = dict(scratch_start)
-        launchers, count, evaluated = list[Callable[..., None]](), 0, dict[int, Any]()
-        for (steps, bases), run in zip(self._runs, schedules, strict=True):
-            where, launches = steps[0].device, list[BoundLaunch]()
-            for step, schedule in zip(steps, run, strict=True):
-                if id(schedule) not in evaluated:
-                    loaded = map(functions.__getitem__, schedule.sources)
-                    evaluated[id(schedule)] = [*zip(schedule.launches, loaded, schedule.numbers(*values), strict=True)]
-                for launch, function, (arguments, geometry, scratch) in evaluated[id(schedule)]:
-                    if scratch:
-                        arenas[where] = max(arenas[where], scratch_start[where] + (scratch + 15) // 16 * 16)
-                    # The arena is the launcher's argument 0.
-                    pointers = tuple(
-                        (0, scratch_start[where])
-                        if pointer == SCRATCH
-                        else (bases.get(memory := step.buffers[pointer[0]][pointer[1]], 0), offset_of.get(memory, 0))
-                        for pointer in launch.pointers
-                    )
-                    launches.append(BoundLaunch(function, pointers, arguments, geometry, not launches))
-            launchers.append(self.launcher(len(launchers), values, [x for s in run for x in s.launches], launches))
-            count += 0 if self.options.skip_launches else len(launches)
+        evaluated = [each for schedule in schedules for each in schedule.numbers(*values)]
+        arenas = dict(zip(self.stage.arenas, arena_bytes, strict=True))
+        scratch_starts, launchers, count = dict(arenas), list[Callable[..., None]](), 0
+        for where, own, launches, slots in outlines:
+            # The arena is the launcher's argument 0, and scratch memory lies at its end.
+            table = [(0, scratch_starts[where]), *[(0, offset) for offset in offsets], *own]
+            bound = [
+                _new(BoundLaunch, (function, pick(table), evaluated[kind][0], evaluated[kind][1], is_first))
+                for function, pick, kind, is_first in slots
+            ]
+            if scratch := max([evaluated[slot[2]][2] for slot in slots], default=0):
+                arenas[where] = max(arenas[where], scratch_starts[where] + (scratch + 15) // 16 * 16)
+            launchers.append(self.launcher(len(launchers), values, launches, bound))
+            count += 0 if self.options.skip_launches else len(bound)
         allocators = [self._allocator(self.memories[m], size) for m, size in zip(self._allocated, nbytes, strict=True)]
         arena_makers = [
             size and partial(self.device(where).allocator(size), (size,), (1,), torch.uint8)
@@ -115,8 +121,25 @@ class StageRunner:
         support = [Source(device, *function) for function in device.support]
         return device.launcher(bound, [*map(kernel_cache.load(support).__getitem__, support)])
 
+    def _outline(self, values: Sequence[int], misaligned: frozenset[int]) -> list[_Outline]:
+        schedules = self.schedules(values, misaligned)
+        functions = self._load(schedules, values, misaligned)
+        firsts = [0, *accumulate(len(each.launches) for each in self._distinct_schedules(values, misaligned))]
+        in_arena = {memory: 1 + self._places.index(offset) for memory, offset in self.stage.offsets.items()}
+        outlines = []
+        for (steps, bases), run, kinds in zip(self._runs, schedules, self._distinct(misaligned)[1], strict=True):
+            entries = in_arena | {memory: len(self._places) + place for memory, place in bases.items()}
+            outline = _Outline(steps[0].device, [(place, 0) for place in bases.values()], [], [])
+            for step, schedule, kind in zip(steps, run, kinds, strict=True):
+                for at, (launch, source) in enumerate(zip(schedule.launches, schedule.sources, strict=True)):
+                    wanted = tuple(0 if x == SCRATCH else entries[step.buffers[x[0]][x[1]]] for x in launch.pointers)
+                    outline.slots.append((functions[source], picker(wanted), firsts[kind] + at, not outline.slots))
+                    outline.launches.append(launch)
+            outlines.append(outline)
+        return outlines
+
     def _load(
-        self, schedules: list[list[Schedule]], values: Sequence[int], misaligned: frozenset[int] | None
+        self, schedules: list[list[Schedule]], values: Sequence[int], misaligned: frozenset[int]
     ) -> dict[Source, Any]:
         if dump.folder():
             for launch in {launch for run in schedules for schedule in run for launch in schedule.launches}:
@@ -142,7 +165,20 @@ class StageRunner:
         return frozenset(m for m, x in zip(self.stage.takes, tensors, strict=True) if x.data_ptr() % self.alignment)
 
 
+def _distinct_steps(
+    runs: Sequence[Sequence[KernelStep]], misaligned: frozenset[int]
+) -> tuple[list[tuple[torch.device, tuple[Kernel, ...]]], list[list[int]]]:
+    """The distinct steps, and for each step of each run its place among them."""
+    distinct: dict[tuple[torch.device, tuple[Kernel, ...]], int] = {}
+    kinds = [
+        [distinct.setdefault((x.device, _with_alignment(x, misaligned)), len(distinct)) for x in run] for run in runs
+    ]
+    return list(distinct), kinds
+
+
 def _with_alignment(step: KernelStep, misaligned: frozenset[int]) -> tuple[Kernel, ...]:
+    if misaligned.isdisjoint(step.memories):
+        return step.kernels
     return tuple(
         replace(
             kernel,

@@ -136,7 +136,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Results:
 
 
 def fallbacks(x: Tensor) -> Results:
-    return {"between kernels": (x * 2).t().median(-1).values[1:] + 1}
+    return {"between kernels": (x * 2).t().repeat(1, 100).sort(-1).values[1:] + 1}
 
 
 def any_sizes(x: Tensor, y: Tensor) -> Results:

@@ -15,7 +15,7 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 @pytest.fixture
 def always(monkeypatch):
-    monkeypatch.setattr(products, "_beats_the_library", lambda terms, tasks: True)
+    monkeypatch.setattr(products, "library_wins", lambda dtype, terms, tasks: None)
 
 
 @pytest.mark.parametrize(("turned", "flags"), [(False, ()), (True, ()), (False, ("-DFW_PORTABLE=64",))], ids=str)

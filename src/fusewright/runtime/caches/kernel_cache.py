@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ class Source(NamedTuple):
     text: str  # without its banner, which names the user's lines
 
 
-class Schedule(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Schedule:
     """Launches that are right for every size at which all the conditions are at least 0."""
 
     launches: Sequence[Launch]

@@ -10,21 +10,19 @@ import functools
 import operator
 import struct
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright import compat
 from fusewright.devices.cuda.driver.context import Context, check, failure
 from fusewright.devices.cuda.driver.tensor_maps import with_maps
-from fusewright.devices.protocol import BoundLaunch
+from fusewright.devices.protocol import BoundLaunch, picker
 from fusewright.errors import FusewrightError
 from fusewright.fusion.geometry import Grid
 
 MAX_ARGUMENT_BYTES = 4096
 # Equal layers make equal launches, so a new shape needs few descriptions.
 MAX_DESCRIPTIONS = 64
-# Bindings share what they can. Objects of their own would soon make Python collect its whole heap.
-MAX_PICKERS = 4096
 
 # A CUlaunchConfig is the dimensions of grid and block and the shared bytes, the stream, the address of the
 # attributes, and their number. A CUlaunchAttribute is an id and a union of 64 bytes.
@@ -98,12 +96,6 @@ def _described(
     )
 
 
-@functools.lru_cache(MAX_PICKERS)
-def _picker(positions: tuple[int, ...]) -> Callable[[tuple[int, ...]], Iterable[int]]:
-    """A function from the launcher's addresses to those of one launch."""
-    return operator.itemgetter(*positions) if len(positions) > 1 else lambda given: [given[at] for at in positions]
-
-
 def launcher(
     context: Context, scratch: Scratch, launches: Sequence[BoundLaunch], dependent_launch: bool
 ) -> Callable[..., None]:
@@ -115,8 +107,8 @@ def launcher(
             if function.carve_out != grid.carve_out:
                 function.set_carve_out(context, grid.carve_out)
             pack, dimensions, attributes, values = _described(len(pointers), given, grid, first, dependent_launch)
-            positions, offsets = zip(*pointers, strict=True) if pointers else ((), ())
-            pick, handle, name = _picker(positions), function.handle, function.name
+            positions, offsets = zip(*pointers) if pointers else ((), ())  # noqa: B905 (checking doubles its time)
+            pick, handle, name = picker(positions), function.handle, function.name
             steps.append((pack, dimensions, attributes, pick, any(offsets) and offsets, values, handle, name))
             first = False
 

@@ -1,6 +1,7 @@
 """Tensor maps: what Hopper's copy engine knows of a tensor. One holds an address, so it is encoded at launch."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -11,30 +12,33 @@ from fusewright.fusion.geometry import TensorMap
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 # Encoding takes longer than a launch, and PyTorch's allocator hands out the same few addresses again and again.
-# Equal layers share one launch's description.
-MAX_ENCODED_MAPS, MAX_ADDRESSES_OF_A_LAUNCH = 4096, 256
+MAX_ENCODED_MAPS = 4096
 _NONE, _UINT16, _SWIZZLE_128_BYTES, _PROMOTE_256_BYTES = 0, 1, 3, 3  # the driver's enumerations
+_UNIT_STEPS = struct.pack("3I", 1, 1, 1)
+_Memory = ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT)
 
 
 @cache
 def _encoder() -> Callable[..., int]:
     """Straight from the driver: it wants the map aligned, and the bindings' own is not."""
-    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+    function = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+    function.argtypes = [ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4]
+    return function
 
 
 @lru_cache(MAX_ENCODED_MAPS)
 def encode(address: int, spec: Any) -> bytes:
-    memory = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGNMENT)
+    memory = _Memory()
     start = ctypes.addressof(memory) + -ctypes.addressof(memory) % MAP_ALIGNMENT
     status = _encoder()(
-        ctypes.c_void_p(start),
+        start,
         _UINT16,
         3,
-        ctypes.c_void_p(address + 2 * spec.offset),
-        (ctypes.c_uint64 * 3)(spec.width, spec.height, spec.batches),
-        (ctypes.c_uint64 * 2)(2 * spec.stride, 2 * spec.batch_stride),
-        (ctypes.c_uint32 * 3)(spec.box_width, spec.box_height, 1),
-        (ctypes.c_uint32 * 3)(1, 1, 1),
+        address + 2 * spec.offset,
+        struct.pack("3Q", spec.width, spec.height, spec.batches),
+        struct.pack("2Q", 2 * spec.stride, 2 * spec.batch_stride),
+        struct.pack("3I", spec.box_width, spec.box_height, 1),
+        _UNIT_STEPS,
         _NONE,  # interleaving
         _SWIZZLE_128_BYTES if spec.swizzled else _NONE,
         _PROMOTE_256_BYTES,
@@ -52,11 +56,9 @@ def with_maps(
     padding = bytes(-8 * (pointers + values) % MAP_ALIGNMENT)
     pack = packer(pointers, values + (len(padding) + MAP_BYTES * len(maps)) // 8)
 
-    @lru_cache(MAX_ADDRESSES_OF_A_LAUNCH)
-    def tail(*addresses: Any) -> bytes:
-        return padding + b"".join(encode(addresses[spec.pointer], spec) for spec in maps)
+    placed = [(spec.pointer - pointers - 1, spec) for spec in maps]
 
     def pack_with_maps(*fields: Any) -> None:
-        pack(*fields[:-1], fields[-1] + tail(*fields[-1 - pointers : -1]))
+        pack(*fields[:-1], b"".join([fields[-1], padding, *[encode(fields[at], spec) for at, spec in placed]]))
 
     return pack_with_maps
