@@ -37,7 +37,7 @@ class Problem:
     k: int
     dtype: torch.dtype
     activation: bool  # an elementwise function follows, beyond a bias, a scale or a residual
-    dynamic: bool  # the sizes are only those of the first call
+    dynamic: bool  # some sizes vary, and each of those stands for a range
     cores: int  # a GPU's multiprocessors, or the CPU's threads
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from fusewright.devices.cpu import products
+from fusewright.devices.cpu import libraries
 from tests.devices.cpu.by_hand import Sketch
 from tests.devices.cpu.test_products import linear
 from tests.support import assert_matches_eager, compiled_trace, schedulers_of
@@ -15,7 +15,9 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 @pytest.fixture
 def always(monkeypatch):
-    monkeypatch.setattr(products, "library_wins", lambda dtype, terms, tasks: None)
+    monkeypatch.setattr(libraries, "MIN_TERMS", 0)
+    monkeypatch.setattr(libraries, "TASKS_FOR_A_THREAD", 0)
+    monkeypatch.setattr(libraries, "processor_features", lambda: {"avx2"})
 
 
 @pytest.mark.parametrize(("turned", "flags"), [(False, ()), (True, ()), (False, ("-DFW_PORTABLE=64",))], ids=str)
@@ -25,6 +27,23 @@ def test_ragged_blocks(turned, flags):
         sketch, result = linear(x, weight)
         assert sketch.run(flags=flags) == "blocked"
         torch.testing.assert_close(result, x @ weight.mT, **CLOSE)
+
+
+# What `vdpbf16ps` does, for processors that lack it.
+PAIRS_IN_SOFTWARE = (
+    "-DFW_ADD_PAIRS(s,a,b)=s+=floats(mask(a)<<16)*floats(mask(b)<<16)+floats(mask(a)>>16<<16)*floats(mask(b)>>16<<16)"
+)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_bfloat16_in_pairs(turned):
+    flags = () if "avx512_bf16" in libraries.processor_features() else (PAIRS_IN_SOFTWARE,)
+    for m, n, k in [(275, 70, 300), (17, 21, 3), (44, 33, 513)]:
+        x, weight = (torch.randn(2, k, lines).mT if turned else torch.randn(2, lines, k) for lines in (m, n))
+        x, weight = x.bfloat16(), weight.bfloat16()
+        sketch, result = linear(x, weight)
+        assert sketch.run(flags=flags) == "blocked" and "true>(results" in sketch.launch().source
+        torch.testing.assert_close(result.float(), x.float() @ weight.float().mT, **CLOSE)
 
 
 def test_attention_with_sixteen_lanes():
@@ -79,10 +98,17 @@ def test_any_size_at_run_time(always, fresh_dynamo):
 
 
 @pytest.mark.parametrize(
-    ("capability", "threads", "ours"), [("AVX2", 2, True), ("AVX2", 64, False), ("AVX512", 2, False)]
+    ("features", "threads", "dtype", "ours"),
+    [
+        ("avx2", 2, torch.float32, True),
+        ("avx2", 64, torch.float32, False),
+        ("avx2 avx512f avx512_bf16", 2, torch.bfloat16, True),
+        ("avx2 avx512f amx_bf16", 2, torch.bfloat16, False),
+        ("asimd", 2, torch.float32, False),
+    ],
 )
-def test_the_default(monkeypatch, capability, threads, ours):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+def test_the_default(monkeypatch, features, threads, dtype, ours):
+    monkeypatch.setattr(libraries, "processor_features", lambda: set(features.split()))
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    compiled, _ = compiled_trace(F.linear, torch.randn(128, 512), torch.randn(512, 512))
+    compiled, _ = compiled_trace(F.linear, torch.randn(128, 512, dtype=dtype), torch.randn(512, 512, dtype=dtype))
     assert schedulers_of(compiled) == ["blocked"] * ours

@@ -87,6 +87,7 @@ class _Blocked:
         left, right = self.factors[matmul]
         with f.block(""):
             along = [self.operand("left", left, self.roles.rows), self.operand("right", right, [column])]
+            along.append(str(all(self.kernel.ops[at].dtype == torch.bfloat16 for at in (left, right))).lower())
             with self.function("ahead", "", [column]):
                 for op in (self.kernel.ops[at] for at in self.kernel.needed([right])):
                     if op.kind == "load" and not op.args and op.attr.place.strides[self.k] != 0:

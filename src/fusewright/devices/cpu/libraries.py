@@ -2,12 +2,17 @@
 
 import torch
 
+from fusewright.devices.cpu.toolchain import processor_features
+
 # Work is generated from this many multiplications on, where the gain repays compiling it, and only if the threads get
 # about equal shares.
 MIN_TERMS, TASKS_FOR_A_THREAD = 1 << 24, 4
+# Units that the library uses for a dtype, and that multiply several times as fast as the templates' vectors.
+_FASTER_UNITS = {torch.bfloat16: {"amx_bf16"}, torch.float16: {"amx_fp16", "avx512_fp16"}}
 
 
-def beats_the_library(terms: int, tasks: int) -> bool:
-    """With more than AVX2 the library may have units that the templates do not use."""
+def beats_the_library(terms: int, tasks: int, dtype: torch.dtype = torch.float32) -> bool:
+    """The templates reach the peak of AVX2 and AVX-512. They have not been measured on other instruction sets."""
     is_large = terms >= MIN_TERMS and tasks >= TASKS_FOR_A_THREAD * torch.get_num_threads()
-    return is_large and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    features = processor_features()
+    return is_large and "avx2" in features and features.isdisjoint(_FASTER_UNITS.get(dtype, ()))

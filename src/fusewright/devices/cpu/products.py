@@ -22,6 +22,8 @@ from fusewright.plan.target import Offer, Request
 MAX_ROWS_ACROSS = 8
 # Each thread copies the rows, which pays only if the matrix is much larger.
 MIN_COLUMNS_A_ROW = 4
+# One kernel serves all sizes, so where they vary it repays its compilation as if it had this many rows.
+VARYING_ROWS = 512
 # The blocked template computes an operand piece by piece, with no way to fold it or to report a failure.
 _NOT_IN_BLOCKS = (*FOLDS, "gather", "quotient", "rest")
 
@@ -39,7 +41,8 @@ def offer(request: Request) -> Offer | Refusal:
 @heuristics.register("blocked")
 def _blocked(problem: Problem) -> list[Candidate]:
     tasks = problem.batch * math.ceil(problem.m / BLOCK_ROWS) * math.ceil(problem.n / PANEL)
-    wins = beats_the_library(problem.batch * problem.m * problem.n * problem.k, tasks)
+    rows = max(problem.m, VARYING_ROWS) if problem.dynamic else problem.m
+    wins = beats_the_library(problem.batch * rows * problem.n * problem.k, tasks, problem.dtype)
     return [GENERATED, LIBRARY] if wins else [LIBRARY, GENERATED]
 
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from fusewright.errors import ToolchainError
@@ -112,6 +112,7 @@ class CppToolchain:
             raise ToolchainError(f"The compiled kernel {name} could not be loaded: {error}") from error
 
 
+@cache
 def processor_features() -> set[str]:
     fields = (line.partition(":") for line in _processor())
     return {name for field, _, names in fields if field.strip() in ("flags", "Features") for name in names.split()}
