@@ -38,7 +38,7 @@ def __getattr__(name: str) -> Any:
     """The names that bring in the whole compiler are imported when they are first used."""
     if name not in __all__:
         raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
-    home = "fusewright.frontend.jit" if name == "jit" else "fusewright.runtime.graphs.piecewise"
+    home = "fusewright.llm.door" if name == "jit" else "fusewright.runtime.graphs.piecewise"
     return globals().setdefault(name, getattr(import_module(home), name))
 
 

@@ -1,0 +1,120 @@
+"""One step: the model's own `forward` over the new tokens of several requests. This is the function that is compiled."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.llm.anatomy import CarriedState
+from fusewright.llm.attention import StepCache
+
+
+class StepSize(NamedTuple):
+    """A step is padded to one of a few sizes. With as many tokens as rows, each request has one token."""
+
+    rows: int
+    tokens: int
+
+    @property
+    def is_decode(self) -> bool:
+        return self.rows == self.tokens
+
+
+class Orders(NamedTuple):
+    """What the host tells a step. All are parts of one array of int32, so that a single copy brings them."""
+
+    lengths: Any  # for each row, its request's tokens, with those of this step
+    made: Any  # how many tokens the request has generated, or -1 if this step does not reach the end of its input
+    slots: Any
+    starts: Any
+    ids: Any  # `-1 - slot` stands for the token that the sampler has left in that slot
+    positions: Any
+    table: Any
+
+    @staticmethod
+    def _counts(size: StepSize, width: int) -> tuple[list[int], list[int]]:
+        rows, tokens = size
+        counts = [rows, rows, rows, rows + 1, tokens, tokens, rows * width]
+        return counts, [0, *accumulate(count + -count % 4 for count in counts)]  # each begins on 16 bytes
+
+    @staticmethod
+    def numel(size: StepSize, width: int) -> int:
+        return Orders._counts(size, width)[1][-1]
+
+    @staticmethod
+    def within(array: Any, size: StepSize, width: int) -> "Orders":
+        """Views of a tensor or of a NumPy array."""
+        *parts, table = (array[at : at + count] for count, at in zip(*Orders._counts(size, width), strict=False))
+        return Orders._make((*parts, table.reshape(size.rows, width)))
+
+    def advance(self) -> None:
+        """Turn the orders of a decode step into those of the next one, which then needs no copy from the host."""
+        lengths, made, live = self.lengths, self.made, self.starts[1:] - self.starts[:-1]
+        lengths += live
+        made += live
+
+
+@dataclass
+class Mailbox:
+    """Where the model and the sampler meet. Each request has a slot, and padding rows share one more at the end."""
+
+    logits: Tensor
+    made: Tensor  # as in `Orders`; the sampler sets it back to -1
+    tokens: Tensor  # the latest that was chosen
+
+
+@dataclass
+class StepInputs:
+    size: StepSize
+    width: int
+    orders: Tensor
+    pages: list[list[Tensor]]
+    states: list[Tensor]  # by slot
+    mailbox: Mailbox
+
+
+class Stepper(torch.nn.Module):
+    """Calls a view of a model. It is a module so that `jit` watches the view, and all that is in it."""
+
+    def adopt(self, view: Any, carried: tuple[CarriedState, ...], caps: bool) -> None:
+        parameters = inspect.signature(view.forward).parameters
+        self.view, self.carried, self.caps = view, carried, caps
+        self.cache_name = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
+        self.optional = tuple(name for name in ("position_ids", "logits_to_keep") if name in parameters)
+
+    def forward(self, inputs: StepInputs) -> None:
+        orders, mailbox = Orders.within(inputs.orders, inputs.size, inputs.width), inputs.mailbox
+        slots = orders.slots.long()
+        mailbox.logits[slots] = self.logits(inputs, StepCache)
+        mailbox.made[slots] = orders.made
+        if inputs.size.is_decode:
+            orders.advance()
+
+    def logits(self, inputs: StepInputs, make_cache: Callable[..., StepCache]) -> Tensor:
+        """After the last token of each row."""
+        size, orders = inputs.size, Orders.within(inputs.orders, inputs.size, inputs.width)
+        ids, slots = orders.ids.long(), orders.slots.long()
+        ids = torch.where(ids < 0, inputs.mailbox.tokens[(-1 - ids).clamp(min=0)], ids)
+        # A recurrent layer takes each row for one sequence, so a model that has any gets one prompt at a time.
+        if size.is_decode:
+            ids, positions, last = ids[:, None], (orders.lengths.long() - 1).clamp(min=0)[:, None], None
+        else:
+            ids, positions, last = ids[None], orders.positions.long()[None], (orders.starts[1:].long() - 1).clamp(min=0)
+
+        cache = make_cache(self.view.config, inputs.pages, (orders.table, orders.lengths, orders.starts), self.caps)
+        for state, stored in zip(self.carried, inputs.states, strict=True):
+            is_new = (positions[:, 0] == 0).view(-1, *[1] * len(state.sizes))
+            state.write(cache, stored[slots].masked_fill(is_new, 0))
+        optional = {"position_ids": positions, "logits_to_keep": 0 if last is None else last}
+        named = {self.cache_name: cache} | {name: optional[name] for name in self.optional}
+        with cache.answering():
+            logits = self.view(input_ids=ids, use_cache=True, return_dict=True, **named).logits
+        for state, stored in zip(self.carried, inputs.states, strict=True):
+            stored[slots] = state.read(cache)
+        if last is None:
+            return logits[:, 0]
+        return logits[0] if "logits_to_keep" in self.optional else logits[0, last]

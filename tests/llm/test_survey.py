@@ -1,0 +1,117 @@
+"""Which models the engine takes. Each gives `transformers`' tokens, whichever way it goes."""
+
+import pytest
+import torch
+import transformers
+
+import fusewright
+from tests.llm.models import FAMILIES, assert_generates_alike, prompts, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::fusewright.FusewrightWarning")
+_QUICK = ("gemma3_text",)
+
+
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[] if f in _QUICK else pytest.mark.slow) for f in FAMILIES])
+def test_families(family, device, set_pace):
+    """Past the window, across pages, with a prompt in pieces, and on from the cache that is returned."""
+    set_pace(pieces=(32,))
+    model = tiny(family, device)
+    jitted, inputs = fusewright.jit(model, strict=True), prompts(50, 11, device=device)
+    assert_generates_alike(model, jitted, **inputs, max_new_tokens=30, do_sample=True, top_p=0.9)
+    results = assert_generates_alike(model, jitted, **inputs, max_new_tokens=20, return_dict_in_generate=True)
+
+    name = next(name for name in ("cache", "past_key_values") if name in results[1])
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 20), value=1)
+    continued = [model.generate(r.sequences, attention_mask=mask, max_new_tokens=5, **{name: r[name]}) for r in results]
+    assert torch.equal(*continued)
+
+    batch = [row[-length:] for row, length in zip(inputs["input_ids"].tolist(), (50, 11), strict=True)]
+    outputs = jitted.generate_batch(batch, max_new_tokens=20).values()
+    assert [output.generated_tokens for output in outputs] == results[1].sequences[:, 50:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"max_position_embeddings": 40, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 40,
+                "rope_parameters": {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [6.0] * 8},
+            },
+        ),
+    ],
+)
+@pytest.mark.slow
+def test_a_rope_that_depends_on_the_length(family, changes):
+    model = tiny(family, **changes)
+    jitted = fusewright.jit(model)
+    assert_generates_alike(model, jitted, **prompts(30), max_new_tokens=11)
+    assert_generates_alike(model, jitted, "RoPE", **prompts(30), max_new_tokens=20)
+    assert_generates_alike(model, jitted, **prompts(30), max_new_tokens=11)
+    batch = [prompts(length)["input_ids"] for length in (5, 45)]
+    outputs = jitted.generate_batch([ids[0] for ids in batch], max_new_tokens=6).values()
+    expected = [model.generate(ids, max_new_tokens=6)[0, -6:].tolist() for ids in batch]
+    assert [output.generated_tokens for output in outputs] == expected
+
+
+@pytest.mark.slow
+def test_the_end_of_a_table_of_positions():
+    model = tiny("gpt2", max_position_embeddings=32)
+    jitted = fusewright.jit(model)
+    result, _ = assert_generates_alike(model, jitted, **prompts(30), max_new_tokens=3)
+    assert_generates_alike(model, jitted, **prompts(30), max_new_tokens=99, eos_token_id=int(result[0, -1]))
+    with pytest.raises(ValueError, match="only 32 positions"):
+        jitted.generate(**prompts(30), max_new_tokens=4)
+
+
+class Counting(transformers.models.llama.modeling_llama.LlamaMLP):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (self.calls > 0)
+
+
+class CountingInABuffer(transformers.models.llama.modeling_llama.LlamaMLP):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) * self.calls.add_(1)
+
+
+class MixingTokens(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) + x.cumsum(1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "because"), [(Counting, "attributes"), (CountingInABuffer, "buffers"), (MixingTokens, "differed")]
+)
+def test_a_model_that_is_no_function_of_each_token_and_its_cache(kind, because):
+    models = [tiny(), tiny()]
+    for model in models:
+        torch.manual_seed(0)
+        model.model.layers[0].mlp = kind(model.config)
+    assert_generates_alike(models[0], fusewright.jit(models[1]), because, **prompts(6), max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "because"),
+    [
+        ("bloom", {}, "paged cache"),
+        ("llama4_text", {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 128}, "mask"),
+        ("t5", {"d_ff": 128, "decoder_start_token_id": 0}, "transformers' loop"),
+    ],
+)
+def test_other_kinds_of_attention(family, changes, because):
+    model = tiny(family, **changes)
+    assert_generates_alike(model, fusewright.jit(model), because, **prompts(12), max_new_tokens=2)
+
+
+def test_dropout():
+    model = tiny("gpt2").train()
+    assert_generates_alike(model, fusewright.jit(model), "model.eval()", **prompts(6), max_new_tokens=2)
