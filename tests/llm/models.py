@@ -45,13 +45,24 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, **_EXPERTS},
     "gpt_oss": {"num_local_experts": 4, "rope_parameters": {"rope_type": "default"}, **_EXPERTS, **_MIXED},
     "deepseek_v3": {
-        **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, **_EXPERTS, **_ALL_HEADS},
-        **{"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        **_EXPERTS,
+        **_ALL_HEADS,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
     },
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
-        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-        **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
 }
@@ -82,7 +93,7 @@ def seeded(model, **arguments):
 def assert_ran_compiled(jitted):
     engine = engine_of(jitted)
     assert "ran on Fusewright's engine" in engine.route, engine.route
-    assert engine.latest
+    assert fusewright.last_run(jitted.generate).kernels
 
 
 def assert_generates_alike(model, jitted, because=None, **arguments):

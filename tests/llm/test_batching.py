@@ -47,7 +47,8 @@ def test_steps_shrink_with_the_batch(llama, set_pace):
     set_pace(patience=2)
     config = transformers.GenerationConfig(max_new_tokens=10)
     assert_each_is_as_alone(*llama, config, limits(), BATCH[:5])
-    assert (1, 1) in engine_of(llama[1]).latest
+    ((_, workspace),) = engine_of(llama[1])._idle
+    assert workspace._lanes[1, 1].routine.runs
 
 
 def test_requests_wait_and_start_again_when_pages_run_out(llama, monkeypatch):

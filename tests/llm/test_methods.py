@@ -57,7 +57,7 @@ def test_changed_weights_and_modules_take_effect():
 def test_the_cache_is_freed_with_the_model():
     jitted = fusewright.jit(tiny())
     jitted.generate(**ARGUMENTS)
-    (workspace,) = engine_of(jitted)._idle.values()
+    ((_, workspace),) = engine_of(jitted)._idle
     tensors = [weakref.ref(workspace.pages[0][0]), weakref.ref(jitted.lm_head.weight)]
     del workspace, jitted
     gc.collect()

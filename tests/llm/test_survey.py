@@ -104,7 +104,7 @@ def test_a_model_that_is_no_function_of_each_token_and_its_cache(kind, because):
     [
         ("bloom", {}, "paged cache"),
         ("llama4_text", {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 128}, "mask"),
-        ("t5", {"d_ff": 128, "decoder_start_token_id": 0}, "transformers' loop"),
+        ("t5", {"d_ff": 128, "num_decoder_layers": 2, "decoder_start_token_id": 0}, "transformers' loop"),
     ],
 )
 def test_other_kinds_of_attention(family, changes, because):

@@ -15,8 +15,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from fusewright.errors import Unsupported
 from fusewright.llm import schedule
-from fusewright.llm.anatomy import Anatomy
-from fusewright.llm.engine import Engine
+from fusewright.llm.engine import Engine, Standing
 from fusewright.llm.generate import check_prompt, check_tokens, too_long
 from fusewright.llm.sampling import NOT_A_NUMBER, Sampler, Sampling, Ticket
 from fusewright.llm.workspace import Capacity, Request, Workspace
@@ -58,8 +57,8 @@ def generate_batch(
         torch.manual_seed(limits.seed)
 
     try:
-        anatomy, sampling = _vetted(model, engine, jobs, config, limits)
-        finished = _together(engine, anatomy, sampling, jobs, config, limits)
+        standing, sampling = _vetted(model, engine, jobs, config, limits)
+        finished = _together(engine, standing, sampling, jobs, config, limits)
     except Unsupported as reason:
         finished = _one_by_one(model, engine, jobs, config, limits, settings, str(reason))
     for job in tqdm(finished, f"Solving {len(jobs)} requests", len(jobs), disable=not progress_bar, unit="request"):
@@ -72,7 +71,7 @@ def generate_batch(
     return {job.output.request_id: job.output for job in jobs}
 
 
-def _vetted(model: Any, engine: Engine, jobs: Sequence[_Job], config: Any, limits: Any) -> tuple[Anatomy, Sampling]:
+def _vetted(model: Any, engine: Engine, jobs: Sequence[_Job], config: Any, limits: Any) -> tuple[Standing, Sampling]:
     if limits.return_logprobs:
         raise Unsupported("it asks for logprobs")
     for name in ("stop_strings", "max_time", "min_length"):
@@ -80,20 +79,21 @@ def _vetted(model: Any, engine: Engine, jobs: Sequence[_Job], config: Any, limit
             raise Unsupported(f"it has {name}")
     if config.num_beams > 1:
         raise Unsupported("it has beams")
-    anatomy = engine.anatomy()
+    standing = engine.standing()
+    anatomy = standing.anatomy
     if any(job.length + job.most_new_tokens - 1 > anatomy.fixed_rope_length for job in jobs):
         raise Unsupported(f"it may pass {anatomy.fixed_rope_length} tokens, where the model's RoPE changes")
     model._prepare_special_tokens(config, True, device="cpu")
     prompt = torch.zeros(1, 2, dtype=torch.int64, device="cpu")  # any will do for the processors that the sampler has
     processors = model._get_logits_processor(config, 2, prompt, device="cpu", model_kwargs={})
-    return anatomy, Sampling.of(processors, config.do_sample, 2)
+    return standing, Sampling.of(processors, config.do_sample, 2)
 
 
 def _together(
-    engine: Engine, anatomy: Anatomy, sampling: Sampling, jobs: Sequence[_Job], config: Any, limits: Any
+    engine: Engine, standing: Standing, sampling: Sampling, jobs: Sequence[_Job], config: Any, limits: Any
 ) -> Iterator[_Job]:
     engine.note("generate_batch")
-    sound = []
+    anatomy, sound = standing.anatomy, []
     for job in jobs:
         try:
             check_prompt(anatomy, job.tokens)
@@ -110,9 +110,9 @@ def _together(
     lengths = sorted(job.length + min(job.most_new_tokens, schedule.EXPECTED_NEW_TOKENS) for job in sound)
     capacity = _within(Capacity.for_lengths(anatomy, lengths[-most_running:]), limits)
     ends = set() if config._eos_token_tensor is None else set(config._eos_token_tensor.tolist())
-    with engine.workspace(anatomy, capacity) as workspace:
-        workspace.begin(engine.step_program, sum(job.length for job in sound), limits.max_batch_tokens or math.inf)
-        yield from _Queue(workspace, Sampler(engine, workspace, sampling), sound, most_running, ends).run()
+    with engine.workspace(standing, capacity) as workspace:
+        workspace.begin(sum(job.length for job in sound), limits.max_batch_tokens or math.inf)
+        yield from _Queue(workspace, Sampler.of(workspace, sampling), sound, most_running, ends).run()
 
 
 def _within(capacity: Capacity, limits: Any) -> Capacity:

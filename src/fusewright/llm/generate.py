@@ -47,7 +47,8 @@ class Generation:
             raise Unsupported(f"it has {', '.join(sorted(others))}")
         self.rows = self.input_ids.tolist()
         self.prompts = _without_padding(self.rows, given.get("attention_mask"), given.get("position_ids"))
-        self.anatomy = anatomy = self.engine.anatomy()
+        self.standing = self.engine.standing()
+        self.anatomy = anatomy = self.standing.anatomy
         self.transcript = Transcript(self.input_ids, self.criteria, self.config._pad_token_tensor, self.streamer)
         if self.input_ids.shape[1] + self.transcript.most_new_tokens - 1 > anatomy.fixed_rope_length:
             raise Unsupported(f"it may pass {anatomy.fixed_rope_length} tokens, where the model's RoPE changes")
@@ -61,8 +62,8 @@ class Generation:
         lengths = [len(prompt) for prompt in self.prompts]
         expected = int(min(self.transcript.most_new_tokens, schedule.EXPECTED_NEW_TOKENS))
         capacity = Capacity.for_lengths(self.anatomy, [length + expected for length in lengths])
-        with self.engine.workspace(self.anatomy, capacity) as workspace:
-            workspace.begin(self.engine.step_program, sum(lengths))
+        with self.engine.workspace(self.standing, capacity) as workspace:
+            workspace.begin(sum(lengths))
             if sampler := self._sampler(workspace):
                 ahead = 0 if self.transcript.has_users_criteria else workspace.pace.steps_ahead
                 self._loop(workspace, requests, sampler.choose, ahead)
@@ -82,7 +83,7 @@ class Generation:
             sampling = Sampling.of(self.processors, self.config.do_sample, self.input_ids.shape[1])
         if sampling is None or is_elsewhere or self.config.return_dict_in_generate:
             return None
-        sampler = Sampler(self.engine, workspace, sampling, len(self.rows))
+        sampler = Sampler.of(workspace, sampling, len(self.rows))
         if sampling.penalty != 1:
             skipped = torch.as_tensor(0 if sampling.unpenalised is None else sampling.unpenalised)
             for slot, count in enumerate(skipped.expand(len(self.rows)).tolist()):

@@ -61,6 +61,12 @@ class _CommonMethods:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _extras[self].rejit, (_extras[self].original,)
 
+    def _jit_generation(self) -> tuple[str, list[Any]]:
+        """For reports: which way the latest call of `generate` took, and the jitted functions that it ran."""
+        model = _jitted_base(self) if isinstance(self, _PeftMethods) else self
+        engine = _extras[model].engine
+        return engine.route, engine.latest or [model._jit_call]  # type: ignore[attr-defined]
+
     def reset(self: Any) -> None:
         """Also frees the cache and the programs of `generate`."""
         _extras[self].engine.reset()

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fusewright.errors import Unsupported
 from fusewright.llm import schedule
-from fusewright.llm.engine import Engine
 from fusewright.llm.step import Mailbox
 from fusewright.llm.workspace import Workspace, upload
 
@@ -157,37 +156,49 @@ class Ticket:
 
 
 class Sampler:
-    """The choices of one call."""
+    """The tensors and the program for one kind of choice. A workspace keeps the latest for its next call."""
 
-    def __init__(self, engine: Engine, workspace: Workspace, sampling: Sampling, rows: int | None = None) -> None:
+    def __init__(self, workspace: Workspace, kind: tuple[int, int, bool]) -> None:
+        (candidates, draws, penalises), zeros = kind, workspace.zeros
+        slots, vocabulary = workspace.capacity.slots, workspace.anatomy.vocabulary
+        self._kind, self._allowed_from = kind, dict[int, int]()
+        self._noise: Tensor | None = None
+        self._inputs = ChoiceInputs(
+            workspace.mailbox,
+            chosen=zeros((slots,), torch.int64),
+            numbers=zeros((5,), torch.float32),
+            allowed_from=zeros((vocabulary,), torch.int32),
+            seen=zeros((slots, vocabulary), torch.bool) if penalises else None,
+            noise=zeros((slots, draws), torch.float32).fill_(1) if draws else None,
+            candidates=candidates,
+        )
+        self.routine = workspace.programs.routine(kind, choose, self._inputs, workspace.anatomy.device)
+
+    @staticmethod
+    def of(workspace: Workspace, sampling: Sampling, rows: int | None = None) -> "Sampler":
         """With `rows`, it draws from the generator exactly as `torch.multinomial` does for so many rows."""
-        slots, vocabulary, zeros = workspace.capacity.slots, workspace.anatomy.vocabulary, workspace.zeros
+        vocabulary = workspace.anatomy.vocabulary
         candidates = sampling.candidates(vocabulary)
-        draws = sampling.do_sample and ((rows is None and candidates) or vocabulary)
+        draws = ((rows is None and candidates) or vocabulary) if sampling.do_sample else 0
         kind = candidates, draws, sampling.penalty != 1
-        if kind not in workspace.sampler_inputs:
-            inputs = ChoiceInputs(
-                workspace.mailbox,
-                chosen=zeros((slots,), torch.int64),
-                numbers=zeros((5,), torch.float32),
-                allowed_from=zeros((vocabulary,), torch.int32),
-                seen=zeros((slots, vocabulary), torch.bool) if sampling.penalty != 1 else None,
-                noise=zeros((slots, draws), torch.float32).fill_(1) if draws else None,
-                candidates=candidates,
-            )
-            workspace.sampler_inputs = {kind: inputs}
-        self._inputs = inputs = workspace.sampler_inputs[kind]
-        self._noise = inputs.noise[:rows] if draws else None
+        if workspace.sampler is None or workspace.sampler._kind != kind:
+            workspace.sampler = Sampler(workspace, kind)
+        workspace.sampler._set(sampling, rows)
+        return workspace.sampler
 
+    def _set(self, sampling: Sampling, rows: int | None) -> None:
+        inputs, vocabulary = self._inputs, len(self._inputs.allowed_from)
+        self._noise = None if inputs.noise is None else inputs.noise[:rows]
         last_rank = (sampling.top_k or vocabulary) - 1
         numbers = [sampling.penalty, sampling.temperature, 1 - sampling.top_p, sampling.min_p, last_rank]
         upload(inputs.numbers, np.array(numbers, np.float32))
-        allowed_from = np.zeros(vocabulary, np.int32)
-        for token, count in sampling.allowed_from.items():
-            if 0 <= token < vocabulary:
-                allowed_from[token] = count
-        upload(inputs.allowed_from, allowed_from)
-        self._choose = engine.compiled(kind, choose, inputs)
+        if sampling.allowed_from != self._allowed_from:
+            allowed_from = np.zeros(vocabulary, np.int32)
+            for token, count in sampling.allowed_from.items():
+                if 0 <= token < vocabulary:
+                    allowed_from[token] = count
+            upload(inputs.allowed_from, allowed_from)
+            self._allowed_from = sampling.allowed_from
 
     def admit(self, slot: int, penalised: Sequence[int]) -> None:
         if (seen := self._inputs.seen) is not None:
@@ -198,7 +209,7 @@ class Sampler:
     def choose(self) -> Ticket:
         if self._noise is not None:
             self._noise.exponential_()
-        self._choose(self._inputs)
+        self.routine()
         return Ticket(self._inputs.chosen)
 
 

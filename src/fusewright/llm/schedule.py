@@ -13,6 +13,8 @@ EXPECTED_NEW_TOKENS = 1024
 RECURRENT_PIECES = (8, 64, 256)
 # A call with more prompt tokens than this saves enough time with `Pace.long_piece` to be worth compiling it.
 LONG_CALL = 4096
+# A cache of up to this size is kept for the next call. A larger one is given back, since the user may need the memory.
+KEPT_BYTES = 4 << 30
 
 
 class Pace(NamedTuple):

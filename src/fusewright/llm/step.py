@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -25,31 +24,15 @@ class StepSize(NamedTuple):
 
 
 class Orders(NamedTuple):
-    """What the host tells a step. All are parts of one array of int32, so that a single copy brings them."""
+    """What the host tells a step, in int32. The host has them as arrays, and the step as tensors."""
 
     lengths: Any  # for each row, its request's tokens, with those of this step
     made: Any  # how many tokens the request has generated, or -1 if this step does not reach the end of its input
     slots: Any
-    starts: Any
-    ids: Any  # `-1 - slot` stands for the token that the sampler has left in that slot
-    positions: Any
+    starts: Any  # of each row's tokens, and then their end
     table: Any
-
-    @staticmethod
-    def _counts(size: StepSize, width: int) -> tuple[list[int], list[int]]:
-        rows, tokens = size
-        counts = [rows, rows, rows, rows + 1, tokens, tokens, rows * width]
-        return counts, [0, *accumulate(count + -count % 4 for count in counts)]  # each begins on 16 bytes
-
-    @staticmethod
-    def numel(size: StepSize, width: int) -> int:
-        return Orders._counts(size, width)[1][-1]
-
-    @staticmethod
-    def within(array: Any, size: StepSize, width: int) -> "Orders":
-        """Views of a tensor or of a NumPy array."""
-        *parts, table = (array[at : at + count] for count, at in zip(*Orders._counts(size, width), strict=False))
-        return Orders._make((*parts, table.reshape(size.rows, width)))
+    ids: Any  # `-1 - slot` stands for the token that the sampler has left in that slot
+    positions: Any  # None in a decode step, which has them from the lengths
 
     def advance(self) -> None:
         """Turn the orders of a decode step into those of the next one, which then needs no copy from the host."""
@@ -69,9 +52,7 @@ class Mailbox:
 
 @dataclass
 class StepInputs:
-    size: StepSize
-    width: int
-    orders: Tensor
+    orders: Orders
     pages: list[list[Tensor]]
     states: list[Tensor]  # by slot
     mailbox: Mailbox
@@ -87,20 +68,20 @@ class Stepper(torch.nn.Module):
         self.optional = tuple(name for name in ("position_ids", "logits_to_keep") if name in parameters)
 
     def forward(self, inputs: StepInputs) -> None:
-        orders, mailbox = Orders.within(inputs.orders, inputs.size, inputs.width), inputs.mailbox
+        orders, mailbox = inputs.orders, inputs.mailbox
         slots = orders.slots.long()
         mailbox.logits[slots] = self.logits(inputs, StepCache)
         mailbox.made[slots] = orders.made
-        if inputs.size.is_decode:
+        if orders.positions is None:
             orders.advance()
 
     def logits(self, inputs: StepInputs, make_cache: Callable[..., StepCache]) -> Tensor:
         """After the last token of each row."""
-        size, orders = inputs.size, Orders.within(inputs.orders, inputs.size, inputs.width)
+        orders = inputs.orders
         ids, slots = orders.ids.long(), orders.slots.long()
         ids = torch.where(ids < 0, inputs.mailbox.tokens[(-1 - ids).clamp(min=0)], ids)
         # A recurrent layer takes each row for one sequence, so a model that has any gets one prompt at a time.
-        if size.is_decode:
+        if orders.positions is None:
             ids, positions, last = ids[:, None], (orders.lengths.long() - 1).clamp(min=0)[:, None], None
         else:
             ids, positions, last = ids[None], orders.positions.long()[None], (orders.starts[1:].long() - 1).clamp(min=0)

@@ -4,6 +4,7 @@ No model is known by name. A few tokens go through the model itself and through 
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,8 @@ from fusewright.frontend.jit.watch import Watch
 from fusewright.llm import schedule
 from fusewright.llm.anatomy import Anatomy, CarriedState, PagedLayer
 from fusewright.llm.attention import MaskRule, StepCache
-from fusewright.llm.step import Stepper, StepSize
+from fusewright.llm.programs import Programs, Uncompiled
+from fusewright.llm.step import StepSize
 from fusewright.llm.view import fixed_rope_length
 from fusewright.llm.workspace import Capacity, Request, Workspace
 
@@ -54,8 +56,10 @@ def survey(model: Any, view: Any) -> Anatomy:
     except Exception as error:  # the model's code met a stand-in that it cannot use
         raise Unsupported(f"the model cannot run over a paged cache ({type(error).__name__}: {error})") from error
     finally:
-        has_drawn = not torch.equal(generator.get_state(), random_state)
-        generator.set_state(random_state)
+        # Where dropout is off, a draw may well have been another thread's.
+        may_draw = threading.active_count() == 1 or any(module.training for module in view.modules())
+        if has_drawn := may_draw and not torch.equal(generator.get_state(), random_state):
+            generator.set_state(random_state)
         changed = [buffer.copy_(saved) for buffer, saved in buffers if not torch.equal(buffer, saved)]
         if has_drawn:
             raise Unsupported("the model draws random numbers, as dropout does until model.eval() is called")
@@ -74,7 +78,8 @@ def applies_soft_caps(model: Any) -> bool:
 
 
 def _examine(model: Any, view: Any, device: torch.device) -> Anatomy:
-    config, stepper = model.config.get_text_config(decoder=True), Stepper()
+    config, programs = model.config.get_text_config(decoder=True), Uncompiled({})
+    stepper = programs.stepper
     cache = DynamicCache(config=config)
     if odd := {type(layer).__name__ for layer in cache.layers} - _PLAIN_LAYERS:
         raise Unsupported(f"the model's cache has layers of the kind {min(odd)}")
@@ -100,7 +105,7 @@ def _examine(model: Any, view: Any, device: torch.device) -> Anatomy:
         fixed_rope_length=fixed_rope_length(model),
     )
     stepper.adopt(view, anatomy.states, stepper.caps)
-    paged = _paged_layers(stepper, anatomy)
+    paged = _paged_layers(programs, anatomy)
     filled = {at for at, layer in enumerate(cache.layers) if _holds_keys(layer)}
     if filled and not paged:
         raise Unsupported("the model's attention does not go through transformers' AttentionInterface")
@@ -108,7 +113,7 @@ def _examine(model: Any, view: Any, device: torch.device) -> Anatomy:
 
     watch = Watch(view)
     before = watch.refresh()[0].state
-    _compare(stepper, anatomy, ids.tolist(), expected, cache)
+    _compare(programs, anatomy, ids.tolist(), expected, cache)
     if watch.refresh()[0].state is not before:
         raise Unsupported("the model's forward changes its attributes")
     return anatomy
@@ -167,8 +172,8 @@ def _is_causal(mask: MaskRule) -> bool:
     return bool((mask.allows(zero, zero, queries, keys) == expected).all())
 
 
-def _paged_layers(stepper: Stepper, anatomy: Anatomy) -> tuple[PagedLayer, ...]:
-    inputs = Workspace(anatomy, Capacity(1, 1, 1)).inputs_for(StepSize(1, 1))
+def _paged_layers(programs: Programs, anatomy: Anatomy) -> tuple[PagedLayer, ...]:
+    inputs = Workspace(anatomy, Capacity(1, 1, 1), programs).idle_inputs(StepSize(1, 1))
     scouts: list[_Scout] = []
 
     def logits_after(past: int) -> Tensor:
@@ -176,7 +181,7 @@ def _paged_layers(stepper: Stepper, anatomy: Anatomy) -> tuple[PagedLayer, ...]:
             scouts.append(_Scout(past, *args))
             return scouts[-1]
 
-        return stepper.logits(inputs, scout)
+        return programs.stepper.logits(inputs, scout)
 
     logits = logits_after(0)
     if scouts[0].was_asked and not all(torch.equal(logits, logits_after(past)) for past in (5, 100_000)):
@@ -184,9 +189,9 @@ def _paged_layers(stepper: Stepper, anatomy: Anatomy) -> tuple[PagedLayer, ...]:
     return tuple(scouts[0].found)
 
 
-def _compare(stepper: Stepper, anatomy: Anatomy, ids: list[list[int]], expected: Tensor, cache: Any) -> None:
-    workspace = Workspace(anatomy, Capacity(2, 2, 1))
-    workspace.begin(lambda inputs: stepper, 0)
+def _compare(programs: Programs, anatomy: Anatomy, ids: list[list[int]], expected: Tensor, cache: Any) -> None:
+    workspace = Workspace(anatomy, Capacity(2, 2, 1), programs)
+    workspace.begin(0)
     requests, errors = [Request([], slot) for slot in range(2)], []
     for length in TRIAL_LENGTHS:
         for request in (waiting := requests):
@@ -202,7 +207,7 @@ def _compare(stepper: Stepper, anatomy: Anatomy, ids: list[list[int]], expected:
         pairs = zip(anatomy.states, workspace.states, strict=True)
         states = torch.cat([_differences(ours[:2], state.read(cache)) for state, ours in pairs])
         error = error.maximum(states.quantile(0.75))
-    narrowest = min(parameter.itemsize for parameter in stepper.parameters() if parameter.is_floating_point())
+    narrowest = min(parameter.itemsize for parameter in programs.stepper.parameters() if parameter.is_floating_point())
     if not error <= TOLERANCES[max(narrowest, 2)]:
         raise Unsupported(f"a trial of the model in pieces differed from the whole by {float(error):.2g}")
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,10 +14,9 @@ from torch import Tensor
 from fusewright.errors import FusewrightError
 from fusewright.llm import schedule
 from fusewright.llm.anatomy import Anatomy
+from fusewright.llm.programs import Programs
+from fusewright.llm.routine import Routine
 from fusewright.llm.step import Mailbox, Orders, StepInputs, StepSize
-
-# Gives the function that runs steps with these inputs. It may run that a few times, with the orders that they hold.
-Programs = Callable[[StepInputs], Callable[[StepInputs], None]]
 
 
 @dataclass(eq=False)
@@ -53,16 +52,15 @@ class Capacity(NamedTuple):
 class _Lane:
     """All that steps of one size share."""
 
-    inputs: StepInputs
-    run: Callable[[StepInputs], None] | None = None
-    on_device: Any = None  # the orders that the device holds, as an array
+    routine: Routine
+    on_device: Orders  # what the device holds, as arrays
 
 
 class Workspace:
     """One call has it at a time. It is kept for the next call, since a CUDA graph is tied to its addresses."""
 
-    def __init__(self, anatomy: Anatomy, capacity: Capacity) -> None:
-        self.anatomy, self.capacity, self.pace = anatomy, capacity, schedule.pace_of(anatomy.device)
+    def __init__(self, anatomy: Anatomy, capacity: Capacity, programs: Programs) -> None:
+        self.anatomy, self.capacity, self.programs = anatomy, capacity, programs
         slots = capacity.slots + 1
         logits = self.zeros((slots, anatomy.vocabulary), anatomy.logits_dtype)
         self.mailbox = Mailbox(logits, self.zeros((slots,), torch.int32), self.zeros((slots,), torch.int64))
@@ -74,9 +72,8 @@ class Workspace:
         self.page_count = 0
         self.free_pages: list[int] = []
         self.table = np.zeros((slots, capacity.width), np.int32)
-        self.sampler_inputs: dict[Any, Any] = {}
+        self.sampler: Any = None  # the latest that a call used, with its tensors
         self._lanes: dict[StepSize, _Lane] = {}
-        self._programs: Programs | None = None
         self._wishes: Counter[int] = Counter()
         self._grow_to(capacity.pages)
 
@@ -84,21 +81,25 @@ class Workspace:
         with torch.inference_mode(False):  # a later call, outside of that mode, must be able to write to it
             return torch.zeros(sizes, dtype=dtype, device=self.anatomy.device)
 
-    def begin(self, programs: Programs, prompt_tokens: int, most_tokens: float = math.inf) -> None:
+    @property
+    def nbytes(self) -> int:
+        cache = self.page_count * self.capacity.page_size * self.anatomy.bytes_per_token
+        return cache + sum(state.nbytes for state in self.states)
+
+    def routines(self) -> list[Routine]:
+        return [each.routine for each in (*self._lanes.values(), self.sampler) if each]
+
+    def begin(self, prompt_tokens: int, most_tokens: float = math.inf) -> None:
         """Forget the call before. `most_tokens` limits a step."""
-        self._programs = programs
+        self.pace = schedule.pace_of(self.anatomy.device)
+        for routine in self.routines():
+            routine.runs = 0
         self.free_pages = list(range(self.page_count))[::-1]
         self.mailbox.made.fill_(-1)
         pieces = {*self.pace.pieces, *[self.pace.long_piece] * (prompt_tokens > schedule.LONG_CALL)}
         # A step has room for a token of each request, and for more.
         usable = sorted(piece for piece in pieces if self.capacity.slots < piece <= most_tokens)
         self.pieces = tuple(usable or [2 * self.capacity.slots])
-
-    def end(self) -> None:
-        """Let go of the programs. They belong to the engine, which must be freed at once when its model is."""
-        self._programs = None
-        for lane in self._lanes.values():
-            lane.run = lane.on_device = None
 
     # Pages
 
@@ -151,15 +152,14 @@ class Workspace:
         """Queue one step over as much of these requests as fits. Those that are returned have their logits."""
         size, counts = self._share_out(requests)
         taken = [(request, count) for request, count in zip(requests, counts, strict=True) if count]
-        lane = self._lane(size)
-        assert lane.run is not None
-        array, orders = self._orders(size, taken)
-        if lane.on_device is None or not np.array_equal(array, lane.on_device):
-            upload(lane.inputs.orders, array)
-        lane.run(lane.inputs)
+        lane, orders = self._lane(size), self._orders(size, taken)
+        for tensor, old, new in zip(lane.routine.inputs.orders, lane.on_device, orders, strict=True):
+            if new is not None and not np.array_equal(old, new):
+                upload(tensor, new)
+        lane.routine()
         if size.is_decode:
             orders.advance()
-        lane.on_device = array
+        lane.on_device = orders
         done = []
         for request, count in taken:
             request.cached += count
@@ -190,27 +190,19 @@ class Workspace:
             rows = smaller if self._wishes[smaller] > self.pace.patience else rows
         return rows
 
-    def inputs_for(self, size: StepSize) -> StepInputs:
+    def idle_inputs(self, size: StepSize) -> StepInputs:
         """With the orders of a step that has only padding, and so changes nothing."""
-        if size not in self._lanes:
-            width = self.table.shape[1]
-            orders = self.zeros((Orders.numel(size, width),), torch.int32)
-            self._lanes[size] = _Lane(StepInputs(size, width, orders, self.pages, self.states, self.mailbox))
-        inputs = self._lanes[size].inputs
-        upload(inputs.orders, self._orders(size, [])[0])
-        return inputs
+        with torch.inference_mode(False):
+            parts = [x if x is None else torch.tensor(x, device=self.anatomy.device) for x in self._orders(size, [])]
+        return StepInputs(Orders._make(parts), self.pages, self.states, self.mailbox)
 
     def _lane(self, size: StepSize) -> _Lane:
-        if size not in self._lanes or self._lanes[size].run is None:
-            assert self._programs is not None
-            inputs = self.inputs_for(size)
-            self._lanes[size].run = self._programs(inputs)
+        if size not in self._lanes:
+            routine = self.programs.routine(size, self.programs.stepper, self.idle_inputs(size), self.anatomy.device)
+            self._lanes[size] = _Lane(routine, self._orders(size, []))
         return self._lanes[size]
 
-    def _orders(self, size: StepSize, taken: Sequence[tuple[Request, int]]) -> tuple[Any, Orders]:
-        width, rows = self.table.shape[1], len(taken)
-        array = np.zeros(Orders.numel(size, width), np.int32)
-        orders = Orders.within(array, size, width)
+    def _orders(self, size: StepSize, taken: Sequence[tuple[Request, int]]) -> Orders:
         ends = [request.cached + count for request, count in taken]
         made = [end - r.prompt_length if end == r.length else -1 for (r, _), end in zip(taken, ends, strict=True)]
         ids, starts = list[int](), [0]
@@ -219,15 +211,21 @@ class Workspace:
             if end > len(request.tokens):
                 ids.append(-1 - request.slot)
             starts.append(len(ids))
-        padding = size.rows - rows
-        orders.lengths[:rows], orders.ids[: len(ids)] = ends, ids
-        orders.made[:] = made + [-1] * padding
-        orders.starts[:] = starts + starts[-1:] * padding
-        orders.slots[:] = [request.slot for request, _ in taken] + [self.capacity.slots] * padding
-        orders.table[:] = self.table[orders.slots]
-        if not size.is_decode:  # a decode step has its positions from its lengths
-            orders.positions[: len(ids)] = [at for r, count in taken for at in range(r.cached, r.cached + count)]
-        return array, orders
+        slots = _padded([request.slot for request, _ in taken], size.rows, self.capacity.slots)
+        positions = (at for request, count in taken for at in range(request.cached, request.cached + count))
+        return Orders(
+            lengths=_padded(ends, size.rows, 0),
+            made=_padded(made, size.rows, -1),
+            slots=slots,
+            starts=_padded(starts, size.rows + 1, len(ids)),
+            table=self.table[slots],
+            ids=_padded(ids, size.tokens, 0),
+            positions=None if size.is_decode else _padded(list(positions), size.tokens, 0),
+        )
+
+
+def _padded(numbers: list[int], size: int, filler: int) -> Any:
+    return np.array(numbers + [filler] * (size - len(numbers)), np.int32)
 
 
 def upload(target: Tensor, array: Any) -> None:

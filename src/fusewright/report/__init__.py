@@ -33,11 +33,15 @@ def last_run(fn: Callable[..., Any], /) -> "Report":
     """The kernels, parameters and launch sizes of a compiled function's latest compiled call. It runs nothing."""
     from fusewright.frontend.journal import latest_taps
     from fusewright.report.collect import collect
-    from fusewright.report.subject import jit_functions, name_of
+    from fusewright.report.subject import generation_of, jit_functions, name_of
 
     jitted = jit_functions(_checked(fn))
     taps = next((each.latest_taps for each in jitted if each.latest_taps), []) if jitted else latest_taps(fn)
-    return collect(name_of(fn), (action for tap in taps for action in tap.latest_actions()))
+    route, parts = generation_of(getattr(fn, "generate", fn))
+    taps = taps or [tap for part in parts for function in jit_functions(part) for tap in function.latest_taps]
+    report = collect(name_of(fn), (action for tap in taps for action in tap.latest_actions()))
+    report.remark = route
+    return report
 
 
 def _checked(fn: Any) -> Any:

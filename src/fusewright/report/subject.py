@@ -29,6 +29,12 @@ def jit_functions(function: Any) -> list[JitFunction]:
     return [function] if isinstance(function, JitFunction) else []
 
 
+def generation_of(function: Any) -> tuple[str, list[JitFunction]]:
+    """If this is a method of a jitted model that has generated: the way that it last took, and what it ran."""
+    owner = getattr(function, "__self__", None)
+    return owner._jit_generation() if hasattr(type(owner), "_jit_generation") else ("", [])  # type: ignore[union-attr]
+
+
 def name_of(function: Any) -> str:
     function = profiling.without_dynamo_wrapper(function)
     return getattr(function, "__qualname__", type(function).__name__)
@@ -41,7 +47,7 @@ class Subject:
         self.function, self.args, self.kwargs, self.state = function, args, kwargs, state
         self.name, self.door, self.differentiates = name_of(function), "", False
         self.actions: list[Action] = []
-        is_wrapped = bool(jit_functions(function)) or profiling.is_dynamo_wrapper(function)
+        is_wrapped = jit_functions(function) or generation_of(function)[1] or profiling.is_dynamo_wrapper(function)
         if is_wrapped or self._observed():
             self._settle()
             return
@@ -55,7 +61,8 @@ class Subject:
     @property
     def remark(self) -> str:
         door = f"It was compiled for this report, through {self.door}. " * bool(self.door)
-        return (door + "Its results need gradients, so the backward pass is included." * self.differentiates).strip()
+        gradients = "Its results need gradients, so the backward pass is included." * self.differentiates
+        return (door + gradients + generation_of(self.function)[0]).strip()
 
     def call(self) -> None:
         """With a backward pass if the results need gradients: from the losses, or else from all of them."""

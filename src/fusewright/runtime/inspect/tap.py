@@ -61,6 +61,10 @@ def observing(observer: Observer) -> Iterator[None]:
             _observers[thread] = outer
 
 
+def is_observing() -> bool:
+    return threading.get_ident() in _observers
+
+
 def _around(action: Action) -> AbstractContextManager[Any]:
     if observer := _observers.get(threading.get_ident()):
         return observer(action)

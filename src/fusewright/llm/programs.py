@@ -1,0 +1,44 @@
+"""The jitted functions of one model, which all its calls share."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fusewright.devices import device_for
+from fusewright.frontend.jit import jit
+from fusewright.llm.routine import Routine
+from fusewright.llm.step import Stepper
+
+# `jit` records twice, and once more if the first call sets something up. The call after that compiles.
+MAX_WARM_UP_CALLS = 4
+
+
+class Programs:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        """`settings` are the user's arguments to `jit`."""
+        self.stepper = Stepper()
+        self.lock = threading.RLock()
+        self._settings = {name: value for name, value in settings.items() if name != "dynamic"}
+        self._functions: dict[Any, Any] = {}
+
+    def routine(self, name: Any, function: Callable[..., Any], idle_inputs: Any, where: torch.device) -> Routine:
+        """Compiled at once, so that no request runs eagerly. For that it runs on the inputs as they are now."""
+        with self.lock:
+            if name not in self._functions:
+                self._functions[name] = jit(function, **self._settings)
+            jitted = self._functions[name]
+            for _ in range(0 if self._settings.get("background") else MAX_WARM_UP_CALLS):
+                if jitted.is_compiled(idle_inputs):
+                    break
+                jitted(idle_inputs)
+        device = device_for(where)
+        return Routine(jitted, idle_inputs, device.graphs if device else None)
+
+
+class Uncompiled(Programs):
+    """For the survey, which runs a few steps only."""
+
+    def routine(self, name: Any, function: Callable[..., Any], idle_inputs: Any, where: torch.device) -> Routine:
+        return Routine(function, idle_inputs)
