@@ -54,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--pairs", type=positive, help=f"shapes: different shapes, each called three times (default {Settings.pairs})")
     add("--random-pairs", type=positive, help=f"shapes: random shapes, called once (default {Settings.random_pairs})")
     add("--ops", type=positive, help=f"scaling: ops in the small graph, a tenth of the large (default {Settings.ops})")
-    add("--new-tokens", type=positive, help=f"generate: tokens for each prompt (default {Settings.new_tokens})")
+    add("--new-tokens", type=positive, help=f"generate: timed tokens of a call (default {Settings.new_tokens})")
     return parser
 
 

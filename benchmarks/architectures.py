@@ -23,6 +23,10 @@ def _decoder(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, voca
 # A name, to the model type and what differs from that type's default configuration.
 DECODERS = {
     "llama-3.2-1b": ("llama", _decoder(2048, 8192, 16, 32, 8, 128256)),
+    "llama-3.1-8b": (
+        "llama",
+        _decoder(4096, 14336, 32, 32, 8, 128256, tie_word_embeddings=False, max_position_embeddings=131072),
+    ),
     "qwen3-0.6b": ("qwen3", _decoder(1024, 3072, 28, 16, 8, 151936, head_dim=128)),
     "smollm2-135m": ("llama", _decoder(576, 1536, 30, 9, 3, 49152)),
     "gpt2": ("gpt2", {}),

@@ -44,7 +44,7 @@ class Settings:
     pairs: int = 200
     random_pairs: int = 5000
     ops: int = 2000
-    new_tokens: int = 64
+    new_tokens: int = 128
 
     @property
     def cuda(self) -> bool:

@@ -1,18 +1,17 @@
-"""Generate text with SmolLM2-135M-Instruct, eagerly and then compiled, and compare the tokens and the speed."""
+"""Generate text with SmolLM2-135M-Instruct, compiled and then eagerly, and compare the tokens and the speed."""
 
 import argparse
 import sys
 import time
-import warnings
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, LlamaConfig, TextStreamer
 
 import fusewright
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# `jit` compiles a step when it sees it for the third time, and the first token comes from the prompt's own pass.
+# The first call compiles, so it is short and is timed by itself.
 WARM_UP_TOKENS = 5
 
 
@@ -60,41 +59,30 @@ def main() -> int:
     model, tokenizer, prompt = load(arguments)
     model, prompt = model.to(arguments.device).eval(), prompt.to(arguments.device)
 
-    def generate(count: int, **how: Any) -> tuple[list[int], float]:
+    def generate(model: Any, count: int, **how: Any) -> tuple[list[int], float]:
         start = time.perf_counter()
-        output = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            min_new_tokens=count,
-            max_new_tokens=count,
-            do_sample=False,
-            cache_implementation="static",
-            max_cache_len=prompt.shape[1] + arguments.tokens,  # one size for every call, so one compile serves all
-            **how,
-        )
+        output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, **how)
         tokens = output[0, prompt.shape[1] :].tolist()
         return tokens, time.perf_counter() - start
 
+    fast, how = fusewright.jit(model), {}
+    if arguments.door == "compile":
+        config = CompileConfig(backend="fusewright")
+        config._compile_all_devices = True  # without it, generate() compiles nothing on CPU
+        room = prompt.shape[1] + arguments.tokens
+        fast, how = model, {"compile_config": config, "cache_implementation": "static", "max_cache_len": room}
+
     weights = "random weights" if arguments.random_weights else "pretrained"
-    print(f"{MODEL} ({weights}) on {arguments.device}, {arguments.tokens} tokens", flush=True)
-    generate(WARM_UP_TOKENS, disable_compile=True)
-    expected, eager_seconds = generate(arguments.tokens, disable_compile=True)
-
-    how = {}
-    if arguments.door == "jit":
-        model.forward = fusewright.jit(model.forward)
-        # The prompt's pass fills a new cache object, so it runs eagerly. That is expected.
-        warnings.filterwarnings("ignore", ".*it changes Python state", fusewright.FusewrightWarning)
-    else:
-        how["compile_config"] = CompileConfig(backend="fusewright")
-        how["compile_config"]._compile_all_devices = True  # without it, generate() compiles nothing on CPU
-
-    _, first_seconds = generate(WARM_UP_TOKENS, **how)
+    print(f"Compiling {MODEL} ({weights}) for {arguments.device}...\n", flush=True)
+    _, first_seconds = generate(fast, WARM_UP_TOKENS, **how)
     launches_before = fusewright.stats().kernel_launches
-    tokens, seconds = generate(arguments.tokens, **how)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if tokenizer else None
+    tokens, seconds = generate(fast, arguments.tokens, streamer=streamer, **how)
     stats = fusewright.stats()
 
-    print(f"\n{tokenizer.decode(tokens, skip_special_tokens=True) if tokenizer else tokens}\n")
+    print(f"{'' if tokenizer else tokens}\nThe same again without Fusewright...\n", flush=True)
+    generate(model, WARM_UP_TOKENS)
+    expected, eager_seconds = generate(model, arguments.tokens)
     print(f"eager         {len(expected) / eager_seconds:.1f} tokens a second")
     print(f"fusewright    {len(tokens) / seconds:.1f} tokens a second ({eager_seconds / seconds:.2f}x)")
     print(f"compile time  {first_seconds:.1f} s, with the first {WARM_UP_TOKENS} tokens")

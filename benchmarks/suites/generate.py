@@ -1,8 +1,8 @@
-"""`generate()` as users call it: a static cache, top-p sampling, and 20 prompts of different lengths."""
+"""`generate` and `generate_batch` as users call them, with sampling, and a prompt of another length each time."""
 
+import random
 import statistics
-import time
-from collections.abc import Sequence
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -14,104 +14,73 @@ from benchmarks.architectures import MODEL_MODULES, build_model, random_tokens
 from benchmarks.spec import Cell, Metric, Row, Settings, Suite, Workload
 from benchmarks.trial import Trial
 
-# The prompt lengths of each request. One with several prompts is a left-padded batch.
-REQUESTS = [
-    *[(17,), (230,), (64,), (9, 41, 88, 120), (151,), (33,), (402,)],
-    *[(75,), (12,), (190, 26, 260, 57), (311,), (48,), (101,), (140,)],
-]
-# Other lengths than the timed ones: a peer may compile for a batch size beforehand, but not for a prompt.
-WARM_UP_REQUESTS = [(20,), (70, 30, 14, 50), (90,), (35, 110, 60, 22)]
-WARM_UP_TOKENS = 6
-PROMPTS = sum(map(len, REQUESTS))
-LONGEST_PROMPT = max(map(max, REQUESTS))
-CHECKED_BATCH = WARM_UP_REQUESTS[1]
-
-
-class FirstTokenClock:
-    """A logits processor. It is no plain function, whose signature `generate()` would parse anew for each token."""
-
-    def __init__(self) -> None:
-        self.start, self.seconds = time.perf_counter(), 0.0
-
-    def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        if not self.seconds:
-            scores[0, 0].item()  # waits for the device
-            self.seconds = time.perf_counter() - self.start
-        return scores
+SAMPLING = {"do_sample": True, "top_k": 50, "top_p": 0.9}
+WARM_UP_LENGTHS, WARM_UP_TOKENS = (20, 75, 300), 6
+# Each round's prompts are this much longer than the workload's length, or a few tokens more.
+OFFSETS = (5, -44, 41, -22, 19, -9, 62)
+# After the warm-up, none of these should have to wait for a compilation.
+UNSEEN_LENGTHS = (1, 7, 140, 1000, 2500, 4096)
+# The requests of `generate_batch`: how many, the range of their lengths, and the new tokens of each.
+BATCH, BATCH_LENGTHS, BATCH_TOKENS = 256, (100, 1024), 512
 
 
 class GenerateTrial(Trial):
-    """Each round is one request, and gives its share of the ms a token."""
+    """The first token is a call for one token. A token is the further time of a call for more, over their number."""
 
-    def __init__(self, name: str, peer: str, settings: Settings) -> None:
+    def __init__(self, name: str, peer: str, settings: Settings, length: int = 512) -> None:
         from transformers import CompileConfig
 
-        self.peer, self.settings = peer, settings
-        self.model = build_model(name, settings)
+        self.peer, self.settings, self.length = peer, settings, length
+        self.model = self.compiled = build_model(name, settings)
         self.model.generation_config.eos_token_id = None  # every peer must make the same number of tokens
         self.model.generation_config.pad_token_id = 0
-        self.inputs = self._prompts(CHECKED_BATCH)
-        self.first_token_seconds: list[float] = []
-        self._generate(self.inputs, 2, disable_compile=True)
-
-        self.compiling: dict[str, Any] = {}
-        if peer == "eager":
-            self.compiling["disable_compile"] = True
-        elif peer == "jit":
-            self.model.forward = peers.wrap(self.model.forward, peer, settings)
-        else:
-            config = self.compiling["compile_config"] = CompileConfig(**peers.compile_arguments(peer, settings))
+        self.figures: dict[str, list[float]] = defaultdict(list)
+        self.tokenizer = _numbers_as_words(self.model.config.vocab_size)
+        self.how: dict[str, Any] = {}
+        self.seconds(8, 2)  # loads the libraries that every peer needs
+        if peer == "jit":
+            self.compiled = peers.wrap(self.model, peer, settings)
+        elif peer != "eager":  # `torch.compile` needs a static cache, and one size of it for all calls
+            config = CompileConfig(**peers.compile_arguments(peer, settings))
             config._compile_all_devices = True  # without it, generate() compiles nothing on CPU
+            room = length + max(OFFSETS) + settings.new_tokens + WARM_UP_TOKENS
+            self.how = {"compile_config": config, "cache_implementation": "static", "max_cache_len": room}
 
-    def _prompts(self, lengths: Sequence[int]) -> dict[str, Tensor]:
-        width = max(lengths)
-        mask = torch.tensor([[0] * (width - length) + [1] * length for length in lengths], device=self.settings.device)
-        return {"input_ids": random_tokens(self.model, len(lengths), width) * mask, "attention_mask": mask}
+    def prompt(self, length: int) -> dict[str, Tensor]:
+        ids = random_tokens(self.model, 1, length)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
-    def _generate(self, prompts: dict[str, Tensor], tokens: int, **arguments: Any) -> Any:
-        return self.model.generate(
-            **prompts,
-            max_new_tokens=tokens,
-            do_sample=True,
-            top_p=0.9,
-            cache_implementation="static",
-            max_cache_len=LONGEST_PROMPT + max(self.settings.new_tokens, WARM_UP_TOKENS),
-            **arguments,
-        )
+    def seconds(self, length: int, tokens: int, **more: Any) -> float:
+        arguments = self.prompt(length) | SAMPLING | self.how | more
+        return measure.wall_seconds(partial(self.compiled.generate, **arguments, max_new_tokens=tokens), self.settings)
 
     def call(self) -> Any:
-        return self._generate(self.inputs, WARM_UP_TOKENS, **self.compiling)
+        return self.seconds(self.length, WARM_UP_TOKENS)
 
     def first_call(self) -> Cell:
-        def serve() -> None:
-            for lengths in WARM_UP_REQUESTS:
-                self._generate(self._prompts(lengths), WARM_UP_TOKENS, **self.compiling)
-
-        return {"first_call_s": measure.wall_seconds(serve, self.settings)}
+        return {"first_call_s": sum(self.seconds(length, WARM_UP_TOKENS) for length in WARM_UP_LENGTHS)}
 
     def warm_up(self) -> None:
-        self.held_before = measure.held_megabytes(self.settings)
-        self.counters_before = peers.counters(self.peer)
+        if self.length > max(UNSEEN_LENGTHS):  # such a prompt needs a larger cache, and so other programs
+            self.call()
 
     def sample(self, round_index: int) -> float:
-        prompts, clock = self._prompts(REQUESTS[round_index]), FirstTokenClock()
-        request = partial(self._generate, prompts, self.settings.new_tokens, logits_processor=[clock])
-        seconds = measure.wall_seconds(partial(request, **self.compiling), self.settings)
-        self.first_token_seconds.append(clock.seconds)
-        return seconds * 1e3 / (PROMPTS * self.settings.new_tokens)
+        from transformers import TextIteratorStreamer
+
+        length, tokens = self.length + OFFSETS[round_index], self.settings.new_tokens
+        first = self.seconds(length, 1)
+        streamed = self.seconds(length + 1, 1 + tokens, streamer=TextIteratorStreamer(self.tokenizer, skip_prompt=True))
+        self.figures["first_token_ms"].append(1e3 * first)
+        self.figures["streamed_ms"].append(1e3 * (streamed - first) / tokens)
+        return 1e3 * (self.seconds(length + 2, 1 + tokens) - first) / tokens
 
     def observe(self) -> Cell:
-        counters = peers.counters(self.peer, self.counters_before)
-        cell = {
-            "first_token_ms": 1e3 * statistics.median(self.first_token_seconds),
-            "retained_mb": measure.held_megabytes(self.settings) - self.held_before,
-            "call_counters": counters,
-        }
-        if counters:
-            cell |= {"late_kernels": counters["kernels_compiled"], "late_captures": counters["graph_captures"]}
+        cell = {name: statistics.median(figures) for name, figures in self.figures.items()}
+        if self.peer == "jit" and self.settings.cuda and self.length < max(UNSEEN_LENGTHS):
+            cell["late_wait_s"] = max(self.seconds(length, 2) - self.seconds(length, 2) for length in UNSEEN_LENGTHS)
         return cell
 
-    def _logits(self, **arguments: Any) -> Tensor:
+    def check(self) -> Cell:
         """The logits of a few steps on a fixed continuation: sampled tokens would part ways at the first near tie."""
 
         def force(tokens: Tensor, scores: Tensor) -> Tensor:
@@ -119,18 +88,52 @@ class GenerateTrial(Trial):
             forced[:, tokens.shape[1]] = 0
             return forced
 
-        arguments |= {"logits_processor": [force], "output_logits": True, "return_dict_in_generate": True}
-        return torch.stack(self._generate(self.inputs, WARM_UP_TOKENS, **arguments).logits)
-
-    def check(self) -> Cell:
-        actual = self._logits(**self.compiling)
-        vars(self.model).pop("forward", None)
-        eager = self._logits(disable_compile=True)
+        arguments = self.prompt(70) | {"max_new_tokens": WARM_UP_TOKENS, "logits_processor": [force]}
+        arguments |= {"output_logits": True, "return_dict_in_generate": True}
+        actual = torch.stack(self.compiled.generate(**arguments, **self.how).logits)
+        eager = torch.stack(self.model.generate(**arguments).logits)
         if self.settings.dtype not in accuracy.NARROW:
             return accuracy.judge(actual, eager)
         with accuracy.InFloat32():
-            reference = self._logits(disable_compile=True)
+            reference = torch.stack(self.model.generate(**arguments).logits)
         return accuracy.judge(actual, eager, reference)
+
+
+class BatchTrial(GenerateTrial):
+    """Each round has other requests. The peer `eager` is the `generate_batch` of `transformers`."""
+
+    def batch_seconds(self, seed: int, tokens: int) -> float:
+        from transformers import GenerationConfig
+
+        lengths = random.Random(seed).choices(range(BATCH_LENGTHS[0], BATCH_LENGTHS[1] + 1), k=BATCH)
+        prompts = [random_tokens(self.model, 1, length)[0].tolist() for length in lengths]
+        config = GenerationConfig(**SAMPLING, max_new_tokens=tokens, pad_token_id=0)
+        results: dict[str, Any] = {}
+
+        def serve() -> None:
+            results.update(self.compiled.generate_batch(prompts, config, progress_bar=False))
+
+        seconds = measure.wall_seconds(serve, self.settings)
+        assert [len(result.generated_tokens) for result in results.values()] == [tokens] * BATCH
+        return seconds
+
+    def first_call(self) -> Cell:
+        return {"first_call_s": self.batch_seconds(-1, BATCH_TOKENS)}
+
+    def sample(self, round_index: int) -> float:
+        return 1e3 * self.batch_seconds(round_index, BATCH_TOKENS) / (BATCH * BATCH_TOKENS)
+
+    def observe(self) -> Cell:
+        return {}
+
+
+def _numbers_as_words(vocabulary: int) -> Any:
+    """A real tokenizer for the streamer, with nothing to download."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = models.WordLevel({str(token): token for token in range(vocabulary)}, unk_token="0")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
 
 
 def add_rates(rows: dict[str, Row]) -> None:
@@ -145,28 +148,33 @@ def suite(settings: Settings) -> Suite:
         Workload(name, partial(GenerateTrial, name), gigabytes, default)
         for name, gigabytes, default in [
             ("llama-3.2-1b", 5, settings.cuda),
-            ("qwen3-0.6b", 4, False),
+            ("qwen3-0.6b", 4, settings.cuda),
+            ("gemma-3-1b", 5, settings.cuda),
+            ("llama-3.1-8b", 22, False),
             ("smollm2-135m", 2, not settings.cuda),
         ]
     ]
+    workloads += [
+        Workload("long-context", partial(GenerateTrial, "llama-3.1-8b", length=16000), 28, False),
+        Workload("batch", partial(BatchTrial, "qwen3-0.6b"), 70, False),
+    ]
     metrics = [
-        Metric("time", "ms a generated token, prompts and sampling included", spec.RIVALS),
+        Metric("time", "ms a token", spec.RIVALS),
+        Metric("streamed_ms", "ms a token with a streamer", spec.RIVALS),
         Metric("tokens_a_second", "tokens a second"),
-        Metric("first_token_ms", "median ms to the first token's scores", spec.RIVALS),
-        Metric("first_call_s", "warm-up of four short requests, s", spec.INDUCTOR),
+        Metric("first_token_ms", "ms to the first token", spec.RIVALS),
+        Metric("first_call_s", "warm-up, s", spec.INDUCTOR),
         spec.WARM_FIRST_CALL,
-        Metric("late_kernels", "kernels compiled after the warm-up"),
-        Metric("late_captures", "CUDA graphs captured after the warm-up"),
-        Metric("retained_mb", "memory retained since the warm-up, MB"),
+        Metric("late_wait_s", "the longest that a prompt of a new length waited after the warm-up, s"),
         spec.ERROR_RATIO,
     ]
     rival = "reduce-overhead" if settings.cuda else "inductor"
     return Suite(
         workloads,
-        ("eager", rival, *spec.OURS),
+        ("eager", rival, "jit"),
         metrics,
-        rounds=len(REQUESTS),
-        combine=sum,
+        rounds=len(OFFSETS),
+        enough_seconds=15,
         derive=add_rates,
         preload=MODEL_MODULES,
     )

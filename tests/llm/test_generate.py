@@ -193,6 +193,23 @@ def test_later_calls_compile_and_record_nothing(llama, device, caplog):
     assert_ran_compiled(jitted)
 
 
+def test_reports(llama, device):
+    jitted, arguments = llama[1], prompts(30, device=device) | {"max_new_tokens": 4}
+    report = fusewright.explain(jitted.generate, **arguments)
+    assert report.remark == "LlamaForCausalLM.generate ran on Fusewright's engine."
+    assert {1, 3, 4} <= {kernel.launches for kernel in report.kernels}  # for the prompt, the later tokens, the choices
+    for subject in (jitted, jitted.generate):
+        latest = fusewright.last_run(subject)
+        assert latest.remark == report.remark
+        assert {kernel.name for kernel in latest.kernels} == {kernel.name for kernel in report.kernels}
+
+
+@pytest.mark.slow
+def test_a_profile(llama, device):
+    report = fusewright.profile(llama[1].generate, **prompts(30, device=device), max_new_tokens=4)
+    assert report.seconds > 0 and report.kernels and all(kernel.seconds > 0 for kernel in report.kernels)
+
+
 @pytest.mark.filterwarnings("ignore::fusewright.FusewrightWarning")
 def test_what_goes_through_transformers_loop(device):
     model = tiny("llama", device)

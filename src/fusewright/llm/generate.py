@@ -100,7 +100,7 @@ class Generation:
             fill_cache(self.cache, workspace, requests, sequences.shape[1] - 1)
         name = next(field.name for field in fields(GenerateDecoderOnlyOutput) if field.name in _CACHE_NAMES)
         outputs: Any = {"sequences": sequences, "scores": processing.scores, "logits": processing.logits}
-        return GenerateDecoderOnlyOutput(**outputs, **{name: self.cache})
+        return GenerateDecoderOnlyOutput(**outputs | {name: self.cache})
 
     def _loop(
         self,

@@ -36,7 +36,7 @@ def add_generation(jitted: Any, rejit: Callable[[Any], Any], settings: Mapping[s
     """`rejit` does to another model what was done to this one."""
     original = jitted._jit_call.__wrapped__
     methods = _ModelMethods if isinstance(original, GenerationMixin) else _PeftMethods
-    object.__setattr__(jitted, "__class__", _derive(type(jitted), methods))
+    object.__setattr__(jitted, "__class__", _derive(jitted.__class__, methods))
     _extras[jitted] = _Extras(original, rejit, settings)
 
 
@@ -61,11 +61,11 @@ class _CommonMethods:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _extras[self].rejit, (_extras[self].original,)
 
-    def _jit_generation(self) -> tuple[str, list[Any]]:
+    def _jit_generation(self: Any) -> tuple[str, list[Any]]:
         """For reports: which way the latest call of `generate` took, and the jitted functions that it ran."""
-        model = _jitted_base(self) if isinstance(self, _PeftMethods) else self
+        model: Any = _jitted_base(self) if isinstance(self, _PeftMethods) else self
         engine = _extras[model].engine
-        return engine.route, engine.latest or [model._jit_call]  # type: ignore[attr-defined]
+        return engine.route, engine.latest or [model._jit_call]
 
     def reset(self: Any) -> None:
         """Also frees the cache and the programs of `generate`."""

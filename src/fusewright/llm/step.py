@@ -1,4 +1,4 @@
-"""One step: the model's own `forward` over the new tokens of several requests. This is the function that is compiled."""
+"""One step: the model's own `forward` over the new tokens of several requests. This is what is compiled."""
 
 import inspect
 from collections.abc import Callable

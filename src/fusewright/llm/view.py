@@ -79,7 +79,7 @@ def _fix_rope(view: Any) -> None:
 
 def fixed_rope_length(model: Any) -> float:
     """The most tokens of a sequence that the view computes as the model does."""
-    lengths = [length for module in model.modules() for _, length in _stretching_ropes(module)]
+    lengths: list[Any] = [length for module in model.modules() for _, length in _stretching_ropes(module)]
     if type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation:
         # Such a model may drop its cache at this length, in order to compute it again with the long frequencies.
         lengths.append(getattr(model.config, "original_max_position_embeddings", None))
