@@ -17,6 +17,10 @@ class CheckError(FusewrightError):
     """With the option `check`, a kernel stored something other than what the interpreter computes."""
 
 
+class UntracedSizeError(FusewrightError, ValueError):
+    """An exported file was called with sizes at which the model's Python may take another path."""
+
+
 class Unsupported(FusewrightError):
     """Something cannot be compiled, for the reason given. Whoever catches this leaves the work to PyTorch."""
 

@@ -175,6 +175,34 @@ def test_a_branch_on_a_size_is_checked(saved, dim):
         loaded(torch.randn(7))
 
 
+IN_FLOATS = {
+    "quarter": (lambda x: x[:, : int(x.shape[1] * 0.25)] * 2, range(12, 16)),
+    "share": (lambda x: x[:, : int(x.shape[1] * 0.3)] * 2, range(14, 17)),
+    "root": (lambda x: x + 1 if x.shape[1] ** 0.5 < 4 else x - 1, range(8, 16)),
+    "product": (lambda x: x + 1 if x.shape[1] * 0.1 > 1.2 else x - 1, range(12, 25)),  # 12 * 0.1 is just above 1.2
+}
+
+
+@pytest.mark.parametrize("name", IN_FLOATS)
+def test_a_condition_computed_in_floats_is_kept(saved, name):
+    function, allowed = IN_FLOATS[name]
+    with pytest.warns(UserWarning, match="refuses some"):
+        loaded, check = saved(Fn(function), torch.randn(2, 14), dynamic_shapes=[{1: Dim("n", min=8, max=24)}])
+    for size in range(8, 25):
+        if size in allowed:
+            check(torch.randn(2, size))
+        else:
+            with pytest.raises(fusewright.FusewrightError, match="traced for others"):
+                loaded(torch.randn(2, size))
+
+
+@pytest.mark.parametrize("is_small", [lambda m, n: n / 16 < 1, lambda m, n: (m * n) ** 0.5 < 9])
+def test_a_condition_in_floats_that_cannot_be_kept_is_refused(saved, is_small):
+    model, sizes = Fn(lambda x: x + 1 if is_small(*x.shape) else x - 1), [(Dim("m", max=9), Dim("n", max=64))]
+    with pytest.raises(fusewright.FusewrightError, match="computes in floats.*Compute it in integers"):
+        saved(model, torch.randn(3, 14), dynamic_shapes=sizes)
+
+
 def test_too_many_variants_are_refused(saved, gpu, monkeypatch):
     monkeypatch.setattr(planning, "MAX_VARIANTS", 3)
     with pytest.raises(fusewright.FusewrightError, match="more than 3 variants. Give .* narrower ranges"):

@@ -12,6 +12,7 @@ from fusewright import compat
 from fusewright.aot import archive, structure, weights
 from fusewright.aot.decoding import Decoder
 from fusewright.aot.notation import Json, integer, range_text
+from fusewright.errors import UntracedSizeError
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr, evaluate
@@ -126,7 +127,9 @@ class Loaded:
         if is_allowed and (runner := self._cases.find(list(values.values()))):
             return _Binding(partial(runner(), *values.values()), strides, nbytes, fits)
         sizes_given = ", ".join(f"{self._names[at]} {list(leaves[at].shape)}" for at in self._tensors)
-        raise ValueError(f"The sizes {sizes_given} are outside the exported range: the model was traced for others.")
+        raise UntracedSizeError(
+            f"The sizes {sizes_given} are outside the exported range: the model was traced for others."
+        )
 
     def _read_symbol(self, source: Json, leaves: Sequence[Any]) -> int:
         x, dim, scale, shift = leaves[source["input"]], source["dim"], source["scale"], source["shift"]

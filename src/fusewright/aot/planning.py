@@ -48,9 +48,7 @@ def plan(tracer: Tracer, devices: Devices, options: Options, libraries: bool) ->
 
     if excluded := points.take_nearest(~points.where(first.required)):
         given = [(x, x.scale * excluded[name] + x.shift) for name, x in first.dimensions.items()]
-        sizes = ", ".join(
-            f"{tracer.input_names[x.input]}{f'.size({x.dim})' * (x.dim is not None)} = {n}" for x, n in given
-        )
+        sizes = ", ".join(f"{tracer.name_of(x)} = {n}" for x, n in given)
         message = (
             f"torch.export traced the model under conditions on its sizes, so the file refuses some, such as {sizes}."
         )

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.fx.proxy import TraceError
 
 from fusewright import compat
 from fusewright.aot import archive, structure, targets, weights
 from fusewright.aot.decoding import Decoder
 from fusewright.aot.encoding import Encoder
+from fusewright.aot.float_conditions import ADVICE
 from fusewright.aot.notation import Json
 from fusewright.aot.planning import SavedCase, plan
 from fusewright.aot.tracing import Tracer
@@ -57,7 +59,12 @@ def exported(
     with torch.no_grad(), collector_paused(), ExitStack() as undo, _RealWrites(undo):
         # Otherwise it refuses a range over a condition that it cannot prove, as of attention's padded mask on CUDA.
         settings: dict[str, Any] = {"strict": False, "prefer_deferred_runtime_asserts_over_guards": True}
-        return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, **settings)
+        try:
+            return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, **settings)
+        except TraceError as error:
+            raise FusewrightError(
+                f"torch.export cannot write down a condition on sizes that the model computes in floats. {ADVICE}."
+            ) from error
 
 
 class _RealWrites(compat.DispatchMode):

@@ -1,7 +1,7 @@
 """From a `torch.export` program to traces, each with the conditions on sizes under which it is right."""
 
 from collections.abc import Container, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import count
 from operator import attrgetter
 from types import SimpleNamespace
@@ -12,6 +12,7 @@ import torch
 
 from fusewright import compat
 from fusewright.aot import structure
+from fusewright.aot.float_conditions import ADVICE, run_of
 from fusewright.compat import export as private
 from fusewright.errors import Unsupported
 from fusewright.frontend import fx
@@ -36,7 +37,7 @@ class Dimension(NamedTuple):
 class Traced(NamedTuple):
     """The trace's inputs are the symbols, the flat arguments, and then the module's own tensors."""
 
-    recording: fx.Recording
+    recording: fx.FxRecording
     dimensions: dict[str, Dimension]
     arguments: list[Any]  # each a Layout, a size or a constant
     required: list[Size]  # by the exported program; each is at least 0
@@ -83,6 +84,7 @@ class Tracer:
         self.positional = len(names)
         self.parameters = dict(zip(names + keywords["keys"], positional["items"] + keywords["items"], strict=True))
         self.input_names = [leaf for name, tree in self.parameters.items() for leaf in structure.names(tree, name)]
+        self._float_conditions = self._find_float_conditions()
         self.results = structure.describe(program.call_spec.out_spec, count())
         attributes = [node.target for node in graph.nodes if node.op == "get_attr"]
         every = dict(self.module.named_parameters(remove_duplicate=False))
@@ -104,6 +106,27 @@ class Tracer:
                 example = max(low, 2) if size.node.hint is None else int((size.node.hint - shift) // scale)
                 found[root] = Dimension(low, _bound(span.upper), example, position, dim, int(scale), int(shift))
         return found
+
+    def _find_float_conditions(self) -> list[Any]:
+        sizes = [size for x in self.examples for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
+        env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+        noted = private.conditions_in_floats(env) if env else []
+        return [condition for condition in noted if condition.free_symbols <= self._dimensions.keys()]
+
+    def _in_integers(self, condition: Any, symbols: Mapping[Any, Any], declared: _Declared) -> list[Size]:
+        """Sizes that are all at least 0 only where the condition holds."""
+        with suppress(Unsupported):
+            return [declared.size(condition.xreplace(symbols)) - 1]
+        root, *others = sorted(condition.free_symbols, key=str)
+        if others:
+            sizes = " and ".join(self.name_of(self._dimensions[each]) for each in (root, *others))
+            raise Unsupported(f"it depends on a condition that it computes in floats from {sizes}. {ADVICE}")
+        dimension, size = self._dimensions[root], declared.size(symbols[root])
+        lowest, highest = run_of(condition, dimension.low, dimension.example, dimension.high)
+        return [size - lowest, highest - size]
+
+    def name_of(self, dimension: Dimension) -> str:
+        return self.input_names[dimension.input] + f".size({dimension.dim})" * (dimension.dim is not None)
 
     def trace(self, values: list[int] | None = None) -> Traced:
         """Record with the symbols at these values, or at those of the example."""
@@ -142,6 +165,8 @@ class Tracer:
             ):
                 recording = fx.record(self.module, [*map(symbolic, symbols.values()), *examples], functional=False)
         required = [declared.size(truth) - 1 for truth in env.asserted]
+        for condition in self._float_conditions:
+            required += self._in_integers(condition, symbols, declared)
         assumed = [declared.size(guard.expr) - 1 for guard in env.guards]
         dimensions = {symbols[root].name: dimension for root, dimension in self._dimensions.items()}
         recording.trace.calls[:] = _with_signs_checked(recording.trace.calls, dimensions)

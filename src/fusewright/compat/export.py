@@ -1,5 +1,6 @@
 """The private PyTorch names that reading a `torch.export` program takes. Importing this is slow."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
 
 from fusewright import compat
 
@@ -38,6 +40,23 @@ def unlifted(program: torch.export.ExportedProgram) -> tuple[torch.fx.GraphModul
         if not node.users:
             module.graph.erase_node(node)
     return module, check  # type: ignore[return-value]
+
+
+def conditions_in_floats(env: Any) -> list[Any]:
+    """What the model's Python was traced under, of which the exported graph has no assertion."""
+    noted = [*env.guards, *env.deferred_runtime_asserts.get(None, ())]
+    simplified = dict.fromkeys(env.replace(each.expr) for each in noted)
+    return [each for each in simplified if each.free_symbols and any(map(_is_float, sympy.preorder_traversal(each)))]
+
+
+def _is_float(expr: Any) -> bool:
+    return bool(expr.is_Float) or type(expr).__name__ in ("ToFloat", "IntTrueDiv")
+
+
+def as_function(condition: Any, symbol: Any) -> Callable[[int], bool]:
+    """In Python's arithmetic, which is what the model used."""
+    source = PythonPrinter().doprint(condition).replace("torch.sym_float", "float").replace("torch._sym_", "math.")
+    return eval(f"lambda {symbol}: {source}", {"math": math, "torch": torch})
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:
