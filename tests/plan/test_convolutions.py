@@ -109,6 +109,19 @@ def test_a_stride_over_few_channels_becomes_channels(gpu, channels, width, strid
     assert call.operands[0].layout.sizes[1] % 4 == 0
 
 
+@pytest.mark.parametrize(("width", "stride", "padding"), [(7, 2, 3), (4, 2, 1), (3, (2, 3), 0), ((4, 5), 4, 2)])
+def test_a_nan_reaches_only_the_windows_that_hold_it(gpu, width, stride, padding):
+    def fn(x, w):
+        return F.conv2d(x, w, None, stride, padding)
+
+    x, w = torch.randn(8, 3, 19, 22), torch.rand(8, 3, *torch.tensor(width).expand(2).tolist()) / 8
+    for image in range(8):
+        x[image, image % 3, 2 * image + image // 4, 21 - image] = torch.nan
+    compiled, run = compiled_trace(fn, x.to(gpu), w.to(gpu))
+    torch.testing.assert_close(run().cpu(), fn(x, w), equal_nan=True, **CLOSE)
+    assert calls_of(compiled)[0].operands[0].layout.sizes[1] > 3
+
+
 def test_group_norm_is_one_kernel_between_convolutions_and_takes_the_bias(gpu):
     def fn(x, w, bias):
         return F.conv2d(F.group_norm(F.conv2d(x, w, bias), 2), w)

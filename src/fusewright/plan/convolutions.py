@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fusewright.ir.build import Value
+from fusewright.ir.build import Value, iota, where
 from fusewright.ir.graph import Graph, Node, Operand, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS
-from fusewright.ir.sizes import Size, ceil_div, hint
+from fusewright.ir.sizes import Size, hint
 from fusewright.lower.origins import aligned
 from fusewright.lower.registry import aten
 
@@ -55,32 +55,58 @@ def _channels_last(layout: Layout) -> Layout:
     return Layout.dense(layout.sizes, CHANNELS_LAST)
 
 
-def _in_blocks(x: Value, stride: list[int], before: list[Size], blocks: list[Size], channels: int) -> Value:
-    """`x` padded with zeros and cut into blocks of `stride` pixels, which become channels."""
+class _Folding(NamedTuple):
+    """Along one dimension, so many blocks of `width` pixels that start `step` apart, the first at `-before`."""
+
+    blocks: Size
+    width: int
+    step: int
+    before: int = 0
+
+
+def _in_blocks(x: Value, down: _Folding, across: _Folding, channels: int, used: int) -> Value:
+    """Each block of pixels as the channels of one. Further channels, and a block's columns past `used`, are zeros."""
     from fusewright.lower.rules.shapes import constant_pad  # with every rule, which `import fusewright` must not load
 
-    after = [
-        count * step - size - skip for count, step, size, skip in zip(blocks, stride, x.sizes[2:], before, strict=True)
-    ]
-    x = constant_pad(x, [before[1], after[1], before[0], after[0], 0, channels - x.sizes[1]])
-    x = x.unflatten(3, (blocks[1], stride[1])).unflatten(2, (blocks[0], stride[0])).permute([0, 2, 4, 1, 3, 5])
-    return x.reshape((*x.sizes[:3], channels * math.prod(stride))).permute([0, 3, 1, 2])
+    padding: list[Size] = []
+    for (count, width, step, before), size in (across, x.sizes[3]), (down, x.sizes[2]):
+        padding += [before, (count - 1) * step + width - size - before]
+    x = constant_pad(x, [*padding, 0, channels - x.sizes[1]])
+    image, channel, row, column = x.strides
+    sizes = (x.sizes[0], down.blocks, across.blocks, channels, down.width, across.width)
+    x = x.restride(sizes, (image, row * down.step, column * across.step, channel, row, column))
+    if used < across.width:
+        x = where(iota(sizes, -1, x.device) < used, x, 0)
+    return x.reshape((*sizes[:3], math.prod(sizes[3:]))).permute([0, 3, 1, 2])
 
 
 def _with_more_channels(call: Node, multiple: int, x: Value, weight: Value, rest: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A strided convolution of few channels, such as a network's first, is an unstrided one of blocks of pixels."""
+    """Gives a strided convolution of few channels, such as a network's first, blocks of pixels as its channels.
+
+    No pixel may meet a weight of zero that it does not meet in eager, because the product of a NaN is not zero.
+    """
     stride, padding, dilation = (list(pair) * (2 // len(pair)) for pair in rest[:3])
-    channels, (transposed, _, groups) = x.sizes[1], rest[3:]
+    channels, (transposed, _, groups), (height, width) = x.sizes[1], rest[3:], weight.sizes[2:]
     if not isinstance(channels, int) or not 0 < channels < multiple or transposed or groups != 1 or dilation != [1, 1]:
         return x, weight, rest
-    if not all(isinstance(step, int) and 1 < step <= hint(k) for step, k in zip(stride, weight.sizes[2:], strict=True)):
+    if not (isinstance(height, int) and isinstance(width, int) and all(type(n) is int for n in (*stride, *padding))):
         return x, weight, rest
-    while channels * math.prod(stride) % multiple:
-        channels += 1
-    taps = [ceil_div(size, step) for size, step in zip(weight.sizes[2:], stride, strict=True)]
-    blocks = [size + count - 1 for size, count in zip(_result_layout(call).sizes[2:], taps, strict=True)]
-    x, weight = _in_blocks(x, stride, padding, blocks, channels), _in_blocks(weight, stride, [0, 0], taps, channels)
-    return x, weight, ([1, 1], [0, 0], *rest[2:])
+    if not (1 < stride[0] <= height and 1 < stride[1] <= width):
+        return x, weight, rest
+    rows, columns = _result_layout(call).sizes[2:]
+    if height % stride[0] == 0 and width % stride[1] == 0:  # the windows are made of whole blocks, which do not overlap
+        while channels * math.prod(stride) % multiple:
+            channels += 1
+        taps = [_Folding(size // step, step, step) for size, step in zip((height, width), stride, strict=True)]
+        down = _Folding(rows + taps[0].blocks - 1, stride[0], stride[0], padding[0])
+        across = _Folding(columns + taps[1].blocks - 1, stride[1], stride[1], padding[1])
+        used, rest = stride[1], ([1, 1], [0, 0], *rest[2:])
+    else:  # each row of a window is a block
+        block = next(size for size in range(width, width + multiple) if channels * size % multiple == 0)
+        taps = [_Folding(height, 1, 1), _Folding(1, block, block)]
+        down, across = _Folding(x.sizes[2], 1, 1), _Folding(columns, block, stride[1], padding[1])
+        used, rest = width, ([stride[0], 1], [padding[0], 0], *rest[2:])
+    return _in_blocks(x, down, across, channels, used), _in_blocks(weight, taps[0], taps[1], channels, used), rest
 
 
 class _Rearranger:
