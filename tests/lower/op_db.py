@@ -22,17 +22,42 @@ from fusewright.ir.interpreter import interpret
 from fusewright.ir.verifier import verify
 from fusewright.lower.driver import lower
 from fusewright.passes.dead_code import drop_dead_code
-from tests.lower.op_samples import DTYPES, EXCLUDED, SEED, cases, check, gradient_cases, op_db, operators
+from tests.fuzz.checking_device import CheckingDevice
+from tests.lower.op_samples import (
+    DTYPES,
+    EXCLUDED,
+    SEED,
+    cases,
+    check,
+    gradient_cases,
+    op_db,
+    operators,
+    training_cases,
+    with_channels_last,
+)
 from tests.support import clone_args, lowered, record
 
 # `uncompiled`: a door or a graph break ran it eagerly. `rejected`: eager, or Dynamo by itself, fails on the case.
 OUTCOMES = ("generated", "fallback", "uncompiled", "rejected", "wrong")
-PARTS = ("interpreter", "gradients", "compiled")
+PARTS = ("interpreter", "gradients", "compiled", "symbolic", "training")
 
 
-def through_dynamo(_, *args, case, compiler=backend, **kwargs):
+def through_dynamo(_, *args, case, compiler=backend, dynamic=None, **kwargs):
     torch.compiler.reset()
-    return torch.compile(lambda: case.function(*args, **kwargs), backend=compiler)()
+    return torch.compile(lambda: case.function(*args, **kwargs), backend=compiler, dynamic=dynamic)()
+
+
+def with_symbolic_sizes(function, /, *args, **kwargs):
+    """Kernels are evaluated on arrays, which is far quicker than compiling them."""
+    with CheckingDevice().installed():
+        return through_dynamo(function, *args, dynamic=True, **kwargs)
+
+
+def through_both_passes(_, *args, case, compiler=backend, dynamic=None, **kwargs):
+    """For a case of `training_cases`, whose function takes the way to run the forward pass."""
+    torch.compiler.reset()
+    with CheckingDevice().installed():
+        return case.function(*args, wrap=partial(torch.compile, backend=compiler, dynamic=dynamic), **kwargs)
 
 
 def through_jit(_, *args, case, **kwargs):
@@ -67,7 +92,7 @@ def compiled(case, door):
             if not check(partial(door, case=case), case):
                 return "rejected"
         except Exception:
-            if door is through_dynamo and _dynamo_fails(case):
+            if door is not through_jit and _dynamo_fails(case, door):
                 return "rejected"
             raise
     after = fusewright.stats()
@@ -85,18 +110,28 @@ def _needs_no_step(case):
     return all(node.op in ("input", "constant", "empty") for node in graph.nodes)
 
 
-def _dynamo_fails(case):
+def _dynamo_fails(case, door):
     try:
-        check(partial(through_dynamo, case=case, compiler="eager"), case)
+        check(partial(door, case=case, compiler="eager"), case)
     except Exception:
         return True
     return False
+
+
+def _traced_trials(op, part, dtype, turn):
+    """Every other case has its operands in another order in memory."""
+    for number, case in enumerate((cases if part == "symbolic" else training_cases)(op, dtype, 2), turn):
+        door = with_symbolic_sizes if part == "symbolic" else partial(through_both_passes, dynamic=number % 4 < 2)
+        yield part, with_channels_last(case) if number % 2 else case, partial(compiled, door=door)
 
 
 def trials(op, part, device):
     """The row of the table, a case, and how to run it."""
     dtypes = [dtype for dtype in DTYPES if op.supports_dtype(dtype, device)]
     turn = zlib.crc32(op.full_name.encode())
+    if part in ("symbolic", "training"):
+        yield from _traced_trials(op, part, dtypes[0], turn)
+        return
     if part != "compiled":
         found = (
             ()
@@ -134,7 +169,7 @@ def report(results, excluded):
     for rows in results:
         for row, counts in rows.items():
             totals[row] += counts
-        seen = sum((counts for row, counts in rows.items() if not row.startswith("gradients")), Counter())
+        seen = sum((counts for row, counts in rows.items() if not row.startswith(("gradients", "training"))), Counter())
         left = seen["fallback"] + seen["uncompiled"]
         verdicts[
             "partly generated" if left and seen["generated"] else "generated" if seen["generated"] else "fallback"
@@ -165,7 +200,9 @@ def main():
         for op in op_db
         if args.only.search(op.full_name) and op.full_name not in names
     }
-    run = partial(run_operator, parts=args.parts or PARTS[2 * (args.device != "cpu") :], device=args.device)
+    run = partial(
+        run_operator, parts=args.parts or (PARTS if args.device == "cpu" else ["compiled"]), device=args.device
+    )
     pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) if args.jobs > 1 else None
     results = []
     try:

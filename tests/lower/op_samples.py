@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -77,13 +78,47 @@ def gradient_cases(op, dtype, limit=6, device="cpu"):
     def with_gradient(x, *args, **kwargs):
         with torch.enable_grad(), _AnyMode():
             leaf = x.detach().requires_grad_()
-            roots = [y for y in tensors(op.op(leaf, *args, **kwargs)) if y.requires_grad]
-            weights = [torch.arange(y.numel(), device=y.device).view(y.shape).remainder(7).sub(3).to(y) for y in roots]
-            return torch.autograd.grad(roots, leaf, weights)
+            return _gradient(op.op(leaf, *args, **kwargs), leaf)
 
-    for case in cases(op, dtype, limit, device) if op.supports_autograd else ():
+    return (case._replace(function=with_gradient) for case in _differentiable_cases(op, dtype, limit, device))
+
+
+def training_cases(op, dtype, limit):
+    """Like `gradient_cases`, but they give the results too, and `wrap` says how to run the forward pass."""
+
+    @torch.enable_grad()
+    def with_gradient(x, *args, wrap=lambda forward: forward, **kwargs):
+        leaf = x.detach().requires_grad_()
+        results = wrap(lambda: op.op(leaf, *args, **kwargs))()
+        # Autograd promises nothing about the strides of a gradient.
+        return results, [gradient.contiguous() for gradient in _gradient(results, leaf)]
+
+    found = islice(_differentiable_cases(op, dtype, 4 * limit, "cpu"), limit)
+    return (case._replace(function=with_gradient) for case in found)
+
+
+def _differentiable_cases(op, dtype, limit, device):
+    for case in cases(op, dtype, limit, device) if op.supports_autograd and dtype.is_floating_point else ():
         if case.function is op.op and isinstance(case.args[0], torch.Tensor) and not case.kwargs.get("sparse"):
-            yield case._replace(function=with_gradient)
+            yield case
+
+
+def _gradient(results, leaf):
+    roots = [y for y in tensors(results) if y.requires_grad]
+    weights = [torch.arange(y.numel(), device=y.device).view(y.shape).remainder(7).sub(3).to(y) for y in roots]
+    return torch.autograd.grad(roots, leaf, weights)
+
+
+def with_channels_last(case):
+    """The case with the second dimension of each contiguous operand as the fastest, or with a matrix transposed."""
+
+    def moved(x):
+        if x.ndim < 2 or x.layout != torch.strided or not x.is_contiguous():
+            return x
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 2 else x.t().contiguous().t()
+
+    args, kwargs = tree_map_only(torch.Tensor, moved, (case.args, case.kwargs))
+    return case._replace(args=args, kwargs=kwargs, label=f"{case.label}, channels last")
 
 
 def _outcome(run, function, args, kwargs):

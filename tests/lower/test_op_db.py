@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 
-from tests.lower.op_db import DOORS, compiled, interpreted, main
+from fusewright.lower.registry import RULES
+from tests.lower import op_coverage
+from tests.lower.op_db import DOORS, compiled, interpreted, main, trials
 from tests.lower.op_samples import DTYPES, cases, check, gradient_cases, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # eager warns about many samples
@@ -35,6 +37,39 @@ def test_gradients_of_pooling_and_upsampling(op):
 def test_compiled(op, dtype):
     for case in cases(op, dtype, 1):
         compiled(case, DOORS[len(op.full_name) % 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["symbolic", "training"])
+@pytest.mark.parametrize("op", random.Random(1).sample(operators(), 20), ids=lambda op: op.full_name)
+def test_traced_with_symbolic_sizes_or_gradients(op, part):
+    for _, case, run in trials(op, part, "cpu"):
+        run(case)
+
+
+def slid(listed):
+    by_name = {op.full_name: op for op in operators()}
+    return [
+        f"{name} in {dtype}"
+        for name, counts in listed.items()
+        for dtype, count in zip(DTYPES, counts, strict=True)
+        if count and op_coverage.generated_cases(by_name[name], dtype) < count
+    ]
+
+
+@pytest.mark.slow
+def test_no_entry_slides_from_generated_to_fallback():
+    release, listed = op_coverage.read()
+    if release != op_coverage.RELEASE:
+        pytest.skip(f"the list is for {release}")
+    assert len(listed) > 350 and not slid(listed)
+
+
+def test_a_slide_is_noticed(monkeypatch):
+    listed = {"tanh": op_coverage.read()[1]["tanh"]}
+    assert not slid(listed)
+    monkeypatch.delitem(RULES, torch.ops.aten.tanh)
+    assert "tanh in torch.float32" in slid(listed)
 
 
 def test_the_command_prints_the_counts(monkeypatch, capsys):

@@ -119,6 +119,15 @@ def forward_ad_level() -> int:
     return torch.autograd.forward_ad._current_level
 
 
+def guard_on_forward_ad_level() -> None:
+    """Make Dynamo compile the present frame again when it is called at another level."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.source import GlobalStateSource
+
+    if context := torch._guards.TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+
+
 def is_transforming() -> bool:
     """Whether `vmap`, `grad`, forward-mode AD or the TorchScript tracer is at work."""
     return _C._are_functorch_transforms_active() or forward_ad_level() >= 0 or _C._is_tracing()

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from fusewright import compat
 from fusewright.errors import FusewrightWarning, Unsupported
 from fusewright.frontend import fx
 from fusewright.frontend.journal import with_logbook
-from fusewright.frontend.one_hot import check_classes
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.frontend.training import compile_both_passes, needs_autograd
 from fusewright.ir.sizes import evaluator
@@ -32,7 +32,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Runner:
     settings = with_logbook(Options.parse(mode, options))
-    check_classes(module)
+    compat.guard_on_forward_ad_level()
+    if compat.forward_ad_level() >= 0:  # Dynamo's examples do not show which arguments have tangents
+        _warn_uncompiled(Unsupported("it is called under forward-mode differentiation"))
+        return module.forward
     if needs_autograd(module):
         return compile_both_passes(partial(_compile, options=settings, functional=True), module, inputs)
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -76,7 +79,7 @@ def _warn_uncompiled(reason: Unsupported) -> None:
     warnings.warn(f"A graph runs uncompiled, because {reason}.", FusewrightWarning, stacklevel=1)
 
 
-def _guarded(compiled: Compiled, recording: fx.Recording, eager: Runner) -> Runner:
+def _guarded(compiled: Compiled, recording: fx.FxRecording, eager: Runner) -> Runner:
     """Adds the checks that Dynamo's guards lack."""
     trace, attributes, at_offset_zero, finishers = recording
     if not (attributes or at_offset_zero or finishers or compiled.written):

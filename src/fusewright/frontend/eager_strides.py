@@ -62,6 +62,14 @@ def with_eager_strides(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     return type(result)(corrected) if isinstance(result, list | tuple) else corrected[0]
 
 
+def memory_order(x: torch.Tensor) -> tuple[int, ...]:
+    """The dimensions from the slowest in memory to the fastest, as they are at the sizes of the first call."""
+    try:
+        return Layout(_hints(x.shape), _hints(x.stride())).order
+    except _DependsOnData:
+        return tuple(range(x.ndim))
+
+
 class _DependsOnData(Exception):
     """A size has no value while the program is traced."""
 
@@ -140,12 +148,7 @@ def _observed_orders(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...]) ->
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return ()
         results = result if isinstance(result, list | tuple) else [result]
-        return [
-            Layout(tuple(x.shape), x.stride()).order
-            if isinstance(x, torch.Tensor) and x.layout == torch.strided
-            else None
-            for x in results
-        ]
+        return [memory_order(x) if isinstance(x, torch.Tensor) and x.layout == torch.strided else None for x in results]
 
 
 def _hint(number: Any) -> Any:

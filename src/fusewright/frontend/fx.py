@@ -34,7 +34,7 @@ Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _COPYING_SCATTERS = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
 
 
-class Recording(NamedTuple):
+class FxRecording(NamedTuple):
     trace: Trace
     attributes: list[torch.Tensor]  # the module's own tensors, which follow the arguments as inputs
     at_offset_zero: list[int]  # inputs that are addressed by an absolute offset
@@ -57,7 +57,7 @@ def is_laid_out_like(fake: Any, real: Any) -> bool:
 
 def record(
     module: torch.fx.GraphModule, examples: Sequence[Any], functional: bool, compiler: Compiler | None = None
-) -> Recording:
+) -> FxRecording:
     """A `functional` graph comes from AOTAutograd, whose other half relies on the strides that fake tensors gave.
 
     `compiler` is for the bodies of control flow. Without one, no higher-order op becomes a step.
@@ -143,7 +143,7 @@ class _FxRecorder(Recorder):
         self.add_input(compat.with_lazy_bits(fake, tensor.is_conj(), tensor.is_neg()), static)
         return fake
 
-    def run(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Recording:
+    def run(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> FxRecording:
         floats = sum(map(_is_python_float, module.graph.find_nodes(op="call_method", target="item")))
         self.fixes_floats = floats > MAX_VARYING_FLOATS and compat.is_first_compilation()
         values: dict[torch.fx.Node, Any] = {}
@@ -190,7 +190,7 @@ class _FxRecorder(Recorder):
                 finishers[position] = bool
         described = enumerate(self.trace.inputs)
         absolute = [at for at, x in described if isinstance(x, TensorRef) and x.storage in self.absolute]
-        return Recording(self.converted(), attributes, absolute, finishers)
+        return FxRecording(self.converted(), attributes, absolute, finishers)
 
     def run_graph(self, module: torch.fx.GraphModule, values: dict[torch.fx.Node, Any]) -> Any:
         for node in module.graph.nodes:

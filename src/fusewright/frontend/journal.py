@@ -17,14 +17,14 @@ from fusewright.runtime.inspect.tap import Tap
 _CALL_METHODS = ("forward", "__call__", "_call_impl", "_wrapped_call_impl")
 
 
-class _Entry(NamedTuple):
+class _CompiledFrame(NamedTuple):
     number: int
     code: CodeType  # of the frame: the function, or what follows a graph break
     kind: Any  # Dynamo lets callables of one kind share graphs
     identity: int
 
 
-_entries: "weakref.WeakKeyDictionary[Logbook, _Entry]" = weakref.WeakKeyDictionary()
+_entries: "weakref.WeakKeyDictionary[Logbook, _CompiledFrame]" = weakref.WeakKeyDictionary()
 _numbers = count()
 
 
@@ -39,7 +39,7 @@ def with_logbook(options: Options) -> Options:
         name = getattr(owner, "__qualname__", type(owner).__name__)
     earlier = (book for book, entry in list(_entries.items()) if cause and entry.code is code and entry.kind == kind)
     logbook = Logbook(name, next((book.recompiles for book in earlier), None), notes_runs=True)
-    _entries[logbook] = _Entry(next(_numbers), code, kind, id(owner))
+    _entries[logbook] = _CompiledFrame(next(_numbers), code, kind, id(owner))
     if cause:
         while frame and frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
             frame = frame.f_back

@@ -12,6 +12,8 @@ from fusewright import compat
 from fusewright.compat.autograd import comes_from_backward, through_aot_autograd
 from fusewright.frontend import fx
 from fusewright.frontend.decompositions import decompositions, first_value
+from fusewright.frontend.draws import drop_anchors, partition_keeping_draws
+from fusewright.frontend.eager_calls import correct_calls
 from fusewright.ir.graph import leaves
 from fusewright.lower import schema
 from fusewright.lower.registry import aten
@@ -20,7 +22,7 @@ from fusewright.lower.registry import aten
 MIN_RELEASED_BYTES = 1 << 18
 
 
-class Compiler(Protocol):
+class PassCompiler(Protocol):
     def __call__(self, module: GraphModule, examples: Sequence[Any], *, released: Sequence[int]) -> Callable[..., Any]:
         """The program may empty the arguments at the `released` positions."""
 
@@ -37,25 +39,28 @@ def needs_autograd(module: GraphModule) -> bool:
     return False
 
 
-def compile_both_passes(compiler: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_both_passes(compiler: PassCompiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     forward, backward = (partial(_compile_pass, compiler, is_backward) for is_backward in (False, True))
-    return through_aot_autograd(module, inputs, decompositions(), forward, backward)
+    correct_calls(module)
+    return through_aot_autograd(module, inputs, decompositions(), partition_keeping_draws, forward, backward)
 
 
 def _compile_pass(
-    compiler: Compiler, is_backward: bool, module: GraphModule, examples: Sequence[Any]
+    compiler: PassCompiler, is_backward: bool, module: GraphModule, examples: Sequence[Any]
 ) -> Callable[[list[Any]], Any]:
     """AOTAutograd passes a list. Once that is empty, nothing else holds the saved tensors unless the graph is kept."""
     placeholders = module.graph.find_nodes(op="placeholder")
     # The forward pass's own arguments belong to its caller, and only they are ever written to.
     saved = [at for at, node in enumerate(placeholders) if is_backward and not node.name.startswith("primals")]
     released = [at for at in saved if _nbytes(examples[at]) >= MIN_RELEASED_BYTES]
+    drop_anchors(module)
     if is_backward:
         _drop_unused_seeds(module)
     else:
         _prepare_saved_early(module)
     module, handed_on = _without_objects(module, examples)
-    program = compiler(module, examples, released=released)
+    with compat.without_autocast():  # the graph has its casts already, and `backward` may be called under autocast
+        program = compiler(module, examples, released=released)
 
     def run(given: list[Any]) -> Any:
         args = given.copy()

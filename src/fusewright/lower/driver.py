@@ -14,8 +14,9 @@ from fusewright.ir.build import Value, either, elementwise, full, make
 from fusewright.ir.graph import Attribute, Fallback, Graph, Node, Operand, Promise, View, leaves, map_leaves, new_nodes
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import DTYPES, FLOAT8S, LIBRARY_WORK
-from fusewright.ir.sizes import Expr, symbols_of
+from fusewright.ir.sizes import Expr, provably_le, symbols_of
 from fusewright.lower import schema
+from fusewright.lower.ranges import AtMost, floats_to_check, require_in_range
 from fusewright.lower.registry import (
     FIRST_RESULT_RULES,
     MUTATING_RULES,
@@ -41,9 +42,10 @@ def lower(
     generates: Callable[[torch.device], object] = lambda device: True,
     stays_a_call: Callable[[Any], bool] = lambda op: False,
     vetoes: Callable[[torch.device], Veto | None] = lambda device: None,
+    at_most: AtMost = provably_le,
 ) -> Graph:
     """`generates` says whether a device has a code generator. Raises Unsupported if no graph stands for the trace."""
-    return _Lowering(trace, generates, stays_a_call, vetoes).run()
+    return _Lowering(trace, generates, stays_a_call, vetoes, at_most).run()
 
 
 def _sizes(item: Any) -> tuple[Any, ...]:
@@ -62,14 +64,16 @@ class _Lowering:
         generates: Callable[[torch.device], object],
         stays_a_call: Callable[[Any], bool],
         vetoes: Callable[[torch.device], Veto | None],
+        at_most: AtMost,
     ) -> None:
-        self.stays_a_call, self.vetoes = stays_a_call, cache(vetoes)
+        self.stays_a_call, self.vetoes, self.at_most = stays_a_call, cache(vetoes), at_most
         self.trace, self.generates = trace, generates
         self.graph = Graph([], [], [], [])
         self.storages = Storages()
         self.source = ""
         self.symbols = set(symbols_of(size for item in trace.inputs for size in _sizes(item)))
         self.floats: dict[Formula, Value] = {}
+        self.checked: set[tuple[Formula, torch.dtype]] = set()
         self.moved: dict[tuple[View, torch.device], Value] = {}
         self.used = {
             ref.storage for ref in tensor_refs((trace.outputs, [(call.args, call.kwargs) for call in trace.calls]))
@@ -184,6 +188,7 @@ class _Lowering:
             return
         if op is call.op and not all(fresh):
             raise Unsupported("it returns one of its operands")
+        self.check_numbers(call)
 
         kwargs = {key: value for key, value in call.kwargs.items() if key not in schema.out_parameters(call.op)}
         or_library = partial(self.or_library, call._replace(op=op, kwargs=kwargs), fresh[0])
@@ -274,6 +279,18 @@ class _Lowering:
                 raise Unsupported("several elements of the result share memory")
             if not symbols_of(_sizes(ref)) <= self.symbols:
                 raise Unsupported("the result's size depends on data")
+
+    def check_numbers(self, call: Call) -> None:
+        require_in_range(call, self.at_most)
+        for number, dtype in floats_to_check(call):
+            if (number, dtype) not in self.checked:
+                self.checked.add((number, dtype))
+                # Filling a tensor on the host raises eager's error. With one element PyTorch would not check.
+                views: list[View] = []
+                args, kwargs = ([2], self.operand(number, views)), {"dtype": dtype, "device": CPU}
+                reason = f"it checks that {dtype} can hold a number"
+                spec = Fallback(aten.full.default, args, kwargs, (None,), reason, effectful=True)
+                self.emit(Node("call", tuple(views), spec, torch.bool, SCALAR, CPU))
 
     def value(self, leaf: Any, device: torch.device) -> Any:
         if type(leaf) is TensorRef:

@@ -59,7 +59,7 @@ class Pipeline:
         dump = Dump(self.options)
         dump.trace(trace)
         calls = [call._replace(source=origin(call.source, call.op)) for call in trace.calls]
-        graph = lower(replace(trace, calls=calls), self.devices, self.options.splits_at, self._veto)
+        graph = lower(replace(trace, calls=calls), self.devices, self.options.splits_at, self._veto, sizes.at_most)
         dump.graph("lowered", graph)
         released = (at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in trace.released)
         return Planned(graph, choose(graph, self.generator, sizes, self.strategy), dump, frozenset(released))

@@ -8,7 +8,7 @@ from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, elementwise, where
 from fusewright.lower.registry import aten, lowers
 from fusewright.lower.rules.elementwise import absolute, clamp, minimum
-from fusewright.lower.rules.promotion import Operand, float_type, in_range, like, on_cpu
+from fusewright.lower.rules.promotion import Operand, float_type, like, on_cpu
 
 # GELU's approximation is x * (1 + tanh(GELU_SCALE * (x + GELU_CUBIC * x ** 3))) / 2.
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -102,7 +102,7 @@ def prelu(x: Value, weight: Value) -> Value:
 
 @lowers(aten.hardtanh)
 def hardtanh(x: Value, low: Operand = -1, high: Operand = 1) -> Value:
-    return clamp(x, like(x, in_range(low, x.dtype)), like(x, in_range(high, x.dtype)))
+    return clamp(x, like(x, low), like(x, high))
 
 
 def _sixth(x: Value) -> Value:
@@ -123,7 +123,7 @@ def hardswish(x: Value) -> Value:
 @lowers(aten.threshold)
 def threshold(x: Value, limit: Operand, value: Operand) -> Value:
     compared = as_threshold_operand(x)
-    return where(compared <= like(compared, limit), like(x, in_range(value, x.dtype)), x)
+    return where(compared <= like(compared, limit), like(x, value), x)
 
 
 @lowers(aten.hardshrink)

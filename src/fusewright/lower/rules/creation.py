@@ -8,12 +8,12 @@ from fusewright.ir.build import Value, elementwise, iota, make
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import Expr
 from fusewright.lower.registry import Context, aten, lowers
-from fusewright.lower.rules.promotion import Operand, cast, in_range, like
+from fusewright.lower.rules.promotion import Operand, cast, like
 
 
 def _filled(value: Operand, context: Context) -> Value:
     result = context.results[0]
-    return cast(in_range(value, result.dtype), result.dtype, result.device).expand(result.layout.sizes)
+    return cast(value, result.dtype, result.device).expand(result.layout.sizes)
 
 
 @lowers(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)

@@ -13,7 +13,6 @@ from fusewright.lower.registry import aten, lowers
 from fusewright.lower.rules.promotion import (
     Operand,
     float_type,
-    in_range,
     like,
     promote,
     promote_to_compute_type,
@@ -133,7 +132,7 @@ def select(condition: Value, a: Operand, b: Operand) -> Value:
 
 @lowers(aten.masked_fill)
 def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
-    return where(mask, like(x, in_range(value, x.dtype)), x)
+    return where(mask, like(x, value), x)
 
 
 @lowers(aten.maximum)
@@ -161,8 +160,8 @@ lowers(aten.fmin)(partial(_ignoring_nan, minimum))
 def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
     x = x.to(result_type(x, *(bound for bound in (low, high) if bound is not None)))
     if low is not None:
-        x = maximum(x, like(x, in_range(low, x.dtype)))
-    return x if high is None else minimum(x, like(x, in_range(high, x.dtype)))
+        x = maximum(x, like(x, low))
+    return x if high is None else minimum(x, like(x, high))
 
 
 @lowers(aten.clamp_max)

@@ -12,7 +12,7 @@ from fusewright.ir.primitives import Indexed, identity
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, provably_le
 from fusewright.lower.registry import aten, lowers, writes
 from fusewright.lower.rules.arithmetic import floor_divide
-from fusewright.lower.rules.promotion import Operand, in_range, like
+from fusewright.lower.rules.promotion import Operand, like
 
 _MASK_TYPES = (torch.bool, torch.uint8)
 # Devices can change these atomically.
@@ -37,7 +37,7 @@ class Selection(NamedTuple):
         origin = self.origin
         if fold and origin.dtype not in _ACCUMULATING_TYPES:
             raise Unsupported(f"{origin.dtype} has no atomic operations")
-        values = like(origin, in_range(values, origin.dtype))
+        values = like(origin, values)
         if broadcast_sizes(origin.sizes, values.sizes) != origin.sizes:
             raise Unsupported("the values are not known to fit the indexed elements")
         may_race = any(index.numel != 1 for index in self.indices) and (fold or values.numel != 1)

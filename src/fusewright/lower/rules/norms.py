@@ -13,7 +13,7 @@ from fusewright.lower.registry import Context, aten, lowers
 from fusewright.lower.rules.activations import exp
 from fusewright.lower.rules.indexing import select_by_indices
 from fusewright.lower.rules.promotion import like
-from fusewright.lower.rules.reductions import average
+from fusewright.lower.rules.reductions import average, centre_of
 from fusewright.lower.rules.shapes import merge_with_next
 
 
@@ -64,7 +64,7 @@ def _inverse_root(variance: Value, eps: float) -> Value:
 def _standardize(x: Value, dims: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
     """The standardized values, the mean, and the reciprocal of the standard deviation."""
     wide = x.to_compute_type()
-    mean = average(wide, dims)
+    mean = centre_of(wide, dims)
     deviation = wide - mean
     scale = _inverse_root(average(deviation * deviation, dims), eps)
     return deviation * scale, mean, scale
@@ -157,6 +157,13 @@ def inference_batch_norm(
 
 @lowers(aten._native_batch_norm_legit.no_stats)
 def batch_norm_without_statistics(
-    x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, eps: float, *, context: Context
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    *,
+    context: Context,
 ) -> tuple[Value | None, ...]:
     return batch_norm(x, weight, bias, None, None, training, momentum, eps, context=context)

@@ -14,17 +14,17 @@ from fusewright.ir.build import Value, iota, where
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size, ceil_div
 from fusewright.lower.registry import aten, lowers
-from fusewright.lower.rules.pooling import Axis, sliding_axes, window_counts
+from fusewright.lower.rules.pooling import Sliding, sliding_axes, window_counts
 from fusewright.lower.rules.shapes import constant_pad, merge_with_next
 
 # Here an image has two dimensions for each axis: position `block * stride + phase` is at [block, phase].
 
 
-def _blocks(axis: Axis) -> Size:
+def _blocks(axis: Sliding) -> Size:
     return ceil_div(axis.size, axis.stride)
 
 
-def _shifts(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
+def _shifts(axes: Sequence[Sliding]) -> Iterator[tuple[int, ...]]:
     """The ways in which the number of a window can differ from that of a block that it covers."""
     reaches = [(axis.width - 1) * axis.dilation for axis in axes]
     return itertools.product(
@@ -35,7 +35,7 @@ def _shifts(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
     )
 
 
-def _shifted(x: Value, axes: Sequence[Axis], shifts: Sequence[int], filler: int = 0) -> Value:
+def _shifted(x: Value, axes: Sequence[Sliding], shifts: Sequence[int], filler: int = 0) -> Value:
     """From one value for each window, one for each block: that of the window which is `shifts` further on."""
     for axis, shift in zip(axes, shifts, strict=True):
         before = max(-shift, 0)
@@ -46,16 +46,16 @@ def _shifted(x: Value, axes: Sequence[Axis], shifts: Sequence[int], filler: int 
     return x
 
 
-def _along(axis: Axis, count: Size, phases: bool, like: Value) -> Value:
+def _along(axis: Sliding, count: Size, phases: bool, like: Value) -> Value:
     """The numbers of an axis's blocks or phases, shaped to broadcast."""
     return iota([count] + [1] * (-1 - 2 * axis.dim - phases), 0, like.device)
 
 
-def _phases(axis: Axis, like: Value) -> Value:
+def _phases(axis: Sliding, like: Value) -> Value:
     return _along(axis, axis.stride, True, like)
 
 
-def _image(terms: Sequence[Value], axes: Sequence[Axis], like: Value) -> Value:
+def _image(terms: Sequence[Value], axes: Sequence[Sliding], like: Value) -> Value:
     """The sum of terms that are in blocks, with the dimensions of `like` and their order in memory."""
     first = like.ndim - len(axes)
     sizes = [*like.sizes[:first], *(size for axis in axes for size in (_blocks(axis), axis.stride))]

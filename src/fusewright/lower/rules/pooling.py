@@ -26,7 +26,7 @@ MAX_WINDOW_AREA = 27
 MAX_UNROLLED_WIDTH = 4
 
 
-class Axis(NamedTuple):
+class Sliding(NamedTuple):
     """How windows slide along one of the last dimensions."""
 
     dim: int  # negative
@@ -52,7 +52,7 @@ class Axis(NamedTuple):
         return iota([self.windows] + [1] * (-1 - self.dim), 0, device) * self.stride - self.padding
 
 
-def sliding_axes(sizes: Sequence[Size], windows: Sequence[Size] | None, *parameters: Sequence[int]) -> list[Axis]:
+def sliding_axes(sizes: Sequence[Size], windows: Sequence[Size] | None, *parameters: Sequence[int]) -> list[Sliding]:
     """`parameters` are the widths, strides, paddings and dilations. One number stands for every dimension.
 
     With no counts of `windows`, there are as many as fit.
@@ -63,13 +63,13 @@ def sliding_axes(sizes: Sequence[Size], windows: Sequence[Size] | None, *paramet
     for dim in range(-len(sizes), 0):
         width, stride, padding, dilation = (numbers[dim % len(numbers)] for numbers in parameters)
         fitting = (sizes[dim] + 2 * padding - (width - 1) * dilation - 1) // stride + 1
-        axes.append(Axis(dim, sizes[dim], windows[dim] if windows else fitting, width, stride, padding, dilation))
+        axes.append(Sliding(dim, sizes[dim], windows[dim] if windows else fitting, width, stride, padding, dilation))
     if math.prod(axis.width for axis in axes) > MAX_WINDOW_AREA:
         raise Unsupported(f"its window has more than {MAX_WINDOW_AREA} elements")
     return axes
 
 
-def _taps(x: Value, axes: Sequence[Axis], filler: float) -> Iterator[tuple[Value, Size]]:
+def _taps(x: Value, axes: Sequence[Sliding], filler: float) -> Iterator[tuple[Value, Size]]:
     """For each place in a window: its element in every window, and its distance in `x` from the window's start."""
     padded = constant_pad(x, [amount for axis in reversed(axes) for amount in (axis.padding, axis.overhang)], filler)
     for place in itertools.product(*(range(axis.width) for axis in axes)):
@@ -107,18 +107,18 @@ def _max_pool(
     return best, position
 
 
-def _covered(axis: Axis, with_padding: bool, device: torch.device) -> Value:
+def _covered(axis: Sliding, with_padding: bool, device: torch.device) -> Value:
     """How many elements of each window count."""
     start, margin = axis.starts(device), axis.padding * with_padding
     return elementwise("minimum", start + axis.width, axis.size + margin) - elementwise("maximum", start, -margin)
 
 
-def window_sums(x: Value, axes: Sequence[Axis]) -> Value:
+def window_sums(x: Value, axes: Sequence[Sliding]) -> Value:
     return reduce(operator.add, (tap.to_compute_type() for tap, _ in _taps(x, axes, 0)))
 
 
 def window_counts(
-    axes: Sequence[Axis], ceil_mode: bool, with_padding: bool, divisor: int | None, like: Value
+    axes: Sequence[Sliding], ceil_mode: bool, with_padding: bool, divisor: int | None, like: Value
 ) -> Value | int:
     """What an average divides each window's sum by."""
     if divisor is None and (ceil_mode or (any(axis.padding for axis in axes) and not with_padding)):

@@ -1,6 +1,5 @@
 """Type promotion, and Python numbers as operands."""
 
-import math
 from typing import Any, TypeAlias
 
 import torch
@@ -94,15 +93,6 @@ def _holds(dtype: torch.dtype, x: Operand) -> bool:
     if isinstance(x, Value):
         return x.dtype in (dtype, torch.bool)
     return not isinstance(x, Expr) and rounded(x, dtype) == x
-
-
-def in_range(x: Operand, dtype: torch.dtype) -> Operand:
-    """Some ops raise for a number that overflows their dtype. A fallback call then raises the same error."""
-    if isinstance(x, int | float) and dtype != torch.bool:
-        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        if not (limits.min <= x <= limits.max or (dtype.is_floating_point and not math.isfinite(x))):
-            raise Unsupported(f"{x} is outside the range of {dtype}")
-    return x
 
 
 def constant(x: Any) -> int | float:

@@ -51,6 +51,16 @@ def average(x: Value, dims: Sequence[int]) -> Value:
     return true_divide(x.sum(*dims), _count(x, dims))
 
 
+def centre_of(x: Value, dims: Sequence[int]) -> Value:
+    """The mean from which deviations are taken. Eager updates it element by element, so it never overflows.
+
+    Here the terms shrink by a power of two before they are summed, which changes no bit of an ordinary result.
+    """
+    count = _count(x, dims)
+    shrink = 0.5 ** (count.bit_length() if isinstance(count, int) else 32)
+    return average(x * shrink, dims) * (1 / shrink)
+
+
 @lowers(aten.sum)
 def total(x: Value, dim: Dims = None, keepdim: bool = False, *, context: Context, dtype: object = None) -> Value:
     return _fold("sum", x.to(context.results[0].dtype), dim, keepdim)
@@ -129,8 +139,14 @@ def aminmax(x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Va
 def var_mean(
     x: Value, dim: Dims = None, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
-    dims, wide = _dims(x, dim), x.to_compute_type()
-    centre = average(wide, dims)
+    """On the CPU eager works in double, where the squares of a float32 neither overflow nor vanish."""
+    dims, in_double = _dims(x, dim), x.device.type == "cpu" and x.dtype != torch.float16
+    wide = x.to(torch.float64) if in_double else x.to_compute_type()
+    centre = centre_of(wide, dims)
+    if x.dtype != torch.float16 and (not in_double or x.dtype == torch.float64):
+        # The mean of equal numbers may be off by a rounding, and the square of that may overflow.
+        highest = wide.amax(*dims)
+        centre = where(highest.eq(wide.amin(*dims)), highest, centre)
     deviation = wide - centre
     freedom = like(wide, _count(x, dims)) - like(wide, 1 if correction is None else correction)
     variance = (deviation * deviation).sum(*dims) / elementwise("maximum", freedom, 0)

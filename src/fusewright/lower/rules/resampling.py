@@ -25,7 +25,7 @@ BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
 
 
-class Tap(NamedTuple):
+class Neighbour(NamedTuple):
     at: Value
     weight: Value
 
@@ -101,7 +101,9 @@ def _cubic_weights(part: Value) -> dict[int, Value]:
     return {-1: far(part + 1), 0: near(part), 1: near(1 - part), 2: far(2 - part)}
 
 
-def _interpolation_taps(x: Value, dim: int, new: Size, scale: float | None, corners: bool, cubic: bool) -> list[Tap]:
+def _interpolation_taps(
+    x: Value, dim: int, new: Size, scale: float | None, corners: bool, cubic: bool
+) -> list[Neighbour]:
     old, positions = x.sizes[dim], _positions(x, dim, new, compute_type(x.dtype))
     if corners:
         source = where(positions.eq(0), 0, positions * _ratio(old - 1, new - 1, None, positions))
@@ -112,10 +114,10 @@ def _interpolation_taps(x: Value, dim: int, new: Size, scale: float | None, corn
         source = source if cubic else elementwise("maximum", source, 0)
     before = elementwise("floor", source)
     weights = (_cubic_weights if cubic else _linear_weights)(source - before)
-    return [Tap(clamp(before.to(torch.int32) + step, 0, old - 1), weight) for step, weight in weights.items()]
+    return [Neighbour(clamp(before.to(torch.int32) + step, 0, old - 1), weight) for step, weight in weights.items()]
 
 
-def _weighted_sum(axes: Sequence[Sequence[Tap]], read: Callable[..., Value]) -> Value:
+def _weighted_sum(axes: Sequence[Sequence[Neighbour]], read: Callable[..., Value]) -> Value:
     """`read` takes an index for each axis."""
     if not axes:
         return read().to_compute_type()
@@ -163,7 +165,7 @@ def _padded(position: Value, size: Size, padding: int, corners: bool) -> Value:
     return position if padding == ZEROS else where(position > 0, elementwise("minimum", position, size - 1), 0)
 
 
-def _grid_taps(coordinate: Value, size: Size, mode: int, padding: int, corners: bool) -> list[Tap]:
+def _grid_taps(coordinate: Value, size: Size, mode: int, padding: int, corners: bool) -> list[Neighbour]:
     """An index is -1 where there is no element."""
     half = full((), size - corners, coordinate.dtype, coordinate.device) * 0.5
     position = (coordinate + 1) * half if corners else elementwise("fma", coordinate + 1, half, -0.5)
@@ -171,7 +173,7 @@ def _grid_taps(coordinate: Value, size: Size, mode: int, padding: int, corners: 
     before, taps = elementwise("floor", position), []
     for step, weight in (_cubic_weights if mode == BICUBIC else _linear_weights)(position - before).items():
         at = _padded(before + step, size, padding, corners) if mode == BICUBIC else before + step
-        taps.append(Tap(where((at >= 0) & (at < size), at, -1).to(torch.int32), weight))
+        taps.append(Neighbour(where((at >= 0) & (at < size), at, -1).to(torch.int32), weight))
     return taps
 
 

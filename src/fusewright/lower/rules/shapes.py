@@ -8,7 +8,7 @@ from fusewright.ir.build import Value, concat, iota, where
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size, maximum
 from fusewright.lower.registry import aten, lowers
-from fusewright.lower.rules.promotion import Operand, in_range, like, result_type
+from fusewright.lower.rules.promotion import Operand, like, result_type
 
 # A kernel branches on every piece of a concatenation, so with more than this PyTorch's copy is faster.
 MAX_PIECES = 8
@@ -66,7 +66,7 @@ def _crop(x: Value, dim: int, before: Size, after: Size) -> Value:
 
 @lowers(aten.constant_pad_nd)
 def constant_pad(x: Value, padding: Sequence[Size], value: Operand = 0) -> Value:
-    filler = like(x, in_range(value, x.dtype))
+    filler = like(x, value)
     for dim, before, after in _margins(padding):
         x = _crop(x, dim, before, after)
         left, right = (filler.expand(resized(x, dim, maximum(amount, 0))) for amount in (before, after))
