@@ -12,7 +12,7 @@ import pytest
 import fusewright
 
 ROOT = Path(fusewright.__file__).parent
-STAGES = "ir lower passes plan fusion devices program runtime frontend ops aot testing llm report".split()  # noqa: SIM905
+FOLDERS = "ir lower passes plan fusion devices program runtime frontend ops aot testing llm report".split()  # noqa: SIM905
 FILES = sorted(path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py")
 
 
@@ -25,10 +25,10 @@ def imports(path):
 
 
 def rank(part):
-    return STAGES.index(part) if part in STAGES else -1
+    return FOLDERS.index(part) if part in FOLDERS else -1
 
 
-def test_a_stage_imports_only_earlier_stages():
+def test_a_folder_imports_only_earlier_folders():
     for path in FILES:
         own = path.relative_to(ROOT).parts[0]
         for name in imports(path):

@@ -78,13 +78,13 @@ _TEMPLATES: dict[str, Callable[[Any], bool]] = {
 _OPS = ("mm", "bmm")
 
 
-class _Entry(NamedTuple):
+class _Registration(NamedTuple):
     heuristic: Heuristic
     when: Callable[[Problem], bool] | None
 
 
 # By template, device and op, in the order of registration.
-_entries: dict[tuple[str, str | None, str | None], list[_Entry]] = {}
+_entries: dict[tuple[str, str | None, str | None], list[_Registration]] = {}
 
 
 def register(
@@ -103,7 +103,7 @@ def register(
         raise ValueError(f"Unknown device {device!r}. Write 'cpu', 'cuda' or an architecture such as 'sm_90'.")
 
     def add(heuristic: Heuristic) -> Heuristic:
-        _entries.setdefault((template, device, op), []).append(_Entry(heuristic, when))
+        _entries.setdefault((template, device, op), []).append(_Registration(heuristic, when))
         return heuristic
 
     return add

@@ -251,3 +251,13 @@ def test_the_dump_has_each_stage(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_DUMP", __file__)
     with pytest.warns(fusewright.FusewrightWarning, match="FUSEWRIGHT_DUMP"):
         assert fusewright.explain(norm_then_fallback, torch.randn(6, 40)).kernels
+
+
+def test_a_product_that_misses_its_template_says_why():
+    x, counts = torch.randn(2, 64), torch.randint(1, 9, (2, 64, 64))
+    report = fusewright.explain(lambda x, a, b: F.linear(x, (a // b).float()), x, *counts)
+    assert "small_product: computing the matrix may fail" in report.kernels[-1].refusals
+    assert "computing the matrix may fail" in str(report).partition("Refused templates")[2]
+
+    (call,) = fusewright.explain(F.linear, x.double(), counts[0].double()).fallbacks
+    assert "float64" in call.reason

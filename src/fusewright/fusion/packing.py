@@ -94,7 +94,7 @@ def _read(root: Node, fused: Fused | None) -> set[Node]:
 
 
 def _can_wait(fused: Fused, readers: Counter[Node], overwritten: Container[Node | None]) -> bool:
-    """The second stage of a gradient's reduction can: no later step touches what it reads or writes."""
+    """The second fold of a gradient's reduction can: no later step touches what it reads or writes."""
     pairs = zip(fused.nodes, fused.kernel.buffers, strict=True)
     is_alone = all(readers[node] == (0 if buffer.written else 1) for node, buffer in pairs)
     is_small = sum(hint(node.nbytes) for node in fused.nodes) <= MAX_WAITING_BYTES // 4

@@ -1,13 +1,16 @@
 """What fusion asks of a device, and what a device makes of a kernel."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from fusewright.fusion.geometry import Geometry
 from fusewright.fusion.kernel import Kernel
 from fusewright.ir.graph import Node
 from fusewright.ir.sizes import Shape, Size
-from fusewright.plan.assumptions import Assumptions, Refusal
+from fusewright.plan.assumptions import Assumptions as Assumptions
+from fusewright.plan.assumptions import Refusal
+
+_Made = TypeVar("_Made")
 
 
 class Limits(Protocol):
@@ -34,9 +37,21 @@ class Launch(NamedTuple):
     geometry: Geometry
     scratch: Size = 0  # bytes of uninitialised memory, shared by the launches of one step
     parameters: tuple[tuple[str, Size | str], ...] = ()  # by name, for reports
+    refusals: tuple[str, ...] = ()  # why a product did not get a template, for reports
 
 
-class Scheduler(Protocol):
-    """One shape of kernel. A device tries its schedulers in order; the last ones take any kernel at any size."""
+def first_to_accept(answers: Iterable[tuple[str, _Made | Refusal]]) -> tuple[_Made | None, dict[str, str]]:
+    """Of each scheduler's name and answer, the first answer that is no refusal, and the reasons of those before it."""
+    reasons = {}
+    for name, answer in answers:
+        if not isinstance(answer, Refusal):
+            return answer, reasons
+        reasons[name] = answer.reason
+    return None, reasons
 
-    def __call__(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch] | Refusal: ...
+
+def missed_templates(kernel: Kernel, reasons: Mapping[str, str], templates: Sequence[str]) -> tuple[str, ...]:
+    """The refusals worth showing: those of a product that no template took, or not the one that planning meant."""
+    products = [kernel.ops[at] for at in kernel.find("matmul")]
+    missed = products and (reasons.keys() >= set(templates) or any(op.attr for op in products))
+    return tuple(f"{name}: {reasons[name]}" for name in templates if name in reasons) if missed else ()

@@ -281,7 +281,7 @@ class _Segmenter:
             if arg.node.op in ELEMENTWISE and len(pending) < SIBLING_SEARCH:
                 if arg.layout == arg.node.layout:
                     pending += arg.node.args
-                elif is_fold(node):  # the first stage of a split reduction regroups its operand
+                elif is_fold(node):  # the first fold of a split reduction regroups its operand
                     pending += operands_of(arg) or ()
 
 

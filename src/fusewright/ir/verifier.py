@@ -1,4 +1,4 @@
-"""The rules that every graph keeps between stages."""
+"""The rules that every graph keeps from lowering to fusion."""
 
 import torch
 

@@ -11,13 +11,13 @@ from fusewright.passes.collectives import is_barrier
 
 # Parts of the fastest dimension start on multiples of this many elements, so that they can be read as vectors.
 PART_ALIGNMENT = 64
-# First stages that are fewer nodes apart than this come together.
+# First folds that are fewer nodes apart than this come together.
 NEARBY = 16
 
 
 def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]) -> None:
     """`splits(node, outputs, length, contiguous)` gives the number of parts."""
-    nodes, graph.nodes, first_stages = graph.nodes, [], []
+    nodes, graph.nodes, first_folds = graph.nodes, [], []
     for node in nodes:
         if node.op in REDUCTIONS:
             x = Value(*node.args[0])
@@ -25,14 +25,14 @@ def split_reductions(graph: Graph, splits: Callable[[Node, int, int, bool], int]
             length = hint(product(x.sizes[dim] for dim in node.dims))
             parts = splits(node, hint(node.layout.numel), length, order[-1] in node.dims)
             if parts > 1:
-                partial = _first_stage(node.op, x, [dim for dim in order if dim in node.dims], parts, order[-1])
+                partial = _first_fold(node.op, x, [dim for dim in order if dim in node.dims], parts, order[-1])
                 if not partial.node.in_graph and partial.node.op == node.op:  # parts of one element need no fold
-                    first_stages.append(partial.node)
+                    first_folds.append(partial.node)
                 graph.append(partial.node, node.source)
                 node.args, node.attr = (partial,), tuple(dim for dim in node.dims if partial.sizes[dim] != 1)
         graph.nodes.append(node)
-    if len(first_stages) > 1:
-        _gather(graph, first_stages)
+    if len(first_folds) > 1:
+        _gather(graph, first_folds)
 
 
 def _gather(graph: Graph, folds: list[Node]) -> None:
@@ -48,7 +48,7 @@ def _gather(graph: Graph, folds: list[Node]) -> None:
     graph.nodes.sort(key=positions.__getitem__)
 
 
-def _first_stage(op: str, x: Value, dims: list[int], parts: int, fastest: int) -> Value:
+def _first_fold(op: str, x: Value, dims: list[int], parts: int, fastest: int) -> Value:
     """Keep the slowest of the reduced `dims`, and cut the next one, until there are about `parts` results."""
     while len(dims) > 1 and hint(x.sizes[dims[0]]) <= parts:
         parts //= max(hint(x.sizes[dims.pop(0)]), 1)

@@ -8,7 +8,7 @@ from fusewright.devices.render import banner
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.program.program import CallStep, KernelStep
 from fusewright.report import work
-from fusewright.report.model import Entry, Fallback, Kernel, Visit
+from fusewright.report.model import Entry, FallbackEntry, KernelEntry, Visit
 from fusewright.report.shown import Report
 from fusewright.runtime.inspect.logbook import copies_of
 from fusewright.runtime.inspect.tap import Action
@@ -23,7 +23,7 @@ def collect(name: str, actions: Iterable[Action]) -> Report:
     for action in actions:
         number, step, program = len(entries) + 1, action.step, id(action.program)
         made = _fallback(number, action, step) if isinstance(step, CallStep) else _kernel(number, action, step)
-        rest = (made.source, repr(made.parameters)) if isinstance(made, Kernel) else made.reason
+        rest = (made.source, repr(made.parameters)) if isinstance(made, KernelEntry) else made.reason
         entry = entries.setdefault((made.name, made.device, tuple(made.fused), made.bytes_moved, rest), made)
         entry.launches += 1
         read, written = _memories(action)
@@ -33,8 +33,8 @@ def collect(name: str, actions: Iterable[Action]) -> Report:
         programs[program] = action.program
         if logbook := action.options.logbook:
             logbooks[id(logbook.recompiles)] = logbook
-    report.kernels = [entry for entry in entries.values() if isinstance(entry, Kernel)]
-    report.fallbacks = [entry for entry in entries.values() if isinstance(entry, Fallback)]
+    report.kernels = [entry for entry in entries.values() if isinstance(entry, KernelEntry)]
+    report.fallbacks = [entry for entry in entries.values() if isinstance(entry, FallbackEntry)]
     report.copies = list(dict.fromkeys(copy for program in programs.values() for copy in copies_of(program)))
     report.recompiles = [recompile for logbook in logbooks.values() for recompile in logbook.recompiles]
     return report
@@ -55,7 +55,7 @@ def _memories(action: Action) -> tuple[list[int], list[int]]:
     return [m for m, buffer in pairs if not buffer.written], [m for m, buffer in pairs if buffer.written]
 
 
-def _kernel(number: int, action: Action, step: KernelStep) -> Kernel:
+def _kernel(number: int, action: Action, step: KernelStep) -> KernelEntry:
     launch, memories, parts = action.launch, action.program.memories, _parts(action)
     assert launch
 
@@ -66,7 +66,7 @@ def _kernel(number: int, action: Action, step: KernelStep) -> Kernel:
     works = [work.of_kernel(step.kernels[at], [memories[m] for m in step.buffers[at]], action.sizes) for at in parts]
     shapes = (" × ".join(str(known(extent)) for extent in kernel.extents) for kernel in kernels)
     named = {name: known(value) for name, value in launch.parameters or [("grid", tuple(map(known, launch.geometry)))]}
-    return Kernel(
+    return KernelEntry(
         number=number,
         name=launch.name,
         line=notes[-1].cuts[-1].line if notes else "",
@@ -80,14 +80,15 @@ def _kernel(number: int, action: Action, step: KernelStep) -> Kernel:
         cuts=list(dict.fromkeys(cut for note in notes for cut in note.cuts)),
         # Equal kernels share one source, whose banner names the lines of whichever came first.
         source=_BANNER.sub(lambda _: banner(kernels), launch.source),
+        refusals=list(launch.refusals),
     )
 
 
-def _fallback(number: int, action: Action, step: CallStep) -> Fallback:
+def _fallback(number: int, action: Action, step: CallStep) -> FallbackEntry:
     op, line = step.fallback.op, str(step.source)
     moved, flops, dtype = work.of_call(step, action.program.memories, action.sizes)
     name = str(getattr(op, "overloadpacket", op))
-    return Fallback(
+    return FallbackEntry(
         number=number,
         name=name,
         device=step.device,

@@ -41,15 +41,16 @@ class Entry:
 
 
 @dataclass(eq=False, kw_only=True)
-class Kernel(Entry):
+class KernelEntry(Entry):
     scheduler: str
     parameters: dict[str, object]
     cuts: list[Cut] = field(repr=False)  # each value that it stores, and why
     source: str = field(repr=False)  # generated
+    refusals: list[str] = field(default_factory=list)  # why its product did not get a template
 
 
 @dataclass(eq=False, kw_only=True)
-class Fallback(Entry):
+class FallbackEntry(Entry):
     op: str
     reason: str
 
@@ -71,8 +72,8 @@ class Limit(NamedTuple):
 class Findings:
     name: str
     remark: str = ""  # how the function was compiled and run, where that was not the user's choice
-    kernels: list[Kernel] = field(default_factory=list)
-    fallbacks: list[Fallback] = field(default_factory=list)
+    kernels: list[KernelEntry] = field(default_factory=list)
+    fallbacks: list[FallbackEntry] = field(default_factory=list)
     copies: list[Cut] = field(default_factory=list)
     recompiles: list[Recompile] = field(default_factory=list)
     timeline: list[Visit] = field(default_factory=list)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tabulate import tabulate
 
 from fusewright.fusion.notes import RETURNED
-from fusewright.report.model import Entry, Findings, Kernel
+from fusewright.report.model import Entry, Findings, KernelEntry
 
 NOTHING_RAN = "No compiled code ran. Either there was no work for it, or a warning has said why it ran eagerly."
 OPS_WIDTH = 44
@@ -69,6 +69,7 @@ def render(report: Findings) -> str:
     cuts = ((kernel, cut) for kernel in report.kernels for cut in kernel.cuts if cut.reason != RETURNED)
     parts += [
         _section("Cuts", ((k.number, f"{cut.op} ({short(cut.line)}): {cut.reason}") for k, cut in cuts)),
+        _section("Refused templates", ((k.number, reason) for k in report.kernels for reason in k.refusals)),
         _section("Fallbacks", ((x.number, f"{x.name} ({short(x.line)}): {x.reason}") for x in report.fallbacks)),
         _section("Copies", ((0, f"{x.op} ({short(x.line)}): {short(x.reason)}") for x in report.copies)),
         _section("Recompiles", ((0, f"{x.function} ({short(x.line)}): {x.cause}") for x in report.recompiles)),
@@ -81,7 +82,7 @@ def _table(report: Findings) -> str:
     busy, rows = sum(entry.total_seconds for entry in report.entries), []
     for entry in report.entries:
         row = {"#": entry.number, "times": f"{entry.launches}×"}
-        row["scheduler"] = entry.scheduler if isinstance(entry, Kernel) else "(PyTorch)"
+        row["scheduler"] = entry.scheduler if isinstance(entry, KernelEntry) else "(PyTorch)"
         row["ops"] = gist(entry, OPS_WIDTH)
         row["moves"] = amount(entry.bytes_moved, "B")
         if busy:

@@ -9,7 +9,7 @@ from fusewright.devices import device_for, plugin_for
 from fusewright.frontend import fx
 from fusewright.options import Options
 from fusewright.runtime.compiled import Compiled
-from fusewright.testing.programs import PROGRAMS, Program
+from fusewright.testing.programs import PROGRAMS, DeviceCheck
 
 __all__ = ["CHECKS", "check_device"]
 
@@ -43,7 +43,7 @@ def check_device(device: str | torch.device, *checks: str) -> dict[str, tuple[in
     return counts
 
 
-def _check(program: Program, where: torch.device) -> tuple[int, int]:
+def _check(program: DeviceCheck, where: torch.device) -> tuple[int, int]:
     before, compiled = stats(), None
     generator = torch.Generator().manual_seed(0)
     for sizes in program.calls:
@@ -67,7 +67,7 @@ def _check(program: Program, where: torch.device) -> tuple[int, int]:
     return launches // RUNS, calls // RUNS
 
 
-def _compile(program: Program, inputs: list[torch.Tensor]) -> Compiled:
+def _compile(program: DeviceCheck, inputs: list[torch.Tensor]) -> Compiled:
     """Dynamo is left out, since it would keep a program from before the device's plug-in was chosen."""
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -13,7 +13,7 @@ _UNARY = "exp exp2 expm1 sigmoid tanh erf erfc sin cos atan asinh sqrt rsqrt log
 _BOUNDED = "tan asin acos atanh sinh cosh"
 
 
-class Program(NamedTuple):
+class DeviceCheck(NamedTuple):
     function: Callable[..., Results]
     inputs: Callable[..., list[Tensor]]  # from a function like `torch.randn` and one call's sizes
     dtype: torch.dtype = torch.float32  # which the device must have
@@ -152,25 +152,27 @@ def _integers(randn: Any) -> list[Tensor]:
 
 
 PROGRAMS = {
-    "copies": Program(lambda x: {"copy": x.t().contiguous()}, _of((5, 7)), exact=True, is_basic=True),
+    "copies": DeviceCheck(lambda x: {"copy": x.t().contiguous()}, _of((5, 7)), exact=True, is_basic=True),
     **{
-        f"arithmetic_{str(dtype).removeprefix('torch.')}": Program(arithmetic, _special_pairs(dtype), dtype, exact=True)
+        f"arithmetic_{str(dtype).removeprefix('torch.')}": DeviceCheck(
+            arithmetic, _special_pairs(dtype), dtype, exact=True
+        )
         for dtype in (torch.float32, torch.bfloat16, torch.float16)
     },
-    "functions": Program(functions, _special_pairs(torch.float32)),
-    "functions_float64": Program(wide_functions, _special_pairs(torch.float64), torch.float64),
-    "integers": Program(integers, _integers, torch.int8, exact=True),
-    "views": Program(views, _of((3, 37, 70), (37, 1)), exact=True),
-    "writes": Program(writes, _of((9, 131), (9, 131)), exact=True),
-    "misaligned": Program(any_sizes, _of((6, 256), (256,)), shift=1),
-    "rows": Program(rows, _of((21, 300), (300,))),
-    "rows_bfloat16": Program(rows, _of((5, 1024), (1024,), dtype=torch.bfloat16), torch.bfloat16),
-    "reductions": Program(reductions, _of((35, 203))),
-    "long_reductions": Program(long_reductions, _of((3, 100_003))),
-    "scans": Program(scans, _of((7, 77))),
-    "indexing": Program(indexing, lambda randn: [randn(10, 33), randn(20, 33)]),
-    "products": Program(products, _of((40, 96), (72, 96), (72,))),
-    "attention": Program(attention, _of((2, 4, 1, 64), (2, 4, 50, 64), (2, 4, 50, 64))),
-    "fallbacks": Program(fallbacks, _of((9, 13)), exact=True),
-    "symbolic_sizes": Program(any_sizes, _sized, calls=((6, 40), (17, 33), (1, 1), (0, 8), (2, 5000))),
+    "functions": DeviceCheck(functions, _special_pairs(torch.float32)),
+    "functions_float64": DeviceCheck(wide_functions, _special_pairs(torch.float64), torch.float64),
+    "integers": DeviceCheck(integers, _integers, torch.int8, exact=True),
+    "views": DeviceCheck(views, _of((3, 37, 70), (37, 1)), exact=True),
+    "writes": DeviceCheck(writes, _of((9, 131), (9, 131)), exact=True),
+    "misaligned": DeviceCheck(any_sizes, _of((6, 256), (256,)), shift=1),
+    "rows": DeviceCheck(rows, _of((21, 300), (300,))),
+    "rows_bfloat16": DeviceCheck(rows, _of((5, 1024), (1024,), dtype=torch.bfloat16), torch.bfloat16),
+    "reductions": DeviceCheck(reductions, _of((35, 203))),
+    "long_reductions": DeviceCheck(long_reductions, _of((3, 100_003))),
+    "scans": DeviceCheck(scans, _of((7, 77))),
+    "indexing": DeviceCheck(indexing, lambda randn: [randn(10, 33), randn(20, 33)]),
+    "products": DeviceCheck(products, _of((40, 96), (72, 96), (72,))),
+    "attention": DeviceCheck(attention, _of((2, 4, 1, 64), (2, 4, 50, 64), (2, 4, 50, 64))),
+    "fallbacks": DeviceCheck(fallbacks, _of((9, 13)), exact=True),
+    "symbolic_sizes": DeviceCheck(any_sizes, _sized, calls=((6, 40), (17, 33), (1, 1), (0, 8), (2, 5000))),
 }

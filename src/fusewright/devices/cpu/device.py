@@ -22,7 +22,7 @@ from fusewright.devices.cpu.transpose import transpose
 from fusewright.devices.paged import Paged
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Assumptions, Launch, Refusal, first_to_accept, missed_templates
 from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import SCANS
 from fusewright.ir.sizes import product, provably_le
@@ -92,7 +92,7 @@ class CpuDevice:
 
 def _schedule(kernel: Kernel, sizes: Assumptions) -> Launch:
     if kernel.find("attention", *SCANS) or not provably_le(product(kernel.extents), MAX_SCALAR_POINTS):
-        for scheduler in SCHEDULERS:
-            if isinstance(launch := scheduler(kernel, sizes), Launch):
-                return launch
+        launch, reasons = first_to_accept((each.__name__, each(kernel, sizes)) for each in SCHEDULERS)
+        refusals = missed_templates(kernel, reasons, ("blocked", "small_product"))
+        return (launch or generic(kernel, sizes))._replace(refusals=refusals)
     return generic(kernel, sizes)

@@ -1,7 +1,6 @@
 """A GPU as fusion and the runtime see it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 
@@ -19,7 +18,7 @@ from fusewright.devices.cuda.products.tiled import tiled
 from fusewright.devices.cuda.writing.parts import Part, launches
 from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Assumptions, Launch, Refusal, first_to_accept, missed_templates
 from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product
 from fusewright.plan.convolutions import Preferences
@@ -90,6 +89,11 @@ class CudaDevice:
         return paged_attention(problem, self.card)
 
     def _part(self, kernel: Kernel, step: Sequence[Kernel], sizes: Assumptions) -> Part:
-        schedulers = (partial(skinny, step=step) if scheduler is skinny else scheduler for scheduler in SCHEDULERS)
-        answers = (scheduler(kernel, sizes, self.card) for scheduler in schedulers)
-        return next(answer for answer in answers if isinstance(answer, Part))
+        def ask(scheduler: Scheduler) -> Part | Refusal:
+            return (
+                skinny(kernel, sizes, self.card, step) if scheduler is skinny else scheduler(kernel, sizes, self.card)
+            )
+
+        made, reasons = first_to_accept((scheduler.__name__, ask(scheduler)) for scheduler in SCHEDULERS)
+        assert made is not None, reasons
+        return made._replace(refusals=made.refusals + missed_templates(kernel, reasons, ("tiled", "skinny", "matvec")))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from fusewright.report import text
-from fusewright.report.model import Entry, Findings, Kernel, Visit
+from fusewright.report.model import Entry, Findings, KernelEntry, Visit
 
 ROW_HEIGHT, GUTTER = 46, 84
 # A layer has no more steps than this.
@@ -20,7 +20,7 @@ _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, ""), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
 )
 _templates.filters |= {"amount": text.amount, "short": text.short, "limit": text.limit_of, "gist": text.gist}
-_templates.tests["kernel"] = lambda entry: isinstance(entry, Kernel)
+_templates.tests["kernel"] = lambda entry: isinstance(entry, KernelEntry)
 
 
 class Block(NamedTuple):

@@ -42,6 +42,7 @@ class Part(NamedTuple):
     scratch: Size = 0  # bytes; a part that has some gets it as the pointer after its buffers, and a launch to itself
     maps: tuple[TensorMap, ...] = ()  # of its buffers; the functor's third member points to them
     prefetches: bool = False  # the template is told when it must wait before all else, and fills L2 meanwhile
+    refusals: tuple[str, ...] = ()  # why better schedulers did not take the kernel, for reports
     then: "Part | None" = None  # a further launch, which reads the scratch, and may have one after it too
 
 
@@ -146,4 +147,5 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], 
     )
     templates = " ".join(dict.fromkeys(parts[which].template for which in group))
     named = (("template", templates), *((field, getattr(grid, field)) for field in _REPORTED))
-    return Launch(scheduler, name, source, tuple(pointers), tuple(values), grid, first.scratch, named)
+    refusals = tuple(dict.fromkeys(reason for which in group for reason in parts[which].refusals))
+    return Launch(scheduler, name, source, tuple(pointers), tuple(values), grid, first.scratch, named, refusals)
