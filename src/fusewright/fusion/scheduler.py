@@ -42,7 +42,7 @@ class Launch(NamedTuple):
 
 def first_to_accept(answers: Iterable[tuple[str, _Made | Refusal]]) -> tuple[_Made | None, dict[str, str]]:
     """Of each scheduler's name and answer, the first answer that is no refusal, and the reasons of those before it."""
-    reasons = {}
+    reasons: dict[str, str] = {}
     for name, answer in answers:
         if not isinstance(answer, Refusal):
             return answer, reasons
