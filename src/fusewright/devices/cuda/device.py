@@ -90,9 +90,8 @@ class CudaDevice:
 
     def _part(self, kernel: Kernel, step: Sequence[Kernel], sizes: Assumptions) -> Part:
         def ask(scheduler: Scheduler) -> Part | Refusal:
-            return (
-                skinny(kernel, sizes, self.card, step) if scheduler is skinny else scheduler(kernel, sizes, self.card)
-            )
+            more = [step] if scheduler is skinny else []
+            return scheduler(kernel, sizes, self.card, *more)
 
         made, reasons = first_to_accept((scheduler.__name__, ask(scheduler)) for scheduler in SCHEDULERS)
         assert made is not None, reasons
