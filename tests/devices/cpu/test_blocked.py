@@ -101,6 +101,8 @@ def test_any_size_at_run_time(always, fresh_dynamo):
     ("features", "threads", "dtype", "ours"),
     [
         ("avx2", 2, torch.float32, True),
+        ("avx2 avx512f", 2, torch.float32, True),
+        ("avx2 avx512f intel", 2, torch.float32, False),
         ("avx2", 64, torch.float32, False),
         ("avx2 avx512f avx512_bf16", 2, torch.bfloat16, True),
         ("avx2 avx512f amx_bf16", 2, torch.bfloat16, False),
@@ -109,6 +111,7 @@ def test_any_size_at_run_time(always, fresh_dynamo):
 )
 def test_the_default(monkeypatch, features, threads, dtype, ours):
     monkeypatch.setattr(libraries, "processor_features", lambda: set(features.split()))
+    monkeypatch.setattr(libraries, "is_intel", lambda: "intel" in features)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     compiled, _ = compiled_trace(F.linear, torch.randn(128, 512, dtype=dtype), torch.randn(512, 512, dtype=dtype))
     assert schedulers_of(compiled) == ["blocked"] * ours

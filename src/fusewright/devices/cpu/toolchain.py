@@ -118,6 +118,11 @@ def processor_features() -> set[str]:
     return {name for field, _, names in fields if field.strip() in ("flags", "Features") for name in names.split()}
 
 
+@cache
+def is_intel() -> bool:
+    return any("GenuineIntel" in line for line in _processor())
+
+
 def _processor() -> list[str]:
     try:
         with open("/proc/cpuinfo") as file:
