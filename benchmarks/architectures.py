@@ -32,6 +32,20 @@ DECODERS = {
     "gpt2": ("gpt2", {}),
     "phi-3-mini": ("phi3", _decoder(3072, 8192, 32, 32, 32, 32064, tie_word_embeddings=False)),
     "gemma-3-1b": ("gemma3_text", _decoder(1152, 6912, 26, 4, 1, 262144, head_dim=256, sliding_window=512)),
+    "qwen3-30b-a3b": (
+        "qwen3_moe",
+        _decoder(2048, 6144, 48, 32, 4, 151936, head_dim=128, tie_word_embeddings=False)
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    ),
+    "qwen3.5-0.8b": (
+        "qwen3_5_text",
+        _decoder(1024, 3584, 24, 8, 2, 248320, head_dim=256, linear_num_key_heads=16, linear_num_value_heads=16),
+    ),
+    # For the CPU: 64 experts, and 0.4 billion parameters.
+    "qwen3-moe-64": (
+        "qwen3_moe",
+        _decoder(1024, 3072, 4, 16, 4, 32000, num_experts=64, num_experts_per_tok=8, moe_intermediate_size=512),
+    ),
     # Few layers and experts: each near tie between two experts is a chance that rounding alone changes the result.
     "qwen3-moe-small": (
         "qwen3_moe",

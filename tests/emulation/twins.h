@@ -101,6 +101,8 @@ template <class T> void atomic_add(T* target, T x) {
   else *target = T(u64(*target) + u64(x));
 }
 
+inline int take_next(int* counter) { return (*counter)++; }
+
 template <class T> T shuffle(T x, int lane) { return twin::Lanes<T>(x)[lane]; }
 template <class T> T shuffle_xor(T x, int mask) { return shuffle(x, twin::lane() ^ mask); }
 

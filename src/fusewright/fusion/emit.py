@@ -92,7 +92,7 @@ class _Emitter:
         return self.op(Op("load", view.dtype, (), access, None if safe else self.mask(use.mask)))
 
     def checked(self, uses: list[Use], dims: tuple[Indexed, ...], mask: int | None) -> tuple[int, ...]:
-        pairs = zip(uses, dims, strict=True)
+        pairs = zip(uses, (dim._replace(stride=0) for dim in dims), strict=True)  # so that loads share the check
         return tuple(self.op(Op("checked", torch.int64, (self.operand(use),), dim, mask)) for use, dim in pairs)
 
     def member(self, member: Member) -> None:

@@ -22,18 +22,18 @@ def find_product(kernel: Kernel, sizes: Assumptions | None = None) -> Product | 
         return Refusal("a reduction needs the result of a product")
 
     depth = range(len(kernel.outer), len(kernel.extents))
-    first = Product.between(kernel.extents, depth, *(_side(kernel, [arg]) for arg in ops[folds[0]].args))
+    first = Product.between(kernel.extents, depth, *(side_of(kernel, [arg]) for arg in ops[folds[0]].args))
     if not (wide := first.oriented((sizes or Assumptions({})).at_most).columns):
         return Refusal("its operands vary along the same axes")
     pairs = [sorted(ops[fold].args, key=lambda arg: not kernel.axes[arg].isdisjoint(wide)) for fold in folds]
-    left, right = (_side(kernel, operands) for operands in zip(*pairs, strict=True))
+    left, right = (side_of(kernel, operands) for operands in zip(*pairs, strict=True))
     # Any other reduction, such as a norm's, is computed with the left side.
     beside = (kernel.axes[at] for at in kernel.find(*FOLDS) if at not in folds)
     found = Product.between(kernel.extents, depth, left._replace(axes=left.axes.union(*beside)), right)
     return found if found.columns else Refusal("no operand is shared by many results")
 
 
-def _side(kernel: Kernel, operands: Sequence[int]) -> Side:
+def side_of(kernel: Kernel, operands: Sequence[int]) -> Side:
     ops = kernel.ops
     reads = [
         Read(at, ops[at].dtype, ops[at].attr.place.offset, ops[at].attr.place.strides, kernel.axes[at])

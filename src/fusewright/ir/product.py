@@ -11,6 +11,11 @@ from fusewright.ir.graph import Node
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import Shape, Size, hint, product
 
+# How many nodes to look through for the gather that an operand comes from.
+MAX_SEARCHED = 64
+# Sorting a row costs more than reading a smaller matrix again.
+MIN_GROUP_ELEMENTS = 64
+
 
 class Read(NamedTuple):
     """A load from which an operand is computed."""
@@ -32,6 +37,13 @@ class Side(NamedTuple):
     computed: bool  # false if each is multiplied just as it is stored
 
 
+class Groups(NamedTuple):
+    """At each point of the batch, a loaded index chooses the right operand among so many matrices, such as experts."""
+
+    matrices: Size
+    position: int  # of the index among the kernel's ops, or of the operand among the node's
+
+
 class Product(NamedTuple):
     """A box of axes, sorted by the part that they play. The left side is the one with fewer lines."""
 
@@ -42,6 +54,7 @@ class Product(NamedTuple):
     depth: tuple[int, ...]  # these are summed over
     left: Side
     right: Side
+    groups: Groups | None = None
 
     @staticmethod
     def between(extents: Shape, depth: Iterable[int], left: Side, right: Side) -> Product:
@@ -61,7 +74,13 @@ class Product(NamedTuple):
             read = Read(position, dtype, offset, strides, axes)
             computed = operand.op in ELEMENTWISE or operand.op in ("gather", "concat")
             sides.append(Side((position,), frozenset([dtype]), axes, (read,), computed))
-        return Product.between(node.args[0].sizes, node.dims, *sides).oriented(lambda a, b: hint(a) <= hint(b))
+        found = Product.between(node.args[0].sizes, node.dims, *sides).oriented(lambda a, b: hint(a) <= hint(b))
+        (position,) = found.right.positions
+        is_small = hint(found.n) * hint(found.k) < MIN_GROUP_ELEMENTS
+        if found.rows or not found.batch or is_small or node.dtype != torch.float32:
+            return found
+        count = _matrices_to_choose_from(node.args[position].node)
+        return found if count is None else found._replace(groups=Groups(count, position))
 
     def oriented(self, at_most: Callable[[Size, Size], bool]) -> Product:
         return self if not self.rows or (self.columns and at_most(self.m, self.n)) else self.transposed()
@@ -91,3 +110,16 @@ class Product(NamedTuple):
     def streams(self, side: Side, axes: Iterable[int] = ()) -> list[Read]:
         """The reads that give a side a new element at each step along `axes` and along the sum."""
         return [read for read in side.reads if read.axes >= {*axes, *self.depth}]
+
+
+def _matrices_to_choose_from(operand: Node) -> Size | None:
+    """How many there are, if the operand is computed element by element from matrices that one index gathers."""
+    pending = [operand]
+    for node in pending:
+        if node.op == "gather" and len(node.args) == 2:
+            sizes, strides, _ = node.args[1].layout
+            if sum(size != 1 and stride == 0 for size, stride in zip(sizes, strides, strict=True)) >= 2:
+                return node.indexing.dims[0].size
+        if (node.op in ELEMENTWISE or node.op == "gather") and len(pending) < MAX_SEARCHED:
+            pending += [arg.node for arg in node.args if arg.node not in pending]
+    return None

@@ -163,7 +163,7 @@ class _Lowering:
 
     def apply_rule(self, call: Call) -> None:
         op = schema.functional_form(call.op)
-        rule = RULES.get(op) or RULES.get(op.overloadpacket)
+        rule = RULES.get(op) or RULES.get(op.overloadpacket) or RULES.get(op.name())
         if rule in MUTATING_RULES:
             self.apply_mutation(call, rule)
             return

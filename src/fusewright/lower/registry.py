@@ -12,7 +12,7 @@ from fusewright.lower.trace import TensorRef
 aten: Any = torch.ops.aten
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-# Keyed by overload, or by packet for a rule that serves all overloads.
+# Keyed by overload, or by packet for a rule that serves all overloads, or by name for another package's op.
 RULES: dict[Any, Callable[..., Any]] = {}
 WRITING_RULES: set[Callable[..., Any]] = set()
 FIRST_RESULT_RULES: set[Callable[..., Any]] = set()

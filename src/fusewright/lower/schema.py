@@ -73,7 +73,10 @@ def argument(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) 
 
 def is_replayable(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call's launches do all its work, and do so again when repeated. Anything may go on in a custom op."""
-    if op.namespace != "aten" or "linalg" in op.name():  # linear algebra reads status codes back
+    # Linear algebra reads status codes back, but a triangular system has none.
+    if op.namespace != "aten" or ("linalg" in op.name() and op.overloadpacket is not aten.linalg_solve_triangular):
+        return False
+    if op.overloadpacket is aten._grouped_mm:  # on most cards and in most dtypes it reads its offsets back
         return False
     if torch.Tag.nondeterministic_seeded in op.tags:
         return bool(argument(op, args, kwargs, "dropout_p") == 0)

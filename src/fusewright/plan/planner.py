@@ -92,7 +92,10 @@ class _Planner:
             refusal = attention.refusal_for(work, self.targets(work.device), self.sizes, self.strategy.libraries)
             return refusal or GENERATED
         epilogue = self.epilogues.after(either)
-        offer = self.offer(Product.of(work), bool(epilogue), work.device)
+        product = Product.of(work)
+        offer = self.offer(product, bool(epilogue), work.device)
+        if isinstance(offer, Refusal) and product.groups and either.fallback.op is torch.ops.aten.bmm.default:
+            return GENERATED  # the library would need a copy of its matrix for each row
         if isinstance(offer, Refusal):
             return offer
         first, chooser = offer.candidates[0], self.strategy.chooser

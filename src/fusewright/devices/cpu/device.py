@@ -11,6 +11,7 @@ from fusewright.devices.cpu.attention import attends, attention
 from fusewright.devices.cpu.blocked import blocked
 from fusewright.devices.cpu.column import column
 from fusewright.devices.cpu.generic import generic
+from fusewright.devices.cpu.grouped import grouped
 from fusewright.devices.cpu.launcher import RUNNER, launcher
 from fusewright.devices.cpu.paged import paged_attention
 from fusewright.devices.cpu.pointwise import pointwise
@@ -32,7 +33,17 @@ from fusewright.plan.target import Offer, Request
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (attention, scan, blocked, small_product, column, row, transpose, pointwise)
+SCHEDULERS: tuple[Scheduler, ...] = (
+    attention,
+    scan,
+    grouped,
+    blocked,
+    small_product,
+    column,
+    row,
+    transpose,
+    pointwise,
+)
 # So few points gain nothing from vectors, and scalar loops compile sooner.
 MAX_SCALAR_POINTS = 4
 # A reduction is split until it has this many tasks, which keeps a large machine busy...

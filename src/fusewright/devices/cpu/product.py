@@ -58,7 +58,7 @@ def small_product(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
         return Refusal("indexed stores must keep their order, and one thread walks only the rows")
     if may_fail(kernel, found.right.positions, found):
         return Refusal("computing the matrix may fail")
-    return _Product(kernel, found, sizes).launch()
+    return FewRows(kernel, found, sizes).launch()
 
 
 def factors(kernel: Kernel, found: Product) -> dict[int, tuple[int, int]]:
@@ -79,7 +79,7 @@ def streams(kernel: Kernel, operands: Sequence[int], axis: int) -> int:
     return sum(sum(stride != 0 for stride in strides) ** 2 for strides in places if strides[axis] == 1)
 
 
-class _Product:
+class FewRows:
     def __init__(self, kernel: Kernel, roles: Product, sizes: Assumptions) -> None:
         self.kernel, self.roles, self.sizes = kernel, roles, sizes
         self.factors, self.matrices = factors(kernel, roles), roles.right.positions
@@ -108,6 +108,10 @@ class _Product:
         each = sum(cost(kernel.ops[p]) for p in kernel.needed(self.matrices)) + self.row_count * len(self.factors)
         return f.launch(each * product(e for axis, e in enumerate(kernel.extents) if axis not in roles.rows))
 
+    def row(self) -> str:
+        """Where the workspace keeps the present row."""
+        return self.f.flat(self.roles.rows)
+
     def prologue(self) -> None:
         f, kernel = self.f, self.kernel
         operands = list(dict.fromkeys(rows for rows, _ in self.factors.values()))
@@ -116,7 +120,7 @@ class _Product:
         for operand in operands:
             rows(f, f"rows{operand}", self.row_count, pitch)
         with f.loops(self.roles.rows, []):
-            row = f.flat(self.roles.rows)
+            row = self.row()
             for folds in kernel.rounds[:-1]:
                 passes.fold(folds)
             for fold in self.statistics:
@@ -128,24 +132,30 @@ class _Product:
                     f.out.line(f"fw::store(rows{operand}[{row}] + {passes.slot()}, {value}, fw::Full{{}});")
 
     def multiply(self, matmul: int) -> None:
-        f, column, block = self.f, self.column, row_block(self.row_count)
-        operand, matrix = self.factors[matmul]
+        block = row_block(self.row_count)
+        self.prepare(matmul, ceil_div(self.row_count, block) * block)
+        self.call(matmul, block)
+
+    def prepare(self, matmul: int, result_rows: Size) -> None:
+        f, matrix = self.f, self.factors[matmul][1]
         with f.along(self.lanes):
             f.hoist([matrix])
-        define_matrix(f, f"matrix{matmul}", matrix, column, self.k, self.lanes, self.segments)
+        define_matrix(f, f"matrix{matmul}", matrix, self.column, self.k, self.lanes, self.segments)
         # The extra line keeps the rows out of each other's cache sets.
-        pitch = padded(minimum(self.kernel.outer[column], TILE)) + MAX_LANES
-        rows(f, f"results{matmul}", ceil_div(self.row_count, block) * block, pitch)
+        rows(f, f"results{matmul}", result_rows, padded(minimum(self.kernel.outer[self.column], TILE)) + MAX_LANES)
+
+    def call(self, matmul: int, block: int, part: str = "") -> None:
+        """`part` is a method of `fw::Rows` that picks some of them."""
+        f, column, operand = self.f, self.column, self.factors[matmul][0]
         ranges = f"begin{column}, end{column}, {f.arguments.value(self.segment_count) if self.segments else 1}"
         method = "dots" if self.lanes == self.k else "combinations"
-        f.out.line(
-            f"fw::{method}<{block}>(results{matmul}, rows{operand}, {ranges}, {f.extent(self.k)}, matrix{matmul});"
-        )
+        operands = f"results{matmul}{part}, rows{operand}{part}"
+        f.out.line(f"fw::{method}<{block}>({operands}, {ranges}, {f.extent(self.k)}, matrix{matmul});")
 
     def epilogue(self) -> None:
         f, kernel, column = self.f, self.kernel, self.column
         with f.along(column), f.loops(self.roles.rows, []):
-            row = f.flat(self.roles.rows)
+            row = self.row()
             for fold in self.statistics:
                 f.define(fold, f"statistic{fold}[{row}]")
             with f.loops([column], kernel.stores, [column]):

@@ -6,9 +6,11 @@ import torch
 
 from fusewright import heuristics
 from fusewright.devices.cpu.blocked import BLOCK_ROWS, PANEL
+from fusewright.devices.cpu.grouped import MAX_SORTED_ROWS
 from fusewright.devices.cpu.libraries import beats_the_library
 from fusewright.devices.cpu.product import MAX_ROWS
 from fusewright.devices.prologues import may_follow
+from fusewright.fusion.groups import sorts_rows
 from fusewright.fusion.kernel import FOLDS
 from fusewright.heuristics import GENERATED, LIBRARY, Candidate, Problem
 from fusewright.ir.graph import Node
@@ -32,6 +34,9 @@ def offer(request: Request) -> Offer | Refusal:
     if compute_type(request.dtype) != torch.float32:
         return Refusal("it multiplies in float64")
     product = request.product
+    if groups := product.groups:
+        many = request.sizes["batch"] > min(MAX_ROWS * hint(groups.matrices), MAX_SORTED_ROWS)
+        return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
     rows, (matrix,) = hint(product.m), product.right.reads
     few = rows <= (MAX_ROWS if matrix.strides[-1] == 1 else MAX_ROWS_ACROSS)
     template = "skinny" if few and hint(product.n) >= MIN_COLUMNS_A_ROW * rows else "blocked"
@@ -47,4 +52,7 @@ def _blocked(problem: Problem) -> list[Candidate]:
 
 
 def takes_prologue(node: Node, side: int) -> bool:
-    return hint(Product.of(node).m) <= MAX_ROWS or not may_follow(node.args[side].node, _NOT_IN_BLOCKS)
+    product = Product.of(node)
+    if sorts_rows(product):
+        return side in product.right.positions or not may_follow(node.args[side].node, FOLDS)
+    return hint(product.m) <= MAX_ROWS or not may_follow(node.args[side].node, _NOT_IN_BLOCKS)

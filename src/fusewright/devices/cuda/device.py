@@ -12,6 +12,7 @@ from fusewright.devices.cuda.loops.pointwise import pointwise
 from fusewright.devices.cuda.loops.scan import scan
 from fusewright.devices.cuda.loops.transpose import transpose
 from fusewright.devices.cuda.products import choice
+from fusewright.devices.cuda.products.grouped import grouped
 from fusewright.devices.cuda.products.matvec import matvec
 from fusewright.devices.cuda.products.skinny import skinny
 from fusewright.devices.cuda.products.tiled import tiled
@@ -27,7 +28,18 @@ from fusewright.plan.target import Offer, Request
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (attention, scan, tiled, skinny, matvec, transpose, pointwise, reduction, row)
+SCHEDULERS: tuple[Scheduler, ...] = (
+    attention,
+    scan,
+    grouped,
+    tiled,
+    skinny,
+    matvec,
+    transpose,
+    pointwise,
+    reduction,
+    row,
+)
 # A kernel this small costs about as much as its launch, so it shares one.
 MAX_PACKED_POINTS = 1 << 18
 # A cluster takes a row this long in one pass.

@@ -15,6 +15,7 @@ struct Rows {
   i64 count, pitch;
 
   float* operator[](i64 row) const { return data + row * pitch; }
+  Rows between(i64 first, i64 end) const { return {data + first * pitch, end - first, pitch}; }
 };
 
 // The vectors of the matrix held at once: with 16 registers, M times as many sums leave room for only three.

@@ -2,13 +2,16 @@
 
 import math
 
+import torch
+
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products import skinny
 from fusewright.devices.cuda.products.tilings import why_not_tiled
 from fusewright.devices.prologues import may_follow
+from fusewright.fusion.groups import sorts_rows
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.product import find_product
-from fusewright.heuristics import LIBRARY
+from fusewright.heuristics import GENERATED, LIBRARY
 from fusewright.ir.graph import Node
 from fusewright.ir.product import Product, Side
 from fusewright.ir.sizes import hint
@@ -27,10 +30,16 @@ SMALL_ELEMENTS = 1 << 18
 MIN_DEPTH, MIN_COLUMNS = 256, 8
 # A vector's sum is not split over the card, so a long one needs enough columns to fill it.
 SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
+# With more on average, a product in groups is bound by arithmetic. PyTorch has one kernel for that on some cards.
+MAX_ROWS_OF_A_GROUP = 128
 
 
 def offer(request: Request, card: Card) -> Offer | Refusal:
     architecture = f"sm_{card.capability[0]}{card.capability[1]}"
+    if groups := request.product.groups:
+        has_library = card.capability[0] in (9, 10) and request.dtype == torch.bfloat16
+        many = has_library and request.sizes["batch"] > MAX_ROWS_OF_A_GROUP * hint(groups.matrices)
+        return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
     if (not_skinny := _why_not_skinny(request)) is None:
         return request.ask("skinny", architecture, card.multiprocessors)
     if not_tiled := why_not_tiled(request, card.capability):
@@ -78,7 +87,10 @@ def _is_aligned(product: Product, side: Side) -> bool:
 
 def takes_prologue(node: Node, side: int) -> bool:
     """Every block computes the smaller operand again, which pays only for a vector. The larger is computed once."""
-    lines, other_lines = map(hint, Product.of(node).lines(side))
+    product = Product.of(node)
+    if sorts_rows(product):
+        return side in product.right.positions or not may_follow(node.args[side].node, FOLDS)
+    lines, other_lines = map(hint, product.lines(side))
     if lines == 1:
         return True
     return lines > other_lines and other_lines <= MAX_ROWS and not may_follow(node.args[side].node, FOLDS)

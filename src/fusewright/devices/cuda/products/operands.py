@@ -60,7 +60,7 @@ def _write_load(body: Body, at: int, streamed: bool) -> None:
         names, _ = body.prepare(op.operands, {})
         if at not in body.varying:
             body.out.line(f"held.v{at}.v[0] = {body.narrow_load(op, names, False)};")
-        elif streamed and op.mask is None and is_constant(body.kernel, at):
+        elif streamed and op.mask is None and body.kernel.buffers[op.attr.buffer].constant:
             body.out.line(f"held.v{at} = fw::stream<V>({body.pointer(op, names, False)});")
         else:
             body.out.line(f"held.v{at} = {body.wide_load(op, names)};")

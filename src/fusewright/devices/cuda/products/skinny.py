@@ -73,8 +73,8 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     body.getter("groups", groups or 1)
     body.placer("place_tile", [*found.batch, found.columns[0], found.rows[0]], counts)
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
-    stage = _write_side(body, "Left", found, left, found.rows, blocking.rows, run)
-    stage += _write_side(body, "Right", found, found.right, found.columns, blocking.columns, run)
+    stage = write_side(body, "Left", found, left, found.rows, blocking.rows, run)
+    stage += write_side(body, "Right", found, found.right, found.columns, blocking.columns, run)
     write_epilogue(body, found, {})
 
     collected = 4 * products * blocking.deep * blocking.rows * blocking.columns
@@ -110,7 +110,7 @@ def _all_columns(kernel: Kernel) -> Size:
     return len(found.right.positions) * found.extent(found.batch + found.columns)
 
 
-def _write_side(body: Body, name: str, found: Product, side: Side, axes: Sequence[int], lines: int, depth: int) -> int:
+def write_side(body: Body, name: str, found: Product, side: Side, axes: Sequence[int], lines: int, depth: int) -> int:
     """The members that `fw::Panel` calls. Gives the panel's bytes."""
     kernel, ops, out = body.kernel, body.kernel.ops, body.out
     operands, loads = side.positions, found.streams(side, axes[-1:])

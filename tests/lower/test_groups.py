@@ -1,0 +1,121 @@
+"""Products in groups, counts of bins and short convolutions, of which experts and hybrid models are made."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.frontend.door import assert_door_matches_eager, steps_of
+from tests.support import assert_matches_eager, assert_same, compiled_trace, interpret, schedulers_of
+
+BF16, F32 = torch.bfloat16, torch.float32
+CLOSE = {BF16: {"rtol": 3e-2, "atol": 3e-2}, F32: {"rtol": 1e-4, "atol": 1e-4}}
+
+
+def matrices(device, *sizes, dtype=BF16):
+    """[..., N, K], scaled so that a product's elements are about 1."""
+    return (torch.randn(sizes, device=device) / sizes[-1] ** 0.5).to(dtype)
+
+
+def templates(fn, *args):
+    return [name for name in schedulers_of(compiled_trace(fn, *args)[0]) if name in ("grouped", "matvec", "product")]
+
+
+def ends_of(counts, device):
+    return torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(("dtype", "along_depth"), [(BF16, True), (BF16, False), (F32, True)])
+def test_groups_of_any_size(target, dtype, along_depth):
+    weights = matrices(target, 7, 72, 136, dtype=dtype).mT
+    weights = weights if along_depth else weights.contiguous()
+    rows = torch.randn(90, 136, device=target).to(dtype)
+    for counts in [0, 1, 33, 0, 16, 40, 0], [0, 0, 0, 90, 0, 0, 0], [12, 13, 13, 13, 13, 13, 13]:
+        args = rows, weights, ends_of(counts, target)
+        assert_matches_eager(torch._grouped_mm, *args, **CLOSE[dtype])
+    assert "grouped" in templates(torch._grouped_mm, *args)
+
+
+def sorted_experts(x, chosen, shares, gate_up, bias, down):
+    experts, order = chosen.flatten().sort()
+    ends = torch.histc(experts.float(), len(down), 0, len(down) - 1).cumsum(0, dtype=torch.int32)
+    gate, up = (torch._grouped_mm(x[order // chosen.shape[1]], gate_up.mT, ends) + bias[experts]).chunk(2, -1)
+    y = torch._grouped_mm(F.silu(gate) * up, down.mT, ends) * shares.flatten()[order, None]
+    return torch.empty_like(y).index_copy_(0, order, y).view(*chosen.shape, -1).sum(1)
+
+
+def gathered_experts(x, chosen, shares, gate_up, bias, down):
+    experts, rows = chosen.flatten(), x.repeat_interleave(chosen.shape[1], 0)
+    gate, up = (torch.bmm(gate_up[experts], rows[..., None])[..., 0] + bias[experts]).chunk(2, -1)
+    y = torch.bmm(down[experts], (F.silu(gate) * up)[..., None])[..., 0] * shares.view(-1, 1)
+    return y.view(*chosen.shape, -1).sum(1)
+
+
+def layer(device, tokens, dtype=BF16):
+    shares, chosen = torch.randn(tokens, 8, device=device).softmax(-1).topk(2)
+    weights = [matrices(device, 8, *sizes, dtype=dtype) for sizes in [(80, 64), (80,), (64, 40)]]
+    return torch.randn(tokens, 64, device=device).to(dtype), chosen, shares.to(dtype), *weights
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("experts", [sorted_experts, gathered_experts])
+def test_a_layer_of_experts_is_two_products_that_store_no_matrix(target, experts, tokens):
+    args = layer(target, tokens)
+    assert_matches_eager(experts, *args, **CLOSE[BF16])
+    assert set(templates(experts, *args)) in ([{"grouped"}] if tokens > 1 else [{"matvec"}, {"product"}])
+    program = compiled_trace(experts, *args)[0].program
+    assert sum(len(kernel.find("matmul")) > 0 for step in program.stages[0].steps for kernel in step.kernels) == 2
+    assert sorted(memory.nbytes for memory in program.memories)[-3] < 80 * 64 * 2
+
+
+def test_packed_matrices_are_unpacked_as_they_are_read(target):
+    def fn(rows, packed, scales, ends):
+        nibbles = packed[..., None] >> torch.arange(0, 8, 4, dtype=torch.uint8, device=rows.device) & 15
+        weights = ((nibbles.to(BF16) - 8) * scales[..., None, None]).flatten(2)
+        return torch._grouped_mm(rows, weights.mT, ends)
+
+    packed = torch.randint(256, (5, 48, 3, 16), dtype=torch.uint8, device=target)
+    args = matrices(target, 20, 96), packed, matrices(target, 5, 48, 3) / 4, ends_of([3, 0, 9, 1, 7], target)
+    assert_matches_eager(fn, *args, **CLOSE[BF16])
+    assert "grouped" in templates(fn, *args)
+    assert max(memory.nbytes for memory in compiled_trace(fn, *args)[0].program.memories) == packed.nbytes
+
+
+def test_an_expert_that_does_not_exist_is_an_error():
+    x, chosen, *rest = layer("cpu", 9)
+    run = compiled_trace(gathered_experts, x, chosen, *rest)[1]
+    chosen[4, 1] = 8
+    with pytest.raises(IndexError):
+        run()
+
+
+def test_the_count_of_rows_may_vary(fresh_dynamo):
+    compiled, weights = torch.compile(torch._grouped_mm, backend="fusewright", dynamic=True), matrices("cpu", 8, 32, 64)
+    for each in (3, 1, 5):
+        args = matrices("cpu", 8 * each, 64), weights.mT, ends_of([each] * 8, "cpu")
+        got, _, fallbacks = steps_of(compiled, *args)
+        assert_same(got, torch._grouped_mm(*args), **CLOSE[BF16])
+        assert not fallbacks
+
+
+def test_experts_train(fresh_dynamo):
+    x, chosen, shares, *weights = layer("cpu", 12)
+    args = x.requires_grad_(), chosen, shares.requires_grad_(), *(each.requires_grad_() for each in weights)
+    assert_door_matches_eager(sorted_experts, args, rtol=5e-2, atol=0.15)
+
+
+@pytest.mark.parametrize(("count", "bins", "low", "high"), [(64, 128, 0, 127), (500, 7, -1.1, 2.3), (3000, 1000, 0, 9)])
+def test_histogram(target, count, bins, low, high):
+    x = torch.cat([torch.linspace(low, high, bins + 1), torch.randn(count) * high, torch.tensor([torch.nan])])
+    assert_matches_eager(lambda x: torch.histc(x, bins, low, high), x.to(target), exact=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"padding": 3}, {"padding": 6, "dilation": 2}, {"stride": 2, "padding": 1}], ids=str
+)
+def test_a_short_depthwise_convolution_is_elementwise(target, options):
+    def fn(x, weight, bias):
+        return F.silu(F.conv1d(x.mT, weight, bias, groups=24, **options)[..., :5]).mT.contiguous()
+
+    args = [torch.randn(sizes, device=target) for sizes in [(2, 11, 24), (24, 1, 4), (24,)]]
+    assert_same(interpret(fn, *args), fn(*args))
+    assert_matches_eager(fn, *args, kernels=1)
