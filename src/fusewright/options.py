@@ -9,6 +9,7 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 
 @dataclass(frozen=True)
 class Options:
+    audit: bool = False
     autotune: bool = False
     background: bool = False
     bypass_launch_cache: bool = False

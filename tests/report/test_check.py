@@ -116,9 +116,8 @@ def test_a_decoder_raises_no_alarm(dtype, device, compared):
     config = transformers.LlamaConfig(vocab_size=99, num_hidden_layers=1, **sizes)
     model = transformers.LlamaForCausalLM(config).to(device, dtype).eval()
     model.forward = fusewright.jit(model.forward, options=CHECK)
-    with pytest.warns(fusewright.FusewrightWarning, match="eagerly"):  # the prefill
-        prompt = torch.tensor([[5, 6, 7]], device=device)
-        model.generate(prompt, min_new_tokens=6, max_new_tokens=6, cache_implementation="static", disable_compile=True)
+    prompt = torch.tensor([[5, 6, 7]], device=device)
+    model.generate(prompt, min_new_tokens=6, max_new_tokens=6, cache_implementation="static", disable_compile=True)
     assert len(compared) > 15
 
 

@@ -1,5 +1,6 @@
 """Every private PyTorch name that Fusewright uses. Names from slow-to-import modules are fetched on demand."""
 
+import gc
 from typing import Any
 
 import torch
@@ -75,21 +76,11 @@ GLOBAL_FORWARD_HOOKS = (
 )
 # The dicts in which a module keeps what its call depends on, and the rest of what `Module.__init__` sets up.
 MODULE_REGISTRIES = frozenset({"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"})
+MODULE_BUFFERS = "_buffers"
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - MODULE_REGISTRIES - {"training"}
-# Settings by which eager chooses between ops.
-BACKEND_FLAGS = (
-    _C._get_flash_sdp_enabled,
-    _C._get_mem_efficient_sdp_enabled,
-    _C._get_math_sdp_enabled,
-    _C._get_cudnn_sdp_enabled,
-    _C._get_math_sdp_allow_fp16_bf16_reduction,
-    _C._get_cudnn_enabled,
-    _C._get_mkldnn_enabled,
-    torch.backends.mha.get_fastpath_enabled,
-)
 # Functions whose C++ reads integer tensors straight from memory.
 READS_INTEGERS_UNSEEN = frozenset(
-    {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+    {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss"}
 )
 # Ops that return a Python value which does not depend on any tensor's elements.
 METADATA_OPS = frozenset({"aten::is_same_size", "aten::_fused_sdp_choice", "aten::_has_compatible_shallow_copy_type"})
@@ -97,10 +88,14 @@ METADATA_OPS = frozenset({"aten::is_same_size", "aten::_fused_sdp_choice", "aten
 UNTAGGED_DYNAMIC_OPS = frozenset({"aten::_pack_padded_sequence", "aten::_unique", "aten::unique_dim_consecutive"})
 
 
-def tensor_guard(tensors: Any, strides: list[list[int | None]]) -> Any:
+def tensor_guard(tensors: Any, sizes: list[list[int | None]], strides: list[list[int | None]]) -> Any:
     """A test that its arguments are distinct tensors like these, under this thread's present dispatch state."""
-    sizes = [list(tensor.shape) for tensor in tensors]
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def class_dict(kind: type) -> dict[str, Any]:
+    """The dict behind the read-only view that `vars` gives, whose version `dict_version` can read."""
+    return gc.get_referents(vars(kind))[0]
 
 
 def has_torch_function(kind: type[torch.Tensor]) -> bool:
@@ -135,6 +130,15 @@ def is_transforming() -> bool:
 
 def generator_identity(generator: Any) -> int:
     return generator._cdata
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def has_static_address(tensor: torch.Tensor) -> bool:
+    """Whether it was given to `mark_static_address`, as the tensors of a static cache are."""
+    return hasattr(tensor, "_dynamo_static_input_type")
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -54,7 +54,7 @@ def with_eager_strides(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         return result
     try:
         orders = _orders(op, args, kwargs, results)
-        corrected = [_reordered(x, order) for x, order in zip(results, orders, strict=False)]
+        corrected = [in_order(x, order) for x, order in zip(results, orders, strict=False)]
     except _DependsOnData:
         return result
     if all(new is old for new, old in zip(corrected, results, strict=False)):
@@ -81,7 +81,8 @@ def _makes_new_tensors(op: Any) -> bool:
     return not (schema.changes_layout_only(op) or any(each.alias_info for each in compat.schema(op).returns))
 
 
-def _reordered(x: Any, order: Sequence[int] | None) -> Any:
+def in_order(x: Any, order: Sequence[int] | None) -> Any:
+    """`x` if its dimensions lie in memory in this order, from the slowest to the fastest. Else such a copy of it."""
     if order is None or not isinstance(x, torch.Tensor) or x.layout != torch.strided or len(order) != x.ndim:
         return x
     sizes, strides = _hints(x.shape), _hints(x.stride())

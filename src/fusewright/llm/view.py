@@ -10,7 +10,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from fusewright.compat import modules
 from fusewright.errors import Unsupported
-from fusewright.frontend.jit.watch import OwnHook
+from fusewright.frontend.jit.state_walk import OwnHook
 from fusewright.llm.attention import IMPLEMENTATION
 
 

@@ -10,8 +10,8 @@ import torch
 
 from fusewright import compat
 from fusewright.compat import profiling
+from fusewright.frontend.jit.state_walk import StateWalk
 from fusewright.frontend.jit.structure import Category, category
-from fusewright.frontend.jit.watch import StateWalk
 
 
 class SavedState(ExitStack):
@@ -20,9 +20,7 @@ class SavedState(ExitStack):
     def __init__(self, roots: Any) -> None:
         super().__init__()
         walk = StateWalk()
-        walk.visit(roots)
-        for _, value in walk.extra_roots:
-            walk.visit(value)
+        walk.visit_root(roots)
         items = list({id(item): item for item in walk.items}.values())
         owners = [x for x in items if category(type(x)) in (Category.MODULE, Category.OBJECT, Category.CONTAINER)]
         attributes = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]

@@ -56,6 +56,10 @@ class Compiled:
     def sources(self) -> list[Source]:
         return self.latest.sources()
 
+    def is_planned(self, *values: int) -> bool:
+        """Whether a call with these values of `symbols` has its case."""
+        return self._cases.planned.find(values) is not None
+
     def prepare(self, *inputs: Any) -> None:
         """Plan, compile, load and bind all that can be without running anything."""
         self._find(*self.symbol_values(*inputs)).prepare(*inputs)
@@ -68,21 +72,21 @@ class _GrowingCases:
         self._trace, self._restrides = trace, restrides
         # The devices are those of now, even if a later case is planned after a plug-in's `with` block has ended.
         self._pipeline = Pipeline(lru_cache(None)(device_for), options, Tuner() if options.autotune else None)
-        self._cases = Cases[Executable](trace.symbols)
+        self.planned = Cases[Executable](trace.symbols)
         self.latest: list[Executable] = []
         self.is_complete = False
 
     def find(self, *values: int) -> Executable:
-        if found := self._cases.find(values):
+        if found := self.planned.find(values):
             return found
         options = self._pipeline.options
         if self.latest and options.logbook:
-            sizes = ", ".join(f"{symbol} = {value}" for symbol, value in zip(self._cases.symbols, values, strict=True))
+            sizes = ", ".join(f"{symbol} = {value}" for symbol, value in zip(self.planned.symbols, values, strict=True))
             logger.info("%s plans another case, for the sizes %s", options.logbook.name, sizes)
         with collector_paused():
-            conditions, program = case_for(self._trace, self._cases.to_plan_for(values), self._pipeline)
+            conditions, program = case_for(self._trace, self.planned.to_plan_for(values), self._pipeline)
         made = Executable(program, self._pipeline.devices, options, self._restrides, self._trace)
-        self._cases.add(conditions, made)
+        self.planned.add(conditions, made)
         if not self.latest:
             self.latest.append(made)
             self.is_complete = not conditions

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,8 @@ from torch.testing import assert_close
 
 from fusewright import FusewrightWarning, ToolchainError, jit, stats
 from fusewright.errors import Unsupported
-from fusewright.frontend.jit import budget
+from fusewright.frontend.jit import sized, versions
+from fusewright.runtime import background
 
 
 def fn(x):
@@ -25,20 +27,21 @@ def fn(x):
 @pytest.fixture
 def before_compile(monkeypatch):
     """Have a function called at the start of each compilation."""
-    real = budget.Compiled
+    real = versions.Compiled
 
     def install(step):
-        monkeypatch.setattr(budget, "Compiled", lambda trace, options: (step(), real(trace, options))[1])
+        for module in (versions, sized):
+            monkeypatch.setattr(module, "Compiled", lambda trace, options: (step(), real(trace, options))[1])
 
     return install
 
 
 def test_eviction_frees_the_least_recently_used(settle, monkeypatch):
-    traces, real = [], budget.Compiled
+    traces, real = [], versions.Compiled
     monkeypatch.setattr(
-        budget, "Compiled", lambda trace, options: traces.append(weakref.ref(trace)) or real(trace, options)
+        versions, "Compiled", lambda trace, options: traces.append(weakref.ref(trace)) or real(trace, options)
     )
-    f, (a, b, c) = jit(fn, options={"signature_cache_size": 2}), (torch.randn(n) for n in (2, 3, 4))
+    f, (a, b, c) = jit(fn, options={"signature_cache_size": 2}, dynamic=False), (torch.randn(n) for n in (2, 3, 4))
     for x in (a, b, a, c):
         settle(f, fn, x)
     assert [f.is_compiled(x) for x in (a, b, c)] == [True, False, True]
@@ -46,14 +49,16 @@ def test_eviction_frees_the_least_recently_used(settle, monkeypatch):
     assert [ref() is None for ref in traces] == [False, True, False]
 
 
-def test_many_shapes_called_three_times(settle):
-    f = jit(fn, options={"signature_cache_size": 10}, strict=True)
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_many_shapes_called_three_times(settle, dynamic):
+    f = jit(fn, options={"signature_cache_size": 10}, strict=True, dynamic=dynamic)
     for length in range(2, 50):
         settle(f, fn, torch.randn(length))
 
 
-def test_many_shapes_in_turn(compiled):
-    f, inputs = jit(fn, strict=True), [torch.randn(length) for length in range(2, 22)]
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_many_shapes_in_turn(compiled, dynamic):
+    f, inputs = jit(fn, strict=True, dynamic=dynamic), [torch.randn(length) for length in range(2, 22)]
     for x in inputs * 2:
         f(x)
     for x in inputs:
@@ -61,8 +66,8 @@ def test_many_shapes_in_turn(compiled):
 
 
 def test_signatures_that_rarely_repeat_are_not_recorded(settle, recordings):
-    f = jit(fn)
-    with pytest.warns(FusewrightWarning, match=r"rarely repeats a signature, as now in args\[0\]") as warned:
+    f = jit(fn, dynamic=False)
+    with pytest.warns(FusewrightWarning, match=r"rarely repeats .* in args\[0\].*dynamic=False") as warned:
         for length in torch.randint(2, 3000, (1500,), generator=torch.Generator().manual_seed(0)).tolist():
             f(torch.ones(length))
     assert len(warned) == 1 and len(recordings()) < 16
@@ -95,7 +100,7 @@ def test_background_failure_surfaces_on_the_next_call(before_compile):
     f, x = jit(fn, background=True), torch.randn(3)
     before_compile(raising(ToolchainError("no compiler")))
     f(x), f(x)
-    f._dispatcher._worker.submit(int).result()
+    background.submit(int).result()
     with pytest.raises(ToolchainError, match="no compiler"):
         f(x)
     assert_close(f(x), fn(x))
@@ -146,18 +151,39 @@ def test_eight_threads(device):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_fork_during_a_background_compile(before_compile):
-    parent, release, f, x = os.getpid(), threading.Event(), jit(fn, background=True), torch.randn(3)
-    before_compile(lambda: os.getpid() == parent and release.wait(30))
-    f(x), f(x)
+    """The fork waits for the job in hand. The child has to start again on the one that was queued behind it."""
+    started, x = threading.Event(), torch.randn(3)
+    functions = [jit(fn, background=True), jit(fn, background=True)]
+    before_compile(lambda: started.set() or time.sleep(0.2))
+    for f in functions * 2:
+        f(x)
+    assert started.wait(30)
     if not (child := os.fork()):
         try:
-            f(x), f.wait()
-            os._exit(0 if f.is_compiled(x) and torch.allclose(f(x), fn(x)) else 1)
+            for f in functions:
+                f(x), f.wait()
+            os._exit(0 if all(f.is_compiled(x) and torch.allclose(f(x), fn(x)) for f in functions) else 1)
         finally:
             os._exit(2)
-    release.set()
-    f.wait()
+    for f in functions:
+        f.wait()
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.slow
+def test_fork_during_the_first_background_compile():
+    """That one imports much of the compiler, and a child must not inherit a module that is half imported."""
+    script = """
+import os, time, torch, fusewright
+f, x = fusewright.jit(lambda x: (x * 2).softmax(0), background=True), torch.randn(3)
+f(x), f(x), time.sleep(0.02)
+if not (child := os.fork()):
+    g = fusewright.jit(lambda x: x.cos().sum(), strict=True)
+    g(x), g(x), g(x), f(x), f.wait()
+    os._exit(0 if g.is_compiled(x) and f.is_compiled(x) and torch.allclose(f(x), (x * 2).softmax(0)) else 1)
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_dynamo_is_not_imported_and_does_not_look_inside():
@@ -195,17 +221,19 @@ def test_random_numbers_of_another_thread_do_not_count(compiled):
         assert_close(compiled(f, x), fn(x))
 
 
-def test_many_shapes_stay_within_a_budget_of_kernels(gpu):
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_ever_new_shapes_stop_making_kernels(gpu, dynamic):
     weight = torch.randn(64, 64, device=gpu).bfloat16() / 8
-    fn = jit(lambda x: ((x @ weight).tanh() @ weight.t()).float().logcumsumexp(0), strict=True)
-    counts = [stats().kernels_compiled + stats().disk_hits]
-    for rows in (70, 80, 90, 100, 1, 8, 16, 24, 48, 64):
-        x = torch.randn(rows, 64, device=gpu).bfloat16()
-        results = [fn(x) for _ in range(3)]
-        assert fn.is_compiled(x)
-        torch.testing.assert_close(results[2], results[0], rtol=0.05, atol=0.1)
+    f = jit(lambda x: ((x @ weight).tanh() @ weight.t()).float().logcumsumexp(0), strict=True, dynamic=dynamic)
+    counts = []
+    for sizes in ((70, 80, 90, 1, 8, 16, 24, 48, 64), (72, 88, 7, 15, 23, 40, 56)):
+        for rows in sizes:
+            x = torch.randn(rows, 64, device=gpu).bfloat16()
+            results = [f(x) for _ in range(3)]
+            assert f.is_compiled(x)
+            torch.testing.assert_close(results[2], f.__wrapped__(x), rtol=0.05, atol=0.1)
         counts.append(stats().kernels_compiled + stats().disk_hits)
-    assert counts[-1] - counts[0] <= 3 * (counts[1] - counts[0]), counts
+    assert counts[1] == counts[0]
 
 
 def test_a_compiled_function_is_recorded_through_and_still_compiles_alone(fresh_dynamo):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fusewright import FusewrightWarning, jit
+from fusewright import jit
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -52,18 +52,48 @@ def test_static_cache(device, compiled, recordings):
     assert keys() is None
 
 
-def test_dynamic_cache(recordings):
-    model = decoder()
-    with pytest.warns(FusewrightWarning, match=r"changes Python state: .*layers\[0\].keys") as warned:
-        decode(jit(model), model, transformers.DynamicCache(config=model.config), 20)
-    assert [each.category for each in warned].count(FusewrightWarning) == 1
-    assert len(recordings()) < 4
+def test_dynamic_cache(device, compiled, recordings):
+    model = decoder(device)
+    f = jit(model, strict=True)
+    step = decode(f, model, transformers.DynamicCache(config=model.config), 20)
+    compiled(f, step["input_ids"], past_key_values=step["past_key_values"])
+    assert len(recordings()) <= 3
 
 
-def test_sliding_window_cache():
+@pytest.mark.parametrize("make", [static_cache, lambda model: transformers.DynamicCache(config=model.config)])
+def test_sliding_window_cache(make, compiled, recordings):
     model = decoder(kind="mistral", sliding_window=8)
-    with pytest.warns(FusewrightWarning, match="changes Python state"):
-        decode(jit(model), model, static_cache(model), 12)
+    f = jit(model, strict=True)
+    step = decode(f, model, make(model), 24)
+    compiled(f, step["input_ids"], past_key_values=step["past_key_values"])
+    assert len(recordings()) <= 7
+
+
+def t5():
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    return model, lambda length: tokens(model, length)
+
+
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 64}
+    settings = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()}
+    settings |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(vocab_size=64, num_mel_bins=8, d_model=32, max_source_positions=20, **settings)
+    config.begin_suppress_tokens = None
+    return transformers.WhisperForConditionalGeneration(config), lambda length: torch.randn(1, 8, 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [t5, whisper])
+def test_own_loop_of_an_encoder_and_decoder(make, compiled, recordings):
+    model, make_input = make()
+    reference, settings = copy.deepcopy(model.eval()), {"max_new_tokens": 12, "min_new_tokens": 12}
+    model.forward = jit(model.forward, strict=True)
+    for length in range(5, 11):
+        before, x = len(recordings()), make_input(length)
+        assert torch.equal(compiled(model.generate, x, **settings), reference.generate(x, **settings))
+    assert len(recordings()) == before
 
 
 def test_prefill_returns_a_new_cache(compiled):
@@ -82,8 +112,8 @@ def test_dynamic_rope():
     f = jit(copy.deepcopy(model))
     step = decode(f, model, static_cache(model), 4)
     assert f.is_compiled(step["input_ids"], past_key_values=step["past_key_values"])
-    with pytest.warns(FusewrightWarning, match="inv_freq"):
-        decode(f, model, static_cache(model), 12)
+    with warnings.catch_warnings(action="ignore"):  # past its length, it reads a value that changes with each step
+        decode(f, model, static_cache(model), 20)
 
 
 def test_bert_with_masks(device, settle):
@@ -91,6 +121,17 @@ def test_bert_with_masks(device, settle):
     f = jit(model, strict=True)
     for mask in ([1, 1, 1, 0], [1, 1, 1, 1], [1, 0, 0, 0]):
         settle(f, model, tokens(model, 4), attention_mask=torch.tensor([mask], device=device))
+
+
+def test_bert_at_any_shape(device, compiled, recordings):
+    model = transformers.BertModel(transformers.BertConfig(**SIZES)).to(device).eval()
+    f = jit(model, strict=True)
+    for number, (batch, length) in enumerate([(2, 5), (3, 7), (4, 9), (2, 17), (5, 33)]):
+        ids = torch.randint(64, (batch, length), device=device)
+        mask = (torch.arange(length) < torch.arange(2, batch + 2)[:, None]).to(device).long()
+        got = f(ids, attention_mask=mask) if number < 2 else compiled(f, ids, attention_mask=mask)
+        assert_close(got, model(ids, attention_mask=mask))
+    assert len(recordings()) == 2
 
 
 def test_adapters_switched_disabled_and_merged(settle):
@@ -117,6 +158,5 @@ def test_generate_with_prompts_of_new_lengths(device, compiled, recordings):
     for length in range(2, 16):
         ids = tokens(model, length)
         expected = reference.generate(ids, disable_compile=True, **settings)
-        with warnings.catch_warnings(action="ignore"):  # a prefill fills a new cache object, and so runs eagerly
-            assert torch.equal(compiled(model.generate, ids, **settings), expected)
+        assert torch.equal(compiled(model.generate, ids, **settings), expected)
     assert len(recordings()) < 14

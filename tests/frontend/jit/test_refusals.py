@@ -42,17 +42,6 @@ def growing_list():
     return lambda x: (seen.append(x + 1), x * (len(seen) > 4))[1]
 
 
-def rebound_attribute():
-    class Recurrent(nn.Module):
-        def forward(self, x):
-            self.state = self.state + x
-            return self.state
-
-    module = Recurrent()
-    module.state = torch.zeros(3)
-    return module
-
-
 def collecting_hook():
     module, outputs = nn.ReLU(), []
     module.register_forward_hook(lambda module, args, y: outputs.append(y))
@@ -86,7 +75,6 @@ REFUSED = {
     "closure counter": (closure_counter, "changes Python state: count"),
     "global counter": (global_counter, "changes Python state: CALLS"),
     "growing list": (growing_list, "changes Python state: .*seen"),
-    "rebound attribute": (rebound_attribute, "changes Python state: Recurrent.state"),
     "collecting hook": (collecting_hook, "changes Python state: .*outputs"),
     "iterator": (iterator, "iterator"),
     "python random": (lambda: lambda x: x * (random.random() < 2), "random generator"),

@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 
-from fusewright.frontend.jit.recording import Recording
-from fusewright.frontend.jit.refusal import Refusal, Remedy
+from fusewright.frontend.jit.naming import Recording
+from fusewright.frontend.jit.obstacle import Obstacle, Remedy
+from fusewright.frontend.jit.recording import Outcome
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.lower.trace import TensorRef, Trace
+
+
+def is_current(recording: Recording) -> bool:
+    """Whether what the run read beyond the reach of the function's own watches is as it was."""
+    return recording.beyond is None or recording.beyond[0].refresh()[0].state is recording.beyond[1]
 
 
 def circumstances(recording: Recording) -> tuple[Any, ...]:
@@ -16,11 +22,11 @@ def circumstances(recording: Recording) -> tuple[Any, ...]:
     return recording.conditions, [probe.read.outcome for probe in recording.probes]
 
 
-def disagreement(old: Recording, new: Recording) -> Refusal | None:
+def disagreement(old: Recording, new: Recording) -> Obstacle | None:
     cause = "it gave two different recordings for one signature"
     for a, b in zip(old.trace.calls, new.trace.calls, strict=False):
         if not _same(a[:4], b[:4]):
-            return Refusal(f"{cause}, from {b.op} on", Remedy.UNSTABLE, b.source)
+            return Obstacle(f"{cause}, from {b.op} on", Remedy.UNSTABLE, b.source)
     is_same = (
         len(old.trace.calls) == len(new.trace.calls)
         and _same(_interface(old), _interface(new))
@@ -28,7 +34,18 @@ def disagreement(old: Recording, new: Recording) -> Refusal | None:
         and all(a.tensor() is b.tensor() for a, b in zip(old.hidden, new.hidden, strict=True))
         and all(_same_elements(value, new.trace.constants[key]) for key, value in old.trace.constants.items())
     )
-    return None if is_same else Refusal(cause, Remedy.UNSTABLE)
+    return None if is_same else Obstacle(cause, Remedy.UNSTABLE)
+
+
+def audit_failure(recording: Recording, names: dict[str, Any], outcome: Outcome) -> Obstacle | None:
+    """How a run differs from the recording whose program would have served it. `names` has the symbols' values."""
+    if outcome.recording is None or outcome.recording.doubt:
+        return outcome.recording.doubt if outcome.recording else outcome.obstacle
+    if recording.generality is None:
+        return disagreement(recording, outcome.recording)
+    conditions, script = recording.generality.conditions, recording.generality.script
+    entry = script.first_difference(outcome.transcript, lambda number: conditions.value_of(number, names))
+    return entry and Obstacle(f"they part at {entry.name}", Remedy.UNSTABLE, entry.source)
 
 
 def outline(trace: Trace, with_numbers: bool) -> int:

@@ -9,16 +9,18 @@ from typing import Any
 
 from fusewright import compat
 from fusewright.frontend.jit.dispatcher import Dispatcher
-from fusewright.frontend.jit.replay import MISS
+from fusewright.frontend.jit.hot_path import MISS
 from fusewright.frontend.jit.structure import Wrapper
 from fusewright.options import Options
 from fusewright.runtime.inspect.tap import Tap
 
 
 class JitFunction(Wrapper):
-    def __init__(self, function: Callable[..., Any], options: Options, strict: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, strict: bool, dynamic: bool | None = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._dispatcher = Dispatcher(function, options, strict)
+        self._dispatcher = Dispatcher(function, options, strict, dynamic)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._dispatcher.latest(args, kwargs)
@@ -41,7 +43,12 @@ class JitFunction(Wrapper):
     @property
     def latest_taps(self) -> list[Tap]:
         """The programs of the latest call that ran compiled."""
-        return case.taps if (case := self._dispatcher.latest_case) else []
+        version = self._dispatcher.latest_version
+        return [compiled.tap for compiled in version.programs()] if version else []
+
+    @property
+    def _settings(self) -> tuple[Options, bool, bool | None]:
+        return self._dispatcher.options, self._dispatcher.strict, self._dispatcher.dynamic
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_bound = instance is None or not hasattr(type(self.__wrapped__), "__get__")
@@ -49,7 +56,7 @@ class JitFunction(Wrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "JitFunction":
         """A copy of a model whose `forward` is jitted must run the copy."""
-        return JitFunction(copy.deepcopy(self.__wrapped__, memo), self._dispatcher.options, self._dispatcher.strict)
+        return JitFunction(copy.deepcopy(self.__wrapped__, memo), *self._settings)
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
@@ -58,7 +65,7 @@ class JitFunction(Wrapper):
             found = getattr(found, part, None)
         if found is self:  # a decorated function, which its name stands for
             return name
-        return JitFunction, (self.__wrapped__, self._dispatcher.options, self._dispatcher.strict)
+        return JitFunction, (self.__wrapped__, *self._settings)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"

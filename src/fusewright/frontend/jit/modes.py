@@ -1,12 +1,14 @@
 """The settings of PyTorch, global or for this thread, that decide which ops a function runs."""
 
+from collections.abc import Callable, Collection
 from operator import call
 from typing import Any, NamedTuple
 
 import torch
 
 from fusewright import compat
-from fusewright.frontend.jit.refusal import Refused, Remedy
+from fusewright.compat.settings import FLAGS_BY_WORD, GENERAL_FLAGS
+from fusewright.frontend.jit.obstacle import Refused, Remedy
 
 # One guard for each combination of settings seen so far. There are few, and they compare by identity.
 _guards: list[Any] = []
@@ -19,8 +21,19 @@ class Modes(NamedTuple):
     backends: str
 
 
-def backend_flags() -> list[Any]:
-    return [*map(call, compat.BACKEND_FLAGS), torch.cuda.current_device() if torch.cuda.is_initialized() else 0]
+def _current_card() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+def flags_for(names: Collection[str], devices: Collection[str]) -> tuple[Callable[[], Any], ...]:
+    """The getters of the flags that bear on the ops and functions with these names, on these types of device."""
+    general = [flag for device in sorted(devices) for flag in GENERAL_FLAGS.get(device, ())]
+    text = " ".join(names)
+    special = [flag for words, flags in FLAGS_BY_WORD.items() if any(word in text for word in words) for flag in flags]
+    return (*general, *special, *[_current_card] * ("cuda" in devices))
+
+
+ALL_FLAGS = flags_for([word for words in FLAGS_BY_WORD for word in words], GENERAL_FLAGS)
 
 
 def current_modes() -> Modes:
@@ -34,7 +47,7 @@ def current_modes() -> Modes:
             break
     else:
         _guards.append(guard := compat.GlobalStateGuard())
-    return Modes(guard, torch.is_inference_mode_enabled(), devices, str(backend_flags()))
+    return Modes(guard, torch.is_inference_mode_enabled(), devices, str([*map(call, ALL_FLAGS)]))
 
 
 def mode_difference(old: Modes) -> str:

@@ -11,15 +11,15 @@ from fusewright.frontend.jit.function import JitFunction
 from fusewright.options import Options
 
 
-def jit_module(module: torch.nn.Module, options: Options, strict: bool) -> torch.nn.Module:
+def jit_module(module: torch.nn.Module, options: Options, strict: bool, dynamic: bool | None = None) -> torch.nn.Module:
     if hasattr(type(module), "_jit_call"):
         module = module._jit_call.__wrapped__  # type: ignore[union-attr, assignment]
     base: Any = type(module)
     twin = object.__new__(_derive(base))
     object.__setattr__(twin, "__dict__", vars(module))
-    object.__setattr__(twin, "_jit_call", JitFunction(module, options, strict))
-    object.__setattr__(twin, "_jit_forward", JitFunction(module.forward, options, strict))
-    object.__setattr__(twin, "_jit_settings", (options, strict))
+    object.__setattr__(twin, "_jit_call", JitFunction(module, options, strict, dynamic))
+    object.__setattr__(twin, "_jit_forward", JitFunction(module.forward, options, strict, dynamic))
+    object.__setattr__(twin, "_jit_settings", (options, strict, dynamic))
     return twin
 
 

@@ -8,7 +8,8 @@ import torch
 
 from fusewright import compat
 from fusewright.errors import Unsupported
-from fusewright.frontend.jit.refusal import Refusal, Remedy
+from fusewright.frontend.jit.follower import Follower
+from fusewright.frontend.jit.obstacle import Obstacle, Remedy
 from fusewright.frontend.jit.structure import TensorKind, is_plain_tensor, is_wrapper, tensor_kind
 from fusewright.frontend.jit.traits import Traits, is_sized_by_data, traits_of
 from fusewright.frontend.recorder import Recorder, caller_line
@@ -19,6 +20,7 @@ from fusewright.lower.trace import Call, TensorRef, tensor_refs
 aten: Any = torch.ops.aten
 # A larger tensor takes longer to compare in Python than to compute.
 MAX_READ_ELEMENTS = 4096
+_CONSTRUCTING = (aten.empty.memory_format, aten.lift_fresh.default, aten.alias.default)
 
 
 class Read(NamedTuple):
@@ -27,9 +29,10 @@ class Read(NamedTuple):
     position: int
     call: Call
     outcome: tuple[Any, ...]
+    value: Any  # what a rehearsal reads in its place
 
 
-class Source(NamedTuple):
+class Outsider(NamedTuple):
     """A tensor that existed before the call, as it was when an op first used it."""
 
     tensor: "weakref.ref[torch.Tensor]"
@@ -43,6 +46,13 @@ def outcome_of(result: Any) -> tuple[Any, ...]:
     return tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in leaves(result))
 
 
+def _may_fail(traits: Traits, args: Any) -> bool:
+    if traits.may_fail or not traits.checks_integers:
+        return traits.may_fail
+    operands = [y for x in args for y in (x if type(x) is list else (x,))]
+    return any(isinstance(x, torch.Tensor) and not x.dtype.is_floating_point for x in operands)
+
+
 def _require_plain_source(tensor: torch.Tensor) -> None:
     if not is_plain_tensor(tensor):
         raise Unsupported(f"it uses a tensor that is not a plain one ({type(tensor).__name__})")
@@ -52,20 +62,25 @@ class Observer(Recorder):
     """Every tensor from outside becomes an input, and calls whose results reach Python become `reads`."""
 
     supports_higher_order_operators = True
+    is_rehearsal = False
 
     def __init__(self, generators: Sequence[torch.Generator]) -> None:
         super().__init__()
-        self.refusal: Refusal | None = None
+        self.obstacle: Obstacle | None = None
         self.reads: list[Read] = []
-        self.sources: dict[int, Source] = {}  # by the tensor's id
+        self.sources: dict[int, Outsider] = {}  # by the tensor's id
         self.written: set[int] = set()
         self.reads_strides = False
         self.is_copying = False  # within `torch.tensor`, which shares no memory with its argument
         self.reseeded: str | None = None
+        self.follower = Follower(lambda obstacle: self.refuse(*obstacle))
+        self.is_in_function = False  # whether the sentry has seen the call that the ops now come from
+        self.functions: list[str] = []  # the names of those calls
         self._inputs: set[int] = set()
         self._met: set[int] = set()  # ids of sources and results; no other tensor from before the call shares one
         self._described: dict[int, tuple[weakref.ref[torch.Tensor], TensorRef]] = {}
         self._unwritten: dict[int, str] = {}
+        self.generators = generators
         self._generators = {compat.generator_identity(generator): generator for generator in generators}
         self._random_states = self._read_random_states()
 
@@ -73,9 +88,13 @@ class Observer(Recorder):
     def storage_count(self) -> int:
         return len(self._storages)
 
+    @property
+    def steps(self) -> int:
+        return len(self.trace.calls) + len(self.reads)
+
     def refuse(self, cause: str, remedy: Remedy, source: str | None = None) -> None:
         if not self.problem:
-            self.problem, self.refusal = cause, Refusal(cause, remedy, source or caller_line())
+            self.problem, self.obstacle = cause, Obstacle(cause, remedy, source or caller_line())
 
     def capture(self, tensor: torch.Tensor) -> None:
         _require_plain_source(tensor)
@@ -100,7 +119,7 @@ class Observer(Recorder):
             if identity in self.sources:
                 raise Unsupported("it uses a tensor that no op made and that does not outlive it")
             offset = int(tensor.storage_offset())
-            self.sources[identity] = Source(weakref.ref(tensor), ref, tensor_kind(tensor), offset, caller_line())
+            self.sources[identity] = Outsider(weakref.ref(tensor), ref, tensor_kind(tensor), offset, caller_line())
             self._met.add(identity)
         return ref
 
@@ -120,20 +139,36 @@ class Observer(Recorder):
         if types and any(map(is_wrapper, types)):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
         traits, kwargs = traits_of(op), kwargs or {}
-        with compat.without_torch_function():
-            try:
+        self.follower.pause()
+        try:
+            with compat.without_torch_function():
                 if traits.is_plain_view and id(args[0]) in self._met:
                     # Half of all ops. Such a view is described if and when another op takes it.
                     result = traits.run(*args, **kwargs)
                     self._met.update(map(id, result if type(result) is list else (result,)))
-                    return result
-                if traits.is_ordinary and not (self.problem or self._unwritten):
-                    return self._observe_ordinary(traits, args, kwargs)
-                return self._observe(op, traits, args, kwargs)
-            except Exception as error:
-                if not isinstance(error, NotImplementedError):  # that one does not depend on the data
-                    self.refuse(f"it catches an error that {op} raised", Remedy.VALUE)
-                raise
+                else:
+                    if _may_fail(traits, args) and not self.problem and self.follower.catches_errors():
+                        self.refuse(f"it catches an error that {op} may raise for other data", Remedy.VALUE)
+                    if traits.is_ordinary and not (self.problem or self._unwritten):
+                        result = self._observe_ordinary(traits, args, kwargs)
+                    else:
+                        result = self._observe(op, traits, args, kwargs)
+                return result if self.is_in_function else self._as_constructed(op, result)
+        except Exception as error:
+            if not isinstance(error, NotImplementedError):  # that one does not depend on the data
+                self.refuse(f"it catches an error that {op} raised", Remedy.VALUE)
+            raise
+        finally:
+            self.follower.resume()
+
+    def _as_constructed(self, op: Any, result: Any) -> Any:
+        """`Subclass(...)` fails if the tensor that it makes has come back from Python as a plain one."""
+        if op not in _CONSTRUCTING or (kind := self.follower.subclass_in_construction()) is None:
+            return result
+        with compat.without_modes():
+            made = result.as_subclass(kind)
+        self._met.add(id(made))
+        return made
 
     def _observe_ordinary(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         """What `_observe` comes to for most ops, in a third of the time: start-up is mostly spent here."""
@@ -199,7 +234,9 @@ class Observer(Recorder):
             if written:
                 self.refuse(f"the result of {op} depends on data, and that op writes to a tensor", Remedy.VALUE)
             elif compat.schema(op).name not in compat.METADATA_OPS:
-                self.reads.append(Read(position, call, outcome_of(result)))
+                self.reads.append(
+                    Read(position, call, outcome_of(result), None if tensor_refs(call.results) else result)
+                )
 
     def check_written(self, refs: list[TensorRef]) -> None:
         for ref in refs:
@@ -213,7 +250,8 @@ class Observer(Recorder):
         call = Call(torch.Tensor.tolist, (self.use(tensor),), {}, (), caller_line())
         self.check_written(list(call.args))
         with compat.without_modes():
-            return self.reads.append(Read(len(self.trace.calls), call, outcome_of(tensor.tolist())))
+            values = tensor.tolist()
+        return self.reads.append(Read(len(self.trace.calls), call, outcome_of(values), values))
 
 
 # Inside a function that the user has given to torch.compile, Dynamo would otherwise compile the mode itself.

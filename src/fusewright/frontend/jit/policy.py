@@ -4,8 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusewright.frontend.jit.budget import KernelBudget
-from fusewright.frontend.jit.structure import TensorKind, Value
+from fusewright.frontend.jit.structure import Plain, TensorKind
 
 # After this many new signatures of one family with none compiled, a first sighting is not recorded.
 PATIENCE = 8
@@ -26,7 +25,6 @@ class Family:
     # Outlines of recordings, with their numbers; and without, of those that a second recording has confirmed.
     recorded: set[int] = field(default_factory=set)
     confirmed: set[int] = field(default_factory=set)
-    budget: KernelBudget = field(default_factory=KernelBudget)
 
 
 @dataclass
@@ -35,6 +33,7 @@ class Sighting:
     count: int = 0
     last: int = 0
     is_promising: bool = False
+    is_new: bool = True
 
 
 class Policy:
@@ -51,13 +50,14 @@ class Policy:
         code = hash(key)
         sighting = self._sightings.pop(code, None)
         if sighting is None:
-            family = self._family(key)
+            family = self.family(key)
             sighting = Sighting(family, count=family.has_just_set_up)
             sighting.is_promising = family.novelties < PATIENCE and self._novelties < 4 * PATIENCE
             family.has_just_set_up = False
             family.novelties += 1
             self._novelties += 1
         else:
+            sighting.is_new = False
             is_burst = self._clock - sighting.last <= (1 if self.repeats_rarely(sighting.family) else BURST)
             sighting.is_promising = is_burst or sighting.count >= REGULAR or not self._has_overflowed
         sighting.count += 1
@@ -78,7 +78,7 @@ class Policy:
         limit = max(2 * PATIENCE, self._capacity // 3)
         return family.novelties > limit or self._novelties > 3 * limit
 
-    def _family(self, key: tuple[Any, ...]) -> Family:
+    def family(self, key: tuple[Any, ...]) -> Family:
         modes, tokens, _ = key
         code = hash((modes, *map(_without_numbers, tokens)))
         family = self._families[code] = self._families.pop(code, Family())
@@ -90,4 +90,4 @@ class Policy:
 def _without_numbers(token: Any) -> Any:
     if type(token) is TensorKind:
         return token.dtype, token.device, token.flags, tuple(size == 1 for size in token.sizes[1:])
-    return token.kind if type(token) is Value and token.kind in (int, float) else token
+    return token.kind if type(token) is Plain and token.kind in (int, float) else token

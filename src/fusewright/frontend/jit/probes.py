@@ -1,4 +1,4 @@
-"""Checks, ahead of a replay, that the values which Python read while recording are the same again.
+"""Checks, ahead of a compiled call, that the values which Python read while recording are the same again.
 
 A probe computes the operands of one read from the inputs, with no visible effect, and repeats the read. Tensors of
 data-dependent size that the read makes become inputs of the later probes and of the main trace.
@@ -10,10 +10,11 @@ import torch
 
 from fusewright import compat
 from fusewright.frontend.jit.observer import Read, outcome_of
-from fusewright.frontend.jit.refusal import Refused, Remedy
+from fusewright.frontend.jit.obstacle import Refused, Remedy
 from fusewright.ir.graph import leaves, map_leaves
+from fusewright.ir.sizes import Expr
 from fusewright.lower.schema import argument, is_effectful, written_arguments
-from fusewright.lower.trace import Call, TensorRef, Trace, tensor_refs
+from fusewright.lower.trace import Call, Formula, TensorRef, Trace, tensor_refs
 
 # Each probe costs a program and, on a GPU, a wait for the device. Each read costs a pass over the trace.
 MAX_PROBES = 32
@@ -28,6 +29,8 @@ class Probe:
         self.read = read
         self.trace = _slice(read, whole)
         self.made = tensor_refs(read.call.results)
+        if any(isinstance(x, Expr | Formula) for x in leaves((read.call.args, read.call.kwargs))):
+            raise Refused(f"it passes a size to {read.call.op}", Remedy.VALUE, read.call.source)
 
     def check(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         """Repeat the read on the outputs of `trace`. Returns the tensors that it made, or None on a mismatch."""
@@ -75,7 +78,7 @@ def _slice(read: Read, whole: Trace) -> Trace:
         calls.append(call)
         needed.update(ref.storage for ref in tensor_refs((call.args, call.kwargs)))
     return Trace(
-        inputs=[ref for ref in tensor_refs(whole.inputs) if ref.storage in needed],
+        inputs=[x for x in whole.inputs if not isinstance(x, TensorRef) or x.storage in needed],
         calls=calls[::-1],
         outputs=list(operands),
         constants={storage: value for storage, value in whole.constants.items() if storage in needed},

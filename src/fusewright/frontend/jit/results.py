@@ -5,7 +5,10 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.frontend.jit.refusal import Refused, Remedy
+import torch
+
+from fusewright.frontend.jit.obstacle import Refused, Remedy
+from fusewright.frontend.jit.opaque import ABSENT
 from fusewright.frontend.jit.structure import (
     MAX_DEPTH,
     Category,
@@ -23,36 +26,43 @@ class ResultBuilder:
     `existing` gives the expression for an object that the call did not make, and `tensor` that for a new tensor.
     """
 
-    def __init__(self, result: Any, existing: Callable[[Any], str | None], tensor: Callable[[Any], str]) -> None:
+    def __init__(self, existing: Callable[[Any], str | None], tensor: Callable[[Any], str]) -> None:
         self.lines: list[str] = []
         self.constants: list[Any] = []
         self.tokens: list[Any] = []
-        self._names: dict[int, str] = {}
-        self.expression = self._build(result, existing, tensor, 0)
+        self.expression = ""
+        self._existing, self._tensor = existing, tensor
+        self._names: dict[int, tuple[str, Any]] = {}  # by id, with the object, so that the id stays its own
 
-    def _constant(self, value: Any, token: Any = None) -> str:
+    def finish(self) -> None:
+        """Let go of the objects of the recorded call."""
+        del self._existing, self._tensor, self._names
+
+    def constant(self, value: Any, token: Any = None) -> str:
         self.constants.append(value)
         self.tokens.append(token or Identity(value))
         return f"r{len(self.constants) - 1}"
 
-    def _build(self, value: Any, existing: Any, tensor: Any, depth: int) -> str:
+    def build(self, value: Any, depth: int = 0) -> str:
         kind, group = type(value), category(type(value))
+        if kind is torch.Size and any(type(size) is not int for size in value):
+            return f"{self.constant(kind)}([{', '.join(map(self.build, value))}])"
         if group is Category.VALUE:
-            return self._constant(value, value_token(value))
-        if name := self._names.get(id(value)) or existing(value):
+            return self.constant(value, value_token(value))
+        if name := self._names.get(id(value), ("",))[0] or self._existing(value):
             return name
         if group is Category.TENSOR:
-            expression = tensor(value)
-        elif isinstance(value, type | types.ModuleType) or (kind is types.FunctionType and _is_global(value)):
-            return self._constant(value)
+            expression = self._tensor(value)
+        elif value is ABSENT or isinstance(value, type | types.ModuleType) or _is_global_function(value):
+            return self.constant(value)
         elif group in (Category.CONTAINER, Category.OBJECT) and depth < MAX_DEPTH:
-            node, children = split(value)
-            parts = [self._build(child, existing, tensor, depth + 1) for child in children]
-            attributes = dict(zip(node.attributes, parts[node.length :], strict=True))
-            expression = self._container(value, node.keys, parts[: node.length], attributes)
+            branch, children = split(value)
+            parts = [self.build(child, depth + 1) for child in children]
+            attributes = dict(zip(branch.attributes, parts[branch.length :], strict=True))
+            expression = self._container(value, branch.keys, parts[: branch.length], attributes)
         else:
             raise _cannot_build(kind)
-        name = self._names[id(value)] = f"p{len(self.lines)}"
+        self._names[id(value)] = (name := f"p{len(self._names)}"), value
         self.lines.append(f"{name} = {expression}")
         return name
 
@@ -70,15 +80,15 @@ class ResultBuilder:
         if kind is slice:
             return f"slice({', '.join(attributes.values())})"
         if kind is defaultdict and isinstance(value.default_factory, type | None):
-            factory = self._constant(value.default_factory, value_token(value.default_factory))
-            return f"{self._constant(kind)}({factory}, {contents})"
+            factory = self.constant(value.default_factory, value_token(value.default_factory))
+            return f"{self.constant(kind)}({factory}, {contents})"
         if isinstance(value, tuple) and hasattr(kind, "n_sequence_fields"):
-            return f"{self._constant(kind)}({contents})"
+            return f"{self.constant(kind)}({contents})"
         base = next(filter(is_written_in_c, kind.__mro__))
-        if base not in (object, tuple, list, dict, OrderedDict, types.SimpleNamespace):
+        if base not in (object, tuple, list, dict, OrderedDict, types.SimpleNamespace) or kind.__module__ == "weakref":
             raise _cannot_build(kind)
         named = "{" + ", ".join(f"{name!r}: {part}" for name, part in attributes.items()) + "}"
-        return f"{self._constant(_rebuild)}({self._constant(kind)}, {self._constant(base)}, {contents}, {named})"
+        return f"{self.constant(_rebuild)}({self.constant(kind)}, {self.constant(base)}, {contents}, {named})"
 
 
 def _rebuild(kind: Any, base: Any, items: Any, attributes: dict[str, Any]) -> Any:
@@ -97,9 +107,9 @@ def _rebuild(kind: Any, base: Any, items: Any, attributes: dict[str, Any]) -> An
     return made
 
 
-def _is_global(function: types.FunctionType) -> bool:
-    return "<" not in function.__qualname__
+def _is_global_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and "<" not in value.__qualname__
 
 
 def _cannot_build(kind: type) -> Refused:
-    return Refused(f"it returns a {kind.__name__}, which jit cannot build again", Remedy.UNSUPPORTED)
+    return Refused(f"it returns or stores a {kind.__name__}, which jit cannot build again", Remedy.UNSUPPORTED)

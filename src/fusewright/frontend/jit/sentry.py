@@ -11,15 +11,13 @@ from fusewright.compat import higher_order
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.inlining import is_inlined, run_inline
 from fusewright.frontend.jit.observer import Observer
-from fusewright.frontend.jit.refusal import Remedy
+from fusewright.frontend.jit.obstacle import Remedy
 from fusewright.frontend.jit.structure import is_plain_tensor
-from fusewright.ir.graph import leaves
+from fusewright.frontend.jit.transcript import Transcript, tensors_in
 
 
-class Sentry(TorchFunctionMode):
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()
-        self._observer = observer
+class FunctionWatcher(TorchFunctionMode):
+    """Passes each call of one of PyTorch's functions to `observe`, with a name for it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, compat.HigherOrderOperator) and is_inlined(func):
@@ -30,19 +28,53 @@ class Sentry(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = f"{getattr(func.__self__, '__name__', '')}.{name}"
-        if name in _RULES and not self._observer.problem:
+        return self.observe(func, name, args, kwargs or {})
+
+    def observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Sentry(FunctionWatcher):
+    def __init__(self, observer: Observer, transcript: Transcript | None) -> None:
+        super().__init__()
+        self._observer, self._transcript = observer, transcript
+
+    def observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        steps = self._transcript and self._observer.steps
+        observer, reads = self._observer, len(self._observer.reads)
+        observer.functions.append(name)
+        if name in _RULES:
+            self._apply(_RULES[name], name, (*args, *kwargs.values()))
+        was_in_function, observer.is_in_function = observer.is_in_function, True
+        observer.is_copying = func is torch.tensor
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            observer.is_in_function, observer.is_copying = was_in_function, False
+        if name in _CONVERSIONS and len(observer.reads) == reads:
+            # C++ code that converts a tensor to a number, as `torch.Tensor([x])` does, may have turned modes off.
+            self._apply(_reads_self, name, args)
+        elif name in TEXTS and observer.follower.is_printing():
+            del observer.reads[reads:]
+            return result
+        if self._transcript and not observer.problem and ((made := tensors_in(result)) or observer.steps != steps):
+            observer.follower.pause()
             try:
-                _RULES[name](self._observer, name, (*args, *(kwargs or {}).values()))
+                with compat.without_torch_function():
+                    self._transcript.add(name, args, kwargs, made)
+            finally:
+                observer.follower.resume()
+        return result
+
+    def _apply(self, rule: Callable[[Observer, str, Any], None], name: str, args: Any) -> None:
+        if not self._observer.problem:
+            try:
+                rule(self._observer, name, args)
             except Unsupported as error:
                 self._observer.refuse(str(error), Remedy.UNSUPPORTED)
-        self._observer.is_copying = func is torch.tensor
-        try:
-            return func(*args, **(kwargs or {}))
-        finally:
-            self._observer.is_copying = False
 
 
-compat.hide_from_dynamo(Sentry.__torch_function__)
+compat.hide_from_dynamo(FunctionWatcher.__torch_function__)
 
 
 def _exposes_memory(observer: Observer, name: str, args: Any) -> None:
@@ -57,25 +89,39 @@ def _reads_self(observer: Observer, name: str, args: Any) -> None:
     observer.read_elements(args[0])
 
 
+def _reads_as_text(observer: Observer, name: str, args: Any) -> None:
+    if not observer.follower.is_printing():
+        observer.read_elements(args[0])
+
+
 def _reads_listed(observer: Observer, name: str, args: Any) -> None:
     """`torch.tensor([a, b])` and `x[[a, b]]` copy the values of the tensors in the list."""
     if name in ("__getitem__", "__setitem__"):
-        args = [part for part in (args[1] if type(args[1]) is tuple else args[1:2]) if type(part) is list]
-    for leaf in leaves([arg for arg in args if type(arg) in (list, tuple)]):
-        if isinstance(leaf, torch.Tensor):
-            observer.read_elements(leaf)
+        args = [part for part in (args[1] if type(args[1]) is tuple else args[1:2]) if _is_sequence(part)]
+    for sequence in filter(_is_sequence, args):
+        for item in sequence:
+            if isinstance(item, torch.Tensor):
+                observer.read_elements(item)
+            elif _is_sequence(item):
+                _reads_listed(observer, "", [item])
+
+
+def _is_sequence(value: Any) -> bool:
+    kind = type(value)
+    is_array = issubclass(kind, torch.Tensor | str | bytes | dict | range) or hasattr(kind, "__array_struct__")
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not is_array
 
 
 def _reads_integers(observer: Observer, name: str, args: Any) -> None:
-    for arg in args[1:]:
-        if isinstance(arg, torch.Tensor) and arg.dtype == torch.int64:
+    for arg in args[2:] if name == "ctc_loss" else args[1:]:
+        if isinstance(arg, torch.Tensor) and arg.dtype in (torch.int64, torch.int32):
             observer.read_elements(arg)
 
 
 def _sets_data(observer: Observer, name: str, args: Any) -> None:
     """`x.data += 1` ends by assigning the memory that `x` already has."""
     if not is_plain_tensor(args[0]) or observer.use(args[0]) != observer.use(args[1]):
-        observer.refuse("it assigns to a tensor's .data", Remedy.STATE)
+        observer.refuse("it assigns to a tensor's .data", Remedy.LAYOUT)
 
 
 def _reads_offset(observer: Observer, name: str, args: Any) -> None:
@@ -87,12 +133,15 @@ def _reads_strides(observer: Observer, name: str, args: Any) -> None:
     observer.reads_strides = True
 
 
+_CONVERSIONS = frozenset({"item", "__bool__", "__int__", "__index__", "__float__", "__complex__"})
+TEXTS = frozenset({"__format__", "__repr__"})
 _MEMORY = ("numpy", "__array__", "data_ptr", "const_data_ptr", "__dlpack__", "__cuda_array_interface__.__get__")
 _STORAGE = ("untyped_storage", "storage", "apply_", "map_", "map2_", "__reduce_ex__", "__deepcopy__", "share_memory_")
 _RULES: dict[str, Callable[[Observer, str, Any], None]] = {
     **dict.fromkeys((*_MEMORY, *_STORAGE), _exposes_memory),
     **dict.fromkeys(("backward", "grad", "grad.__get__", "grad.__set__", "register_hook"), _uses_autograd),
-    **dict.fromkeys(("tolist", "__repr__"), _reads_self),
+    "tolist": _reads_self,
+    "__repr__": _reads_as_text,
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "new_tensor", "new"), _reads_listed),
     **dict.fromkeys(("__getitem__", "__setitem__"), _reads_listed),
     **dict.fromkeys(compat.READS_INTEGERS_UNSEEN, _reads_integers),

@@ -1,15 +1,14 @@
-"""State that C keeps: random generators and iterators. Two recordings may well agree on `random.random() < 0.1`."""
+"""State that C keeps: random generators. Two recordings may well agree on `random.random() < 0.1`."""
 
-import itertools
-import operator
+import pickle
 import random
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from fusewright.frontend.jit.refusal import Refusal, Remedy
+from fusewright.frontend.jit.obstacle import Obstacle, Remedy
+from fusewright.frontend.jit.opaque import is_generator
 
 
 def torch_generators(objects: list[Any]) -> list[torch.Generator]:
@@ -26,7 +25,7 @@ class Streams:
     """
 
     def __init__(self, objects: list[Any], closely: bool) -> None:
-        self.moved: Refusal | None = None
+        self.moved: Obstacle | None = None
         self._objects = objects
         self._closely = closely and sys.getprofile() is None
         self._has_drawn = False
@@ -40,9 +39,9 @@ class Streams:
         if self._closely:
             sys.setprofile(None)
         if self._seed != torch.initial_seed():
-            self.moved = Refusal("it sets the state of a random generator", Remedy.STATE)
+            self.moved = Obstacle("it sets the state of a random generator", Remedy.SEED)
         elif self._has_drawn or self._before != self._positions():
-            self.moved = Refusal("it draws from an iterator or a random generator of Python's", Remedy.UNSTABLE)
+            self.moved = Obstacle("it draws from a random generator of Python's or NumPy's", Remedy.UNSTABLE)
 
     def _follow(self, frame: Any, event: str, callee: Any) -> None:
         if event == "c_call" and isinstance(getattr(callee, "__self__", None), random.Random):
@@ -54,10 +53,8 @@ class Streams:
             _, key, *rest = numpy_random.get_state()
             positions.append((key.tobytes(), rest))
         for value in self._objects:
-            if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            if isinstance(value, random.Random) and is_generator(value):
                 positions.append(value.getstate())
-            elif isinstance(value, Iterator):
-                positions.append(repr(value) if isinstance(value, itertools.count) else operator.length_hint(value))
-            elif numpy_random and isinstance(value, numpy_random.Generator):
-                positions.append(repr(value.bit_generator.state))
+            elif is_generator(value):
+                positions.append(pickle.dumps(value))
         return positions

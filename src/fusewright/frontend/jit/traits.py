@@ -12,6 +12,9 @@ from fusewright.lower.trace import Call, TensorRef, tensor_refs
 
 aten: Any = torch.ops.aten
 _EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
+_MOVES = {aten._to_copy, aten.cat, aten.copy_, aten.cumsum, aten.fill_, aten.sort, aten.stack, aten.topk, *_EMPTY}
+_FALLIBLE = ("linalg", "cholesky", "solve", "inverse", "assert", "binary_cross_entropy", "hist", "unpool")
+_DIVISIONS = ("div", "remainder", "fmod")
 
 
 class Traits(NamedTuple):
@@ -25,6 +28,8 @@ class Traits(NamedTuple):
     may_be_sized_by_data: bool
     returns_values: bool
     reads_elements: bool
+    may_fail: bool  # for some values of its operands
+    checks_integers: bool  # it may fail for some values of an integer operand, such as an index
 
 
 # By id, because an op's hash is computed in Python.
@@ -49,12 +54,15 @@ def _find_traits(op: Any) -> Traits:
     }
     is_primitive, is_view = is_aten and not compat.is_composite(op), changes_layout_only(op)
     is_special_view = schema.is_mutable or op.overloadpacket in (aten.as_strided, aten.lift_fresh)
+    is_arithmetic = is_view or torch.Tag.pointwise in op.tags or torch.Tag.reduction in op.tags
     return Traits(
         op,
         compat.direct_call(op),
         is_plain_view=is_primitive and is_view and not is_special_view,
         is_ordinary=is_primitive and not is_view and returns == ["Tensor"] and not any(special.values()),
         reads_elements=not (is_aten and (name.endswith("_like") or name.startswith("aten::new_"))),
+        may_fail=not is_aten or special["is_random"] or any(word in name for word in _FALLIBLE),
+        checks_integers=any(word in name for word in _DIVISIONS) or not (is_arithmetic or op.overloadpacket in _MOVES),
         **special,
     )
 

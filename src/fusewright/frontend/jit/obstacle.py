@@ -5,17 +5,24 @@ from typing import NamedTuple
 
 
 class Remedy(Enum):
-    STATE = "Keep such state in tensors that are updated in place (as a static KV cache does), or use torch.compile."
+    STATE = "Make that change outside of the function, or keep such state in an attribute of a module or an argument."
+    GROWTH = "Return the values and collect them outside of the function, or write them into a tensor."
+    SEED = "Set the seed outside of the function."
+    LAYOUT = "Make a new tensor or a view, and leave the one from outside as it is."
     UNSTABLE = "Pass what varies as a tensor argument, or use torch.compile."
+    UNSEEN = "Do that outside of the function, and pass the outcome as an argument."
     MEMORY = "Wrap that code in a custom op (torch.library.custom_op), or move it out of the function."
-    RARE = "Pad inputs to a few shapes and pass changing numbers as tensors, or use torch.compile(dynamic=True)."
+    RARE = "Pass a float that changes as a tensor, and keep other values that change out of the arguments."
+    SIZES = "Rewrite that part with tensor ops, or pad the inputs to a few shapes."
+    STATIC = "Leave out dynamic=False, or pad the inputs to a few shapes."
+    ALIASING = "Pass tensors that do not overlap, such as clones."
     VALUE = "Keep the value in a tensor (torch.where, masks), or use torch.compile."
     GRADIENTS = "Call it under torch.no_grad(), or use torch.compile for training."
     MODE = "Call it outside of that context."
     UNSUPPORTED = "Move that part out of the function, or use torch.compile."
 
 
-class Refusal(NamedTuple):
+class Obstacle(NamedTuple):
     """`cause` completes "runs eagerly because". `source` is a file and line, where one is to blame."""
 
     cause: str
@@ -26,4 +33,4 @@ class Refusal(NamedTuple):
 class Refused(Exception):
     def __init__(self, cause: str, remedy: Remedy, source: str | None = None) -> None:
         super().__init__(cause)
-        self.refusal = Refusal(cause, remedy, source)
+        self.obstacle = Obstacle(cause, remedy, source)

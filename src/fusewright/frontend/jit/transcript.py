@@ -1,0 +1,131 @@
+"""The calls that a run makes to PyTorch's functions, with the layouts of their results.
+
+A rehearsal is trusted only if its transcript equals that of a real run. The ops could not be compared, because PyTorch
+breaks a function into other ops when sizes are symbolic.
+"""
+
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright import compat
+from fusewright.frontend.jit.situation import Situation
+from fusewright.frontend.jit.structure import Category, Identity, Symbolic, Walk, category
+from fusewright.frontend.recorder import caller_line
+
+
+class Made(NamedTuple):
+    """A tensor that a function returned."""
+
+    label: Any
+    dtype: torch.dtype
+    shares_with: int | None  # the first operand that is on the same storage
+    sizes: tuple[Any, ...]
+    strides: tuple[Any, ...]
+
+
+class Entry(NamedTuple):
+    name: str
+    operands: list[Any]
+    made: list[Made]
+    source: str
+
+    def matches(self, real: "Entry", value: Callable[[Any], Any]) -> bool:
+        """`value` gives a plain number for a symbolic one."""
+        return (
+            self.name == real.name
+            and [repr(value(x)) if isinstance(x, Symbolic) else x for x in self.operands] == real.operands
+            and [_settled(each, value) for each in self.made] == [_settled(each, value) for each in real.made]
+        )
+
+
+def _settled(made: Made, value: Callable[[Any], Any]) -> tuple[Any, ...]:
+    sizes, strides = ([x if type(x) is int else value(x) for x in part] for part in made[3:])
+    if 0 in sizes:
+        return made.label, made.dtype, sizes
+    return made[:3], sizes, [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, list | tuple):
+        return [x for part in tree for x in tensors_in(part)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+class Transcript:
+    def __init__(self, situation: Situation) -> None:
+        self.entries: list[Entry] = []
+        self._labels: dict[int, Any] = {id(tensor): name for name, tensor in situation.named_tensors().items()}
+        self._count = 0
+
+    def add(self, name: str, args: Any, kwargs: Any, results: list[torch.Tensor], seen: Any = lambda x: x) -> Entry:
+        """`seen` gives the tensor whose layout counts for one that the function holds."""
+        operands: list[Any] = []
+        tensors: list[torch.Tensor] = []
+        self._flatten((args, tuple(kwargs.items())), operands, tensors)
+        storages, made = [_storage(seen(x)) for x in tensors], []
+        for result in results:
+            if not any(result is x for x in tensors):
+                self._labels[id(result)] = self._count = self._count + 1
+            label, x = self._label(result), seen(result)
+            if (storage := _storage(x)) is None:
+                made.append(Made(label, x.dtype, None, (), ()))
+            else:
+                shares_with = storages.index(storage) if storage in storages else None
+                made.append(Made(label, x.dtype, shares_with, tuple(x.shape), x.stride()))
+        self.entries.append(entry := Entry(name, operands, made, caller_line()))
+        return entry
+
+    def close(self, result: Any, situation: Situation) -> Entry:
+        """The last entry has the result, and the state in which the call has left its arguments."""
+        walk = _EndWalk(self)
+        walk.visit((result, situation.args, situation.kwargs, [variable.get() for variable in situation.carried]))
+        self.entries.append(entry := Entry("its result", walk.tokens, [], ""))
+        return entry
+
+    def first_difference(self, real: "Transcript", value: Callable[[Any], Any]) -> Entry | None:
+        pairs = zip_longest(self.entries, real.entries)
+        return next((other or own for own, other in pairs if not (own and other and own.matches(other, value))), None)
+
+    def _label(self, tensor: torch.Tensor) -> Any:
+        if id(tensor) not in self._labels:
+            self._labels[id(tensor)] = self._count = self._count + 1
+        return self._labels[id(tensor)]
+
+    def _flatten(self, x: Any, operands: list[Any], tensors: list[torch.Tensor]) -> None:
+        """A plain value goes by its text, which tells 1 from 1.0 and makes a NaN equal to itself."""
+        if isinstance(x, list | tuple | slice):
+            operands.append(len(parts := (x.start, x.stop, x.step) if isinstance(x, slice) else x))
+            for part in parts:
+                self._flatten(part, operands, tensors)
+        elif isinstance(x, torch.Tensor):
+            operands.append((self._label(x),))
+            tensors.append(x)
+        elif isinstance(x, Symbolic):
+            operands.append(x)
+        else:
+            operands.append(repr(x) if category(type(x)) is Category.VALUE else type(x))
+
+
+def _storage(x: torch.Tensor) -> int | None:
+    return compat.storage_identity(x) if x.layout is torch.strided and not compat.is_subclass(x) else None
+
+
+class _EndWalk(Walk):
+    def __init__(self, transcript: Transcript) -> None:
+        super().__init__()
+        self._transcript = transcript
+
+    def visit(self, value: Any, depth: int = 0, name: str | None = None) -> None:
+        if isinstance(value, int | float | torch.Size | torch.Tensor):
+            tokens: list[Any] = []
+            self._transcript._flatten(value, tokens, [])
+            for token in tokens:
+                self.emit(token, None)
+        else:
+            super().visit(value, depth, name)
+
+    def visit_unreadable(self, value: Any, name: str | None) -> None:
+        self.emit(Identity(value), None)
