@@ -101,7 +101,7 @@ def test_long_queries(target, monkeypatch, dtype, group, queries, keys, size, ma
         k, v = (x.repeat_interleave(group, 1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=masking == "causal")
 
-    monkeypatch.setattr("fusewright.devices.cuda.attention.attention.MAX_BYTES_READ", 0)
+    monkeypatch.setattr("fusewright.devices.cuda.attention.choice.MAX_BYTES_READ", 0)
     q = normal(target, dtype, 2, queries, 2 * group, size).transpose(1, 2)
     k, v = (normal(target, dtype, 2, 2, keys, size) for _ in range(2))
     mask = torch.rand(2, 1, queries, keys, device=target) < 0.7 if masking == "bool" else None

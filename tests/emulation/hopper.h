@@ -111,4 +111,23 @@ template <class T, bool AcrossA, bool AcrossB, int Count> void wgmma(float (&c)[
   });
 }
 
+template <class T, int Count> void wgmma_from_registers(float (&c)[Count], const u32 (&a)[4], u32 b) {
+  // One piece of work for each of the lane's two rows, whose 16 elements the lanes of its quad hold.
+  for (int r = 0; r < 2; ++r) {
+    struct { u32 words[8]; } row;
+    for (int i = 0; i < 8; ++i) row.words[i] = shuffle(a[i / 4 * 2 + r], twin::lane() / 4 * 4 + i % 4);
+    twin::defer(twin::PRODUCTS, [&c, row, b, r] {
+      const u8* memory = dynamic_shared() - 16;
+      for (int i = 0; i < Count / 2; ++i) {
+        const int column = i / 2 * 8 + twin::lane() % 4 * 2 + i % 2;
+        for (int k = 0; k < 16; ++k) {
+          const u32 address = 16 * b + (column / 64 * 64 + k) * 128 + column % 64 * 2;
+          const float right = widen(*reinterpret_cast<const T*>(memory + (address ^ (address >> 3 & 0x70))));
+          c[i / 2 * 4 + 2 * r + i % 2] += widen_half<T>(row.words[k / 2], k % 2) * right;
+        }
+      }
+    });
+  }
+}
+
 }  // namespace fw

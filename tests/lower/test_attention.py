@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import fusewright
 from fusewright.program.program import CallStep
 from tests.lower.checks import assert_lowered_like_eager, fallbacks
-from tests.support import assert_same, compiled_trace, lowered
+from tests.support import assert_same, compiled_trace, lowered, schedulers_of
 
 aten = torch.ops.aten
 
@@ -85,11 +85,33 @@ def test_a_used_logsumexp_keeps_the_library_call():
 
 def test_a_finite_bias_hides_keys_only_from_a_query_that_has_others():
     def biased(q, k, v, mask):
-        return F.scaled_dot_product_attention(q, k, v, torch.where(mask, 0.0, -65504.0))
+        return F.scaled_dot_product_attention(q, k, v, torch.where(mask, 0.0, torch.finfo().min))
 
     mask = torch.rand(2, 1, 3, 11) < 0.6
     mask[0, 0, 1] = False
-    assert_lowered_like_eager(biased, *operands(3, heads=2), mask, atol=2e-2, rtol=0)
+    assert_lowered_like_eager(biased, *operands(3, heads=2), mask)
+
+
+@pytest.mark.parametrize("from_positions", [False, True])
+def test_a_score_can_outweigh_a_large_bias(target, from_positions):
+    def biased(q, k, v, mask):
+        mask = torch.ones_like(mask).tril() if from_positions else mask
+        return F.scaled_dot_product_attention(q, k, v, torch.where(mask, 0.0, -1e5))
+
+    q, k, v = (x.to(target) for x in operands(3, heads=2))
+    q[:], k[:, :, 7] = 300, 300
+    args = q, k, v, torch.arange(11, device=target).expand(3, 11) < 4
+    torch.testing.assert_close(compiled_trace(biased, *args)[1](), v[:, :, 7:8].expand_as(q))
+
+
+def test_elementwise_work_after_attention_is_its_epilogue(target):
+    def gated(q, k, v, gate):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2) * gate.sigmoid()
+
+    args = [x.to(target) for x in (*operands(3), torch.randn(2, 3, 96))]
+    compiled, run = compiled_trace(gated, *args, options={"check": True})
+    assert schedulers_of(compiled) == ["attention"]
+    torch.testing.assert_close(run(), gated(*args))
 
 
 def unpacked(i, j):

@@ -25,8 +25,8 @@ def arguments(pages):
 def test_no_mutated_argument_is_copied_whatever_the_size_of_the_cache():
     for pages in (4, 4000):
         args = arguments(pages)
-        assert_matches_eager(layer, *args, fallbacks=2, rtol=1e-3, atol=1e-3)
+        assert_matches_eager(layer, *args, fallbacks=1, rtol=1e-3, atol=1e-3)
         program = compiled_trace(layer, *args)[0].program
-        # Besides its inputs the program holds only the product and the result.
-        assert [memory.layout.sizes for memory in program.memories[len(args) :]] == [(20, 128), (20, 4, 16)]
+        # Besides its inputs the program holds only the product, each token's slot and the result.
+        assert sorted(memory.layout.numel for memory in program.memories[len(args) :]) == [20, 20 * 64, 20 * 128]
         assert not program.copies

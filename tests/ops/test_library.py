@@ -10,7 +10,6 @@ from tests.ops.references import DTYPES, assert_agrees
 from tests.support import clone_args, compiled_trace, schedulers_of, tensors
 
 ROPE = "apply_rope_with_cos_sin_cache_inplace"
-PAGED = ("attention_inplace", "mla_inplace")
 
 pytestmark = pytest.mark.filterwarnings("error::fusewright.FusewrightWarning")
 
@@ -77,7 +76,7 @@ def test_through_a_door(device, fresh_dynamo, name, door):
         for _ in range(3):
             before = fusewright.stats().fallback_calls
             assert_agrees(name, *sample(), run=run)
-    assert fusewright.stats().fallback_calls - before == (name in PAGED)
+    assert fusewright.stats().fallback_calls - before == 0
 
 
 def _norm_between(module, x, residual, weight):

@@ -10,11 +10,11 @@ from transformers.models.deepseek_v2 import modeling_deepseek_v2 as deepseek
 import fusewright
 from fusewright import devices, ops
 from fusewright.devices.cuda.device import CudaDevice
-from fusewright.devices.cuda.driver.nvrtc import Compiler
-from fusewright.devices.paged import Constants, Paged
+from fusewright.program.program import CallStep
 from tests.emulation import EmulatedCard
 from tests.ops import samples
 from tests.ops.references import DTYPES, assert_agrees
+from tests.support import compiled_trace, schedulers_of
 
 NAMES = ["attention_inplace", "mla_inplace"]
 
@@ -51,6 +51,30 @@ def test_window_soft_cap_and_sinks(target, window, soft_cap, sinks):
     for sequences in samples.MIXED, samples.DECODE:
         args = samples.attention_inplace(target, torch.bfloat16, sequences)
         assert_agrees("attention_inplace", *args, window, soft_cap, torch.randn(6, device=target) if sinks else None)
+
+
+@pytest.mark.parametrize("extras", [(), (20, 1.5, True)], ids=["plain", "window-cap-sinks"])
+def test_a_compiled_decode_step_finds_the_slots_appends_and_attends(target, extras):
+    args = samples.attention_inplace(target, torch.bfloat16, (*samples.DECODE, (9, 0)), padding=1)
+    args += (*extras[:2], torch.randn(6, device=target)) if extras else ()
+
+    def run(*given):
+        written = [(x, x.clone()) for x in (*given[3:5], given[8])]
+        compiled, call = compiled_trace(ops.attention_inplace, *given, options={"check": True})
+        for x, before in written:
+            x.copy_(before)
+        call()
+        assert schedulers_of(compiled)[-1] == "attention" and len(schedulers_of(compiled)) <= 4
+        assert not any(isinstance(step, CallStep) for stage in compiled.program.stages for step in stage.steps)
+
+    assert_agrees("attention_inplace", *args, run=run)
+
+
+def test_caches_that_share_their_pages(target):
+    q, k, v, *caches, table, lengths, starts, output, scale = samples.attention_inplace(target, torch.float32)
+    assert_agrees(
+        "attention_inplace", q, k, v, *torch.stack(caches, 1).unbind(1), table, lengths, starts, output, scale
+    )
 
 
 def test_a_file_that_calls_the_op_with_its_first_schema_runs():
@@ -90,19 +114,16 @@ def test_nothing_out_of_range_is_touched(target, broken, dtype):
     assert all(memory[1].isfinite().all() and memory[::2].isnan().all() for memory in surroundings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (10, 0)])
 def test_other_cards(capability):
     if torch.cuda.is_available():
         pytest.skip("the emulator is tested where there is no GPU")
-    device = CudaDevice(EmulatedCard(capability))
-    if capability == (8, 6):  # it has the least shared memory
-        with devices.override(torch.device("cpu"), device):
+    with devices.override(torch.device("cpu"), CudaDevice(EmulatedCard(capability, nvrtc=[capability]))):
+        if capability == (8, 6):  # it has the least shared memory
             assert_agrees("mla_inplace", *samples.mla_inplace("cpu", torch.float16, ((20, 9),), widths=(512, 64)))
-        return
-    for dtype in torch.float32, torch.bfloat16:
-        constants = Constants((dtype, *[torch.int32] * 3), 2, 4, 32, 32, 16, False, True)
-        for launch in device.paged_attention(Paged(constants, 1, 1, 1, 1, 1.0, ())):
-            Compiler(capability).compile(launch.source, launch.name)
+        else:
+            assert_agrees("attention_inplace", *samples.attention_inplace("cpu", torch.bfloat16, samples.DECODE))
 
 
 @torch.no_grad()

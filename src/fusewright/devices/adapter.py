@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.devices.paged import Paged
 from fusewright.devices.plugin import Code, Function, Plugin
 from fusewright.devices.protocol import BoundLaunch, Device, Toolchain
-from fusewright.errors import FusewrightError, Unsupported
+from fusewright.errors import FusewrightError
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.heuristics import GENERATED
@@ -58,7 +57,8 @@ def _primitives(node: Node) -> list[str]:
     """The kinds of op that a node becomes in a kernel."""
     if node.op == "scatter":
         dims, fold = node.indexing
-        return ["checked"] * bool(dims) + ([_accumulation(fold)] if fold else [])
+        check = "masked_store" if node.indexing.skips else "checked"
+        return [check] * bool(dims) + ([_accumulation(fold)] if fold else [])
     return [] if node.op in _BASIC_NODES else ["checked" if node.op == "gather" else node.op]
 
 
@@ -149,6 +149,7 @@ class Adapter:
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         kernel, plugin, reasons = kernels[0], self.plugin, []
         kinds = [_accumulation(op.attr.fold) if op.kind == "accumulate" else op.kind for op in kernel.ops]
+        kinds += ["masked_store" for at in kernel.stores if kernel.ops[at].mask is not None]
         is_borrowed = self.base and self._lacking(kinds, [op.dtype for op in kernel.ops])
         with blaming(name_of(plugin)):
             for scheduler in () if is_borrowed else plugin.schedulers:
@@ -164,11 +165,6 @@ class Adapter:
             if not self.base:
                 raise ValueError(f"no scheduler takes the kernel of {', '.join(kernel.sources)}: {'; '.join(reasons)}")
         return self.base.schedule(kernels, sizes)
-
-    def paged_attention(self, problem: Paged) -> Sequence[Launch]:
-        if not self.base:
-            raise Unsupported(f"The device plug-in {name_of(self.plugin)} has no paged attention.")
-        return self.base.paged_attention(problem)
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[Any]) -> Callable[..., None]:
         starts: list[Callable[..., None]] = []

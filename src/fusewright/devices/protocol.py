@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Limits
 from fusewright.plan.target import Target
@@ -75,9 +74,6 @@ class Device(Target, Limits, Protocol):
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         """Launches, to run in order, that do the work of these independent kernels."""
-
-    def paged_attention(self, problem: Paged) -> Sequence[Launch]:
-        """Launches, to run in order, whose values and geometry are plain integers."""
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[Any]) -> Callable[..., None]:
         """A function of addresses that runs the launches in order. Several threads call it at once."""

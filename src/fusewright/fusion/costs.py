@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fusewright.fusion.segment import is_fold
+from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import hint, product
@@ -26,12 +27,17 @@ class Cost(NamedTuple):
     def after_isolated(self) -> bool:
         return self.after_product and any(node.isolated for node in self.reads)
 
+    @property
+    def after_logsumexp(self) -> bool:
+        """Such work, as an attention sink's, belongs in the attention's epilogue."""
+        return any(node.op == "logsumexp" for node in self.reads)
+
 
 def estimate(graph: Graph) -> dict[Node, Cost]:
     readers = graph.readers()
     stored = {view.node for view in graph.returned}
     for node in graph.nodes:
-        if node.op in ("call", "attention"):
+        if node.op in ("call", *ATTENTIONS):
             stored.update(arg.node for arg in node.args)
         elif node.op in ("gather", "scatter"):
             stored.add(node.args[0].node)

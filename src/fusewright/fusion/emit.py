@@ -1,19 +1,24 @@
 """Writes a finished segment out as a Kernel."""
 
-from collections.abc import Container
-from typing import NamedTuple
+from collections.abc import Container, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 
 from fusewright.fusion.indexing import Index, Point, address
 from fusewright.fusion.kernel import Access, Affine, Buffer, Kernel, Op
 from fusewright.fusion.segment import Mask, Member, Segment, Use, domain
+from fusewright.ir.attention import ATTENTIONS, BATCH, DEPTH, GROUP, HEAD, KEY, QUERY, WIDTH, Term
 from fusewright.ir.graph import Node, View
+from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import Indexed
 from fusewright.ir.sizes import Expr, Shape, Size, product
 from fusewright.plan.planner import Choices
 
 _MAY_FAIL = ("quotient", "rest")
+# The axes along the dimensions of an attention's scores.
+_SCORE_AXES = (BATCH, HEAD, GROUP, QUERY, KEY)
 
 
 class Fused(NamedTuple):
@@ -23,14 +28,13 @@ class Fused(NamedTuple):
 
 def emit(segment: Segment, overwritten: Container[Node | None], choices: Choices) -> Fused:
     emitter = _Emitter(segment, overwritten, choices)
-    if segment.root.op == "attention":
-        outer, inner = emitter.attention(segment.root)
-        ops, nodes = list(emitter.ops), [segment.root]
+    for member in (members := working_members(segment)):
+        emitter.member(member)
+    if emitter.attention_extents:
+        outer, inner, ops = emitter.attention_extents[:KEY], emitter.attention_extents[KEY:], list(emitter.ops)
     else:
-        for member in (members := working_members(segment)):
-            emitter.member(member)
         outer, inner, ops = _coalesce([axis.extent for axis in emitter.axes], len(segment.outer), list(emitter.ops))
-        nodes = [member.node for member in members]
+    nodes = [member.node for member in members]
     sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
     kernel = Kernel(outer, inner, tuple(buffer for _, buffer in emitter.buffers), tuple(ops), sources)
     return Fused(kernel, tuple(node for node, _ in emitter.buffers))
@@ -49,6 +53,9 @@ def working_members(segment: Segment) -> list[Member]:
 class _Emitter:
     def __init__(self, segment: Segment, overwritten: Container[Node | None], choices: Choices) -> None:
         self.axes = {axis: number for number, axis in enumerate(segment.outer + segment.inner)}
+        self.rank, self.attention_extents = len(self.axes), tuple[Size, ...]()
+        if segment.attention_dims is not None:
+            self.axes, self.rank = segment.attention_dims, DEPTH + 1
         self.overwritten, self.choices = overwritten, choices
         self.ops: dict[Op, int] = {}
         self.buffers: dict[tuple[Node, Buffer], int] = {}
@@ -63,7 +70,7 @@ class _Emitter:
         return self.buffers.setdefault((node, Buffer(dtype, written, constant, follows=follows)), len(self.buffers))
 
     def affine(self, index: Index) -> Affine:
-        strides: list[Size] = [0] * len(self.axes)
+        strides: list[Size] = [0] * self.rank
         for axis, scale in index.current().terms:
             strides[self.axes[axis]] = scale
         return Affine(index.offset, tuple(strides))
@@ -95,13 +102,22 @@ class _Emitter:
         pairs = zip(uses, (dim._replace(stride=0) for dim in dims), strict=True)  # so that loads share the check
         return tuple(self.op(Op("checked", torch.int64, (self.operand(use),), dim, mask)) for use, dim in pairs)
 
+    def in_range(self, indices: tuple[int, ...], dims: tuple[Indexed, ...]) -> int:
+        zero, tests = self.op(Op("number", torch.int64, (), "0")), []
+        for index, dim in zip(indices, dims, strict=True):
+            bound = self.op(Op("size", torch.int64, (), dim.size))
+            tests += [self.op(Op("le", torch.bool, (zero, index))), self.op(Op("lt", torch.bool, (index, bound)))]
+        return reduce(lambda a, b: self.op(Op("bitwise_and", torch.bool, (a, b))), tests)
+
     def member(self, member: Member) -> None:
         node, uses = member.node, member.operands
         if node.op == "scatter":
             (dims, fold), target = node.indexing, node.args[0]
-            args = (self.operand(uses[1]), *self.checked(uses[2:], dims, None))
+            value, skips = self.operand(uses[1]), node.indexing.skips
+            indices = tuple(map(self.operand, uses[2:])) if skips else self.checked(uses[2:], dims, None)
             access = self.access(self.buffer(node, target.dtype, written=True), target, member.point, dims)
-            self.op(Op("accumulate" if fold else "store", target.dtype, args, access._replace(fold=fold or "sum")))
+            kind, mask = "accumulate" if fold else "store", self.in_range(indices, dims) if skips else None
+            self.op(Op(kind, target.dtype, (value, *indices), access._replace(fold=fold or "sum"), mask))
             return
         self.values[member] = value = self.value(member)
         if member.stored:
@@ -110,6 +126,8 @@ class _Emitter:
 
     def value(self, member: Member) -> int:
         node, uses = member.node, member.operands
+        if node.op in ATTENTIONS:
+            return self.attention(node)
         match node.op:
             case "full" if isinstance(node.number, Expr):
                 return self.op(Op("size", node.dtype, (), node.number))
@@ -136,18 +154,46 @@ class _Emitter:
         mask = self.mask(member.mask) if node.op in _MAY_FAIL else None
         return self.op(Op(node.op, node.dtype, args, self.choices.get(node), mask))
 
-    def attention(self, node: Node) -> tuple[Shape, Shape]:
-        def access(view: View, axes: tuple[int, ...], written: bool = False) -> Access:
-            strides = {axis: step for axis, size, step in zip(axes, *view.layout[:2], strict=True) if size != 1}
-            place = Affine(view.layout.offset, tuple(strides.get(axis, 0) for axis in range(7)))
-            return Access(self.buffer(view.node, view.dtype, written), place)
+    def attention(self, node: Node) -> int:
+        attending, (q, k, v, *others) = node.attending, node.args
+        batch, keys, page = q.sizes[0], k.sizes[2], tuple[int, ...]()
+        if paging := attending.paging:
+            batch, keys = paging.sequences, others[0].sizes[1] * paging.page_size
+            page = (self.load(others[0], (BATCH, KEY)),)
+        self.attention_extents = (batch, *q.sizes[1:4], v.sizes[3], keys, q.sizes[4])
+        loads = [self.load(q, (BATCH, HEAD, GROUP, QUERY, DEPTH))]
+        for view, columns in (k, DEPTH), (v, WIDTH):
+            steps = view.layout.strides[:1] if paging else ()
+            loads.append(self.load(view, (None if paging else BATCH, HEAD, KEY, columns), page, steps))
+        if paging:
+            loads += [*page, self.load(others[1], (BATCH,))]
+        terms: list[int] = []
+        for term in attending.terms:
+            terms.append(self.term(node, term, tuple(terms[arg] for arg in term.args)))
+        functions: dict[str, Any] = {name: terms[at] for name, at in attending.functions.items()}
+        return self.op(Op(node.op, node.dtype, tuple(loads), attending._replace(terms=(), **functions)))
 
-        # The axes are B, Hk, G, Sq, Dv, Sk, D.
-        operands = zip(node.args, [(0, 1, 2, 3, 6), (0, 1, 5, 6), (0, 1, 5, 4), (0, 1, 2, 3, 5)], strict=False)
-        loads = tuple(self.op(Op("load", view.dtype, (), access(view, axes))) for view, axes in operands)
-        value = self.op(Op("attention", node.dtype, loads, node.attending))
-        self.op(Op("store", node.dtype, (value,), access(node.whole, (0, 1, 2, 3, 4), written=True)))
-        return node.layout.sizes, node.args[1].sizes[2:]
+    def load(self, view: View, axes: Sequence[int | None], indices: tuple[int, ...] = (), steps: Shape = ()) -> int:
+        """An operand of an attention, whose dimensions run along these axes."""
+        access = Access(self.buffer(view.node, view.dtype), _along(view.layout, axes), steps)
+        return self.op(Op("load", view.dtype, indices, access))
+
+    def term(self, node: Node, term: Term, args: tuple[int, ...]) -> int:
+        match term.op:
+            case "full":
+                return self.op(Op("number" if isinstance(term.number, str) else "size", term.dtype, (), term.number))
+            case "position":
+                return self.op(Op("position", term.dtype, (), _along(term.place, _SCORE_AXES)))
+            case "operand":
+                pairs = zip(args, term.dims, strict=True)
+                indices = tuple(self.op(Op("checked", torch.int64, (index,), dim)) for index, dim in pairs)
+                return self.load(node.args[term.operand], _SCORE_AXES, indices, tuple(x.stride for x in term.dims))
+        return self.op(Op(term.op, term.dtype, args))
+
+
+def _along(layout: Layout, axes: Sequence[int | None]) -> Affine:
+    strides = {axis: step for axis, size, step in zip(axes, *layout[:2], strict=True) if size != 1}
+    return Affine(layout.offset, tuple(strides.get(axis, 0) for axis in range(DEPTH + 1)))
 
 
 def _coalesce(extents: list[Size], outer_count: int, ops: list[Op]) -> tuple[Shape, Shape, list[Op]]:

@@ -18,11 +18,12 @@ _serials = itertools.count()
 
 
 class Axis:
-    __slots__ = ("extent", "parts", "serial")
+    __slots__ = ("extent", "may_split", "parts", "serial")
 
     def __init__(self, extent: Size) -> None:
         self.extent, self.serial = extent, next(_serials)
         self.parts: tuple[Axis, Axis] | None = None  # slow and fast, once it is split
+        self.may_split = True
 
 
 def leaves_of(axes: Iterable[Axis]) -> list[Axis]:
@@ -119,7 +120,7 @@ def unflatten(index: Index, sizes: Sequence[Size]) -> list[Index] | None:
                 high.append((Index(0, ((axis, 1),)), multiple))
             elif (room := divide(size, scale)) is None or provably_le(axis.extent, room):
                 low.append((Index(0, ((axis, 1),)), scale))
-            elif provably_le(0, room) and (rounds := divide(axis.extent, room)) is not None:
+            elif axis.may_split and provably_le(0, room) and (rounds := divide(axis.extent, room)) is not None:
                 axis.parts = slow, fast = Axis(rounds), Axis(room)
                 high.append((Index(0, ((slow, 1),)), 1))
                 low.append((Index(0, ((fast, 1),)), scale))

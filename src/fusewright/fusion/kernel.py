@@ -13,10 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.ir.attention import ATTENTIONS, KEY, WIDTH
 from fusewright.ir.primitives import REDUCTIONS, SCANS
 from fusewright.ir.sizes import Shape, Size
 
 FOLDS = (*REDUCTIONS, "matmul")
+_ATTENTION_AXES = {
+    "attention": frozenset(range(WIDTH + 1)),
+    "logsumexp": frozenset(range(WIDTH)),
+    "score": frozenset((*range(WIDTH), KEY)),
+}
 
 
 class Buffer(NamedTuple):
@@ -59,11 +65,14 @@ class Op(NamedTuple):
     sum, ...     (x)              folds over all inner axes
     cumsum, ...  (x)              the fold of x over the inner points up to this one, in their order
     matmul       (a, b)           the tiling that planning chose, or None; the sum of a * b over all inner axes
-    attention    (q, k, v, mask?) (scale, causal); see `Kernel`
+    attention    (q, k, v, ...)   an Attending, whose functions are positions of ops; see `Kernel`
+    logsumexp    (q, k, v, ...)   the same
+    score        ()               in an attention's score function, the scaled product of the query and the key
     the rest     (operands...)    an elementwise primitive
 
     Where `mask` is false a load touches no memory, `checked`, `quotient` and `rest` do not fail, and the value of
-    any of them is never used. Other ops have no mask.
+    any of them is never used. A store with a mask, which is of the kind `masked_store` to a plug-in, is left out there.
+    Other ops have no mask.
     """
 
     kind: str
@@ -96,8 +105,9 @@ class Kernel:
     same element of it, so it is enough that a point's loads come before its stores, and that stores wait for the last
     fold.
 
-    An attention kernel is the exception: outer axes (B, Hk, G, Sq, Dv), inner axes (Sk, D), extents of 1 kept, and
-    only the loads of its operands, the `attention` op and one store.
+    An attention kernel is the exception: outer axes (B, Hk, G, Sq, Dv), inner axes (Sk, D), and extents of 1 kept. It
+    has the loads of its operands, the ops of its functions, an `attention` op or a `logsumexp` op or both, and an
+    epilogue.
     """
 
     outer: Shape
@@ -124,6 +134,10 @@ class Kernel:
         return [position for position, op in enumerate(self.ops) if op.kind in kinds]
 
     @cached_property
+    def is_attention(self) -> bool:
+        return bool(self.find(*ATTENTIONS))
+
+    @cached_property
     def stores(self) -> list[int]:
         return self.find("store", "accumulate")
 
@@ -135,7 +149,7 @@ class Kernel:
         for op in self.ops:
             own = frozenset(axis for axis, stride in enumerate(op.place.strides) if stride != 0) if op.place else ()
             axes = frozenset(own).union(*(found[operand] for operand in op.operands))
-            axes = frozenset(range(len(self.extents))) if op.kind in SCANS else axes
+            axes = frozenset(range(len(self.extents))) if op.kind in SCANS else _ATTENTION_AXES.get(op.kind, axes)
             found.append(axes - inner if op.kind in FOLDS else axes)
         return found
 

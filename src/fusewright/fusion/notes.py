@@ -54,8 +54,10 @@ def why_loaded(use: Use) -> str:
     root = use.segment.root
     if use.point is not None:
         return "it is read through a view that no kernel can follow back"
-    if root.op in ("call", "attention"):
+    if root.op == "call":
         return f"{_op(root)} reads it from memory"
+    if use.segment.attention_dims is not None:
+        return "attention reads it from memory"
     return "it is indexed, or partly overwritten"
 
 

@@ -17,6 +17,7 @@ from fusewright.fusion.indexing import (
     leaves_of,
     unflatten,
 )
+from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.graph import Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import REDUCTIONS, SCANS
@@ -69,7 +70,7 @@ class Member:
 
 
 class Segment:
-    """Segments run in the order of their positions. One around a call or an attention takes in no other node."""
+    """Segments run in the order of their positions. One around a call takes in no other node."""
 
     def __init__(self, root: Node, position: int) -> None:
         self.root, self.position = root, position
@@ -81,6 +82,8 @@ class Segment:
         # Some point loads an element and overwrites it. New inner axes would make other threads load it too.
         self.sealed = False
         self.stores = 0
+        # If the segment is an attention and its epilogue: the attention's dimension that each axis runs along.
+        self.attention_dims: dict[Axis, int] | None = None
 
     def root_point(self) -> Point:
         """Give the segment one axis for each of its root's dimensions."""
@@ -104,6 +107,8 @@ class Segment:
 
     def inner_axes_for(self, fold: Node, place: Place) -> list[Axis] | None:
         """The axes over which `fold` would run if it were evaluated at `place`, or None if it cannot be."""
+        if self.attention_dims is not None:
+            return None
         if self.scans or fold.op in SCANS:
             return None if self.folded else self._scanned_axes(fold, place)
         sizes = _folded_sizes(fold)
@@ -133,6 +138,18 @@ class Segment:
         terms = place.point[scan.dims[0]].current().terms
         return [axis for axis, _ in sorted(terms, key=lambda term: (hint(term[1]), hint(term[0].extent)))][::-1]
 
+    def dims_for_attention(self, point: Point) -> dict[Axis, int] | None:
+        """The `attention_dims`, if the segment can be the epilogue of an attention that it reads at `point`."""
+        indexing = self.root.indexing if self.root.op == "scatter" else None
+        if self.folded or self.accumulates or self.attention_dims is not None:
+            return None
+        if indexing and indexing.dims and not indexing.skips:  # of several writes to one element, the last must win
+            return None
+        indices = [index.current() for index in point]
+        if any(index.offset != 0 or [scale for _, scale in index.terms] not in ([], [1]) for index in indices):
+            return None
+        return {axis: dim for dim, index in enumerate(indices) for axis, _ in index.terms}
+
     def add(self, node: Node, place: Place) -> Member:
         """Evaluate `node` at `place`. The caller has checked that it can be."""
         member = Member(node, place.point, place.mask)
@@ -153,7 +170,7 @@ class Segment:
                     continue
                 use.point = (*point[: node.dim], index, *point[node.dim + 1 :])
                 use.mask = mask if index.lies_within(size) else (*mask, (index, size))
-            elif node.op in ("gather", "scatter") and position == 0:
+            elif node.op in ATTENTIONS or (node.op in ("gather", "scatter") and position == 0):
                 use.point = None
             member.operands.append(use)
         return member

@@ -14,6 +14,7 @@ from fusewright.fusion.indexing import ZERO, Point, address, axes_in, covers, le
 from fusewright.fusion.notes import RETURNED, why_loaded
 from fusewright.fusion.scheduler import Limits
 from fusewright.fusion.segment import Member, Place, Segment, Use, domain, is_fold
+from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
@@ -31,6 +32,7 @@ MAX_PROLOGUE_INSTRUCTIONS = 40
 # How many nodes to look through for an operand that another segment reads too.
 SIBLING_SEARCH = 8
 _PRODUCT_AGAIN = "it comes from a product, which would be computed more than once"
+_NO_EPILOGUE = "what reads it cannot be the attention's epilogue"
 
 
 def segment(graph: Graph, limits: Callable[[torch.device], Limits], reasons: dict[Node, str]) -> list[Segment]:
@@ -66,13 +68,18 @@ class _Segmenter:
         self.overwrites: dict[Node, tuple[Segment, Member | None]] = {}
         # For a scatter: the next one into its buffer, if the two run at the same point.
         self.twins: dict[Member, Member] = {}
+        # The results of one attention are placed together, when the turn of the first has come.
+        self.attentions: dict[object, Node] = {_attention_of(x): x for x in reversed(graph.nodes) if x.op in ATTENTIONS}
+        self.attention_uses: defaultdict[object, dict[Node, list[Use]]] = defaultdict(dict)
 
     def run(self) -> list[Segment]:
         for node in reversed(self.graph.nodes):
             uses = self.uses.pop(node, [])
             if node.op == "written":
                 self.overwrites[node.args[0].node] = (self.segment_at(node.args[1].node), None)
-            elif node.op in ("call", "attention"):
+            elif node.op in ATTENTIONS:
+                self.attend(node, uses)
+            elif node.op == "call":
                 for arg in node.args:
                     self.uses[arg.node].append(Use(self.segment_at(node), arg, None))
                 self.segment_at(node)
@@ -86,6 +93,44 @@ class _Segmenter:
         if root not in self.segments:
             self.segments[root] = Segment(root, self.positions[root])
         return self.segments[root]
+
+    def attend(self, node: Node, uses: list[Use]) -> None:
+        results = self.attention_uses[_attention_of(node)]
+        results[node] = uses
+        if self.attentions[_attention_of(node)] is not node:
+            return
+        widest = min(results, key=lambda result: ATTENTIONS.index(result.op))
+        if not (places := self.epilogue_places(widest, results)):
+            home = self.segments[widest] = Segment(widest, self.positions[node])
+            point = home.root_point()
+            places = {x: {Place(home, point if x.op == widest.op else _without(point, (4,))): []} for x in results}
+        (home, point, *_), *_ = places[widest]
+        home.attention_dims = home.dims_for_attention(point)
+        for axis in home.outer:
+            axis.may_split = False
+        for result, there in places.items():
+            (member,) = self.compute_at(result, there)
+            if home.root is widest:
+                member.stored = True
+                self.reasons.setdefault(result, RETURNED if result in self.returned else _NO_EPILOGUE)
+
+    def epilogue_places(self, widest: Node, results: dict[Node, list[Use]]) -> dict[Node, dict[Place, list[Use]]]:
+        """Where an attention's results are computed, if the one kernel that reads them can be its epilogue."""
+        readers = {use.segment for uses in results.values() for use in uses}
+        if len(readers) != 1 or next(iter(readers)).folded or not self.returned.isdisjoint(results):
+            return {}
+        found = {result: self.places(result, uses) for result, uses in results.items()}
+        if any(loaded or len(places) != 1 for places, loaded in found.values()):
+            return {}
+        places = {result: place for result, ((place,), _) in found.items()}
+        home, point, *_ = places[widest]
+        if home.dims_for_attention(point) is None or not covers(point, widest.layout.sizes, home.outer):
+            return {}
+        for result, place in places.items():
+            own, wanted = ([x.current() for x in at[:4]] for at in (place.point, point))
+            if place.mask or own != wanted or not self.fits(result, place):
+                return {}
+        return {result: there for result, (there, _) in found.items()}
 
     def join_twin(self, node: Node, uses: list[Use]) -> bool:
         """Writes to two like parts of a buffer share a kernel, so that each may read the other, as a rotation does."""
@@ -157,6 +202,8 @@ class _Segmenter:
             return [_distinct(place) for place in places] == [elements] or self.no(_PRODUCT_AGAIN)
         if cost.after_product:
             return sum(_distinct(place) for place in places) <= elements or self.no(_PRODUCT_AGAIN)
+        if cost.after_logsumexp and any(place.prologue for place in places):
+            return self.no("it belongs in the epilogue of an attention")
         if cost.cheap and cost.instructions <= 1 and len(places) <= 8 * MAX_PLACES:
             return True
         if len(places) > MAX_PLACES:
@@ -169,7 +216,7 @@ class _Segmenter:
         if any(place.segment is not home for place in places):
             return self.no("several kernels read it, and computing it again costs more")
         repeated = home.points >= max(LONG_KERNEL, WIDE_BROADCAST * elements) and not home.has_product
-        cheap = cost.instructions <= CHEAP_INSTRUCTIONS or cost.after_fold
+        cheap = cost.instructions <= CHEAP_INSTRUCTIONS or cost.after_fold or cost.after_logsumexp
         return not repeated or cheap or self.no("it is costly, and broadcast widely")
 
     def admits(self, node: Node, places: dict[Place, list[Use]]) -> bool:
@@ -186,6 +233,7 @@ class _Segmenter:
             return self.no("the product that reads it takes its operand from memory")
         if cost and cost.after_product:
             blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
+            blocked = blocked or home.attention_dims is not None
             blocked = blocked or (home.has_product and (home.isolated or cost.after_isolated))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
@@ -283,6 +331,10 @@ class _Segmenter:
                     pending += arg.node.args
                 elif is_fold(node):  # the first fold of a split reduction regroups its operand
                     pending += operands_of(arg) or ()
+
+
+def _attention_of(result: Node) -> object:
+    return result.args, result.attr
 
 
 def _side_by_side(a: Layout, b: Layout) -> bool:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
+from fusewright.ir.attention import Attending
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import Attending, Indexing
+from fusewright.ir.primitives import Indexing
 from fusewright.ir.sizes import Expr, Shape, Size
 
 # What a node knows besides its operands. `primitives.py` says which op has which, and `Node` has a property for each.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusewright import compat
+from fusewright.ir.attention import ATTENTIONS, Attending, Term, literal_value
 from fusewright.ir.graph import Fallback, Graph, Node, Operand, View, leaves, map_leaves
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, SCANS, Indexed, compute_type
@@ -102,7 +103,7 @@ class Interpreter:
                 return self.values[node.args[0].node]
             case "scatter":
                 memory, places = self.places(node.args[0], node.args[2:], node.indexing.dims)
-                put(memory, places.flatten(), self.read(node.args[1]).flatten(), node.indexing.fold)
+                put(memory, places[places >= 0], self.read(node.args[1])[places >= 0], node.indexing.fold)
                 return self.values[node.args[0].node]
         sizes, strides, _ = self.concrete(node.layout)
         if node.op == "result":
@@ -118,9 +119,11 @@ class Interpreter:
         if node.op == "gather":
             memory, places = self.places(node.args[0], node.args[1:], node.indexing.dims)
             return memory[places]
+        if node.op in ATTENTIONS:
+            return self.attention(node)[ATTENTIONS.index(node.op)]
         args = [self.read(arg).to(compute_type(arg.dtype)) for arg in node.args]
         if node.op in ELEMENTWISE:
-            return (_SPECIAL.get(node.op) or getattr(torch, node.op))(*args)
+            return _elementwise(node.op, args)
         if node.op in REDUCTIONS:
             result = args[0].double() if node.dtype.is_floating_point else args[0]
             for dim in node.dims:
@@ -136,26 +139,62 @@ class Interpreter:
                 return torch.arange(self.size(node.layout.sizes[0]))
             case "concat":
                 return torch.cat(args, node.dim)
-            case "matmul":
-                return (args[0][..., :1, :].squeeze(-2) @ args[1][..., :1, :, :].squeeze(-3).mT).unsqueeze(-1)
-        assert node.op == "attention", node.op
-        return _attention(*node.attending, *args)
+        assert node.op == "matmul", node.op
+        return (args[0][..., :1, :].squeeze(-2) @ args[1][..., :1, :, :].squeeze(-3).mT).unsqueeze(-1)
 
-    def places(self, view: View, indices: Sequence[View], dims: Sequence[Indexed]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The flat storage under a gather or a scatter, and the place in it of each element."""
+    def attention(self, node: Node) -> tuple[torch.Tensor, torch.Tensor]:
+        """The result and the log-sum-exp."""
+        attending, (q, k, v) = node.attending, (self.read(arg).to(compute_type(arg.dtype)) for arg in node.args[:3])
+        owned = torch.ones((), dtype=torch.bool, device=q.device)
+        if attending.paging:
+            table, starts = (self.read(arg).long() for arg in node.args[3:5])
+            k, v, token = _from_pages(k, table), _from_pages(v, table), torch.arange(q.shape[3], device=q.device)
+            owned = ((starts[:-1, None] <= token) & (token < starts[1:, None]))[:, None, None, :, None]
+        scores = q @ k.unsqueeze(2).mT * attending.scale
+        terms: list[torch.Tensor] = []
+        for term in attending.terms:
+            terms.append(self.term(node, term, [terms[arg] for arg in term.args], scores).to(q.device, term.dtype))
+        scores, seen = _adjusted(scores, attending, terms)
+        seen = seen & owned
+        scores = scores.masked_fill(~seen, -torch.inf)
+        weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+        result = weights @ v.masked_fill(~seen.flatten(2, 3).any(2).unsqueeze(-1), 0).unsqueeze(2)
+        totals = scores.logsumexp(-1, keepdim=True)
+        return (result.sum(0, keepdim=True), totals.amax(0, keepdim=True)) if attending.paging else (result, totals)
+
+    def term(self, node: Node, term: Term, args: list[torch.Tensor], scores: torch.Tensor) -> torch.Tensor:
+        match term.op:
+            case "score":
+                return scores
+            case "full":
+                number = literal_value(term.number) if isinstance(term.number, str) else self.size(term.number)
+                return torch.tensor(number, dtype=compute_type(term.dtype))
+            case "position":
+                return _positions(*self.concrete(term.place))
+            case "operand" if term.dims:
+                memory, places = self.places(node.args[term.operand], args, term.dims)
+                return memory[places]
+            case "operand":
+                return self.read(node.args[term.operand])
+        return _elementwise(term.op, [arg.to(compute_type(arg.dtype)) for arg in args])
+
+    def places(
+        self, view: View, indices: Sequence[View | torch.Tensor], dims: Sequence[Indexed]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The flat storage under a gather or a scatter, and the place in it of each element. One left out has -1."""
         buffer = self.values[view.node]
         memory = torch.empty(0, dtype=view.dtype, device=buffer.device).set_(buffer.untyped_storage())
         sizes, strides, offset = self.concrete(view.layout)
-        places = torch.full(sizes, offset + buffer.storage_offset() * buffer.itemsize // view.dtype.itemsize)
-        for dim, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
-            places += (torch.arange(size) * stride).view(-1, *[1] * (len(sizes) - dim - 1))
-        for index_view, indexed in zip(indices, dims, strict=True):
-            index, bound = self.read(index_view).cpu(), self.size(indexed.size)
+        places = _positions(sizes, strides, offset + buffer.storage_offset() * buffer.itemsize // view.dtype.itemsize)
+        left_out = torch.zeros(sizes, dtype=torch.bool)
+        for given, indexed in zip(indices, dims, strict=True):
+            index, bound = (self.read(given) if isinstance(given, View) else given).cpu(), self.size(indexed.size)
             index = torch.where(index < 0, index + bound, index) if indexed.wraps else index
-            if ((index < 0) | (index >= bound)).any():
+            left_out |= (index < 0) | (index >= bound)
+            if indexed.error and left_out.any():
                 raise indexed.error("index out of range")
             places += index * self.size(indexed.stride)
-        return memory, places.to(buffer.device)
+        return memory, places.masked_fill(left_out, -1).to(buffer.device)
 
     def call(self, spec: Fallback, operands: list[torch.Tensor]) -> list[Any]:
         args, kwargs = self.fill((spec.args, spec.kwargs), operands)
@@ -168,12 +207,35 @@ class Interpreter:
         return results
 
 
-def _attention(
-    scale: float, causal: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None
-) -> torch.Tensor:
-    scores = q @ k.unsqueeze(2).mT * scale
-    if causal:
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0) @ v.unsqueeze(2)
+def _elementwise(op: str, args: Sequence[torch.Tensor]) -> torch.Tensor:
+    return (_SPECIAL.get(op) or getattr(torch, op))(*args)
+
+
+def _positions(sizes: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    places = torch.full(sizes, offset)
+    for dim, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+        places += (torch.arange(size) * stride).view(-1, *[1] * (len(sizes) - dim - 1))
+    return places
+
+
+def _from_pages(cache: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """Each sequence's keys or values, [B, Hk, Sk, size]."""
+    known = table.clamp(0, len(cache) - 1)
+    return cache[known].masked_fill((known != table)[..., None, None, None], 0).transpose(1, 2).flatten(2, 3)
+
+
+def _adjusted(
+    scores: torch.Tensor, attending: Attending, terms: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scores after the score function and an additive mask, and which keys each query sees."""
+    seen, key = torch.ones_like(scores, dtype=torch.bool), torch.arange(scores.shape[-1], device=scores.device)
+    if attending.score is not None:
+        scores = terms[attending.score].to(scores.dtype).expand_as(scores)
+    if attending.mask is not None:
+        mask = terms[attending.mask]
+        scores, seen = (scores, seen & mask) if mask.dtype == torch.bool else (scores + mask, seen & ~mask.isneginf())
+    if attending.begin is not None:
+        seen = seen & (key >= terms[attending.begin])
+    if attending.end is not None:
+        seen = seen & (key < terms[attending.end])
+    return scores, seen

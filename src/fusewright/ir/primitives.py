@@ -82,7 +82,8 @@ class Indexed(NamedTuple):
     size: Size
     stride: Size
     wraps: bool  # whether a negative index counts from the end
-    error: type[Exception] = IndexError  # what eager raises on the CPU for an index out of range
+    # What eager raises on the CPU for an index out of range. With None, a scatter leaves such an element out.
+    error: type[Exception] | None = IndexError
 
 
 class Indexing(NamedTuple):
@@ -91,10 +92,10 @@ class Indexing(NamedTuple):
     dims: tuple[Indexed, ...] = ()  # one for each operand that holds indices
     fold: str | None = None  # the reduction with which a scatter takes its values in, if it does not overwrite
 
-
-class Attending(NamedTuple):
-    scale: float
-    causal: bool
+    @property
+    def skips(self) -> bool:
+        """Whether a scatter leaves out the elements whose indices are out of range."""
+        return any(dim.error is None for dim in self.dims)
 
 
 # The other ops, with their operands and `attr`:
@@ -113,9 +114,8 @@ class Attending(NamedTuple):
 # scatter    (target, x, indices...) an Indexing; the next version of target's buffer, in which
 #                                    target[i], moved likewise, is set to x[i] or folded with it. With no indices it
 #                                    writes a view
-# attention  (q, k, v, mask?)        an Attending; q [B, Hk, G, Sq, D], k [B, Hk, Sk, D], v [B, Hk, Sk, Dv],
-#                                    mask [B, Hk, G, Sq, Sk], bool or additive; gives [B, Hk, G, Sq, Dv].
-#                                    A query with every key masked gives zeros
+# attention  (q, k, v, others...)    an Attending; see `attention.py`
+# logsumexp  (q, k, v, others...)    the same; it is the second result of the attention with these operands
 # either     (x, tensors...)         a Fallback on the tensors, whose first result equals x. Planning replaces the node
 #                                    by x, which is generated, or by that call
 # call       (tensors...)            a Fallback; has no buffer of its own

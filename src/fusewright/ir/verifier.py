@@ -2,10 +2,11 @@
 
 import torch
 
+from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.primitives import COMPARISONS, ELEMENTWISE, REDUCTIONS, SCANS, compute_type
 
-_OTHERS = {"input", "constant", "empty", "full", "iota", "concat", "gather", "scatter", "matmul", "attention"}
+_OTHERS = {"input", "constant", "empty", "full", "iota", "concat", "gather", "scatter", "matmul", *ATTENTIONS}
 _CALLS = {"either", "call", "result", "written"}
 
 

@@ -21,6 +21,7 @@ from fusewright.lower.registry import (
     FIRST_RESULT_RULES,
     MUTATING_RULES,
     RULES,
+    SCATTERING_RULES,
     WRITING_RULES,
     Context,
     HostScalar,
@@ -230,14 +231,21 @@ class _Lowering:
         self.check_operands(call, device)
         if any(isinstance(leaf, Formula | Expr) for leaf in operands):
             raise Unsupported("one of its numbers is known only at run time")
+        for ref in written if rule in SCATTERING_RULES else ():  # a scatter needs the memory itself
+            self.storages.advance(ref, self.storages.in_memory(ref).node)
         args, kwargs = map_leaves(lambda leaf: self.value(leaf, device), (call.args, call.kwargs))
         owners = {self.storages.read(ref).node: ref for ref in written}
+        made = rule(*args, **kwargs)
+        versions = [item for item in made if isinstance(item, Node)]
         writes = [
             (owners[part.node]._replace(layout=part.layout, dtype=part.dtype), x.to(part.dtype))
-            for part, x in rule(*args, **kwargs)
+            for part, x in made[len(versions) :]
             if part.numel != 0
         ]
-        self.check_veto(call, device, (x.node for _, x in writes))
+        self.check_veto(call, device, (*versions, *(x.node for _, x in writes)))
+        for version in versions:
+            owners[version] = owners[version.args[0].node]
+            self.storages.advance(owners[version], self.emit(version))
         # Writing each storage as soon as its values are there lets it fuse with the next, which must not read it.
         storages = [ref.storage for ref in tensor_refs(operands)]
         shared = any(storages.count(ref.storage) > 1 for ref in written)

@@ -6,33 +6,40 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fusewright.ir.build import Value
+from fusewright.ir.build import Value, rounded
 from fusewright.ir.graph import Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Shape, Size, provably_le
 from fusewright.lower.origins import aligned, fill_value, original, path
 
-# The lowest float16. Added to a score, it leaves no weight beside a key that is not masked.
-HIDING_BIAS = -65504
+# What PyTorch adds to the scores that a bool mask hides, when it gives the mask to cuDNN.
+CUDNN_HIDING_BIAS = -65504
 # How many operands one proof may look at.
 MAX_STEPS = 200
 
 
-def selection(mask: Value) -> tuple[Value, float] | None:
-    """For an additive mask that is 0 for some keys and hides the rest: which it keeps, and what it adds to the rest."""
+def selection(mask: Value, for_cudnn: bool = False) -> tuple[Value, float] | None:
+    """For an additive mask that is 0 for some keys and hides the rest: which it keeps, and what it adds to the rest.
+
+    Only minus infinity and a dtype's lowest value hide a key. Any other bias could be outweighed by a score.
+    """
     if mask.node.op != "where" or (kept := aligned(mask, mask.node.args[0])) is None:
         return None
     shown, hidden = map(fill_value, mask.node.args[1:])
-    return (kept, hidden) if shown == 0 and hidden is not None and hidden <= HIDING_BIAS else None
+    if shown != 0 or hidden is None:
+        return None
+    is_lowest = hidden <= max(torch.finfo(mask.dtype).min, torch.finfo(torch.bfloat16).min)
+    was_bool = for_cudnn and rounded(hidden, mask.dtype) == rounded(CUDNN_HIDING_BIAS, mask.dtype)
+    return (kept, hidden) if is_lowest or was_bool else None
 
 
-def mask_kind(mask: Value) -> Literal["full", "causal"] | None:
+def mask_kind(mask: Value, for_cudnn: bool = False) -> Literal["full", "causal"] | None:
     """For a bool or additive mask whose last dimensions are the queries and the keys."""
     mask = original(mask)
     if mask.dtype != torch.bool:
         if fill_value(mask) == 0:
             return "full"
-        if (found := selection(mask)) is None:
+        if (found := selection(mask, for_cudnn)) is None:
             return None
         mask = found[0]
     try:

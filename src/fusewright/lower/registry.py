@@ -17,6 +17,7 @@ RULES: dict[Any, Callable[..., Any]] = {}
 WRITING_RULES: set[Callable[..., Any]] = set()
 FIRST_RESULT_RULES: set[Callable[..., Any]] = set()
 MUTATING_RULES: set[Callable[..., Any]] = set()
+SCATTERING_RULES: set[Callable[..., Any]] = set()
 
 # A view of a written argument, and its new values.
 Write = tuple[Value, Value]
@@ -59,11 +60,16 @@ def writes(*ops: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def mutates(*ops: Any) -> Callable[[Rule], Rule]:
-    """Register a rule for an op that returns nothing. It gives a list of `Write`, all computed from the old values."""
+def mutates(*ops: Any, scatters: bool = False) -> Callable[[Rule], Rule]:
+    """Register a rule for an op that returns nothing. It gives a list of `Write`, all computed from the old values.
+
+    With `scatters`, the list may begin with `scatter` nodes on the written arguments, which happen first and in order.
+    """
 
     def register(rule: Rule) -> Rule:
         MUTATING_RULES.add(rule)
+        if scatters:
+            SCATTERING_RULES.add(rule)
         return lowers(*ops)(rule)
 
     return register

@@ -1,12 +1,12 @@
 """The in-place ops that LLM serving engines call between their matrix products. docs/serving.md defines them.
 
-`library` declares them and `checks` judges their arguments. `rules` defines the four that fuse, and `eager` compiles
-that definition for a call outside a program. `paged` launches the two kinds of attention.
+`library` declares them and `checks` judges their arguments. `paged` defines the two kinds of attention and `rules` the
+others. `eager` compiles that definition for a call outside a program.
 """
 
 import torch
 
-from fusewright.ops import library, rules  # noqa: F401  (these register the ops and their lowering)
+from fusewright.ops import library, paged, rules  # noqa: F401  (these register the ops and their lowering)
 
 fused_add_rmsnorm = torch.ops.fusewright.fused_add_rmsnorm
 fused_qk_norm_rope = torch.ops.fusewright.fused_qk_norm_rope

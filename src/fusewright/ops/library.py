@@ -9,7 +9,7 @@ import torch
 
 from fusewright.devices import device_for
 from fusewright.errors import Unsupported
-from fusewright.ops import checks, eager, paged
+from fusewright.ops import checks, eager
 from fusewright.runtime.fallbacks import DIRECT_CALLS
 
 # For each op. A server brings a few for every number of tokens.
@@ -91,10 +91,10 @@ _define(
     "attention_inplace",
     f"Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, {_BATCH}, "
     "int? window=None, float? soft_cap=None, Tensor? sinks=None",
-    paged.bind_attention,
+    partial(eager.bind_paged, (0, 1, 2, 8)),
 )
 _define(
     "mla_inplace",
     f"Tensor q_nope, Tensor q_rope, Tensor latent, Tensor k_rope, Tensor(a!) cache, {_BATCH}",
-    paged.bind_mla,
+    partial(eager.bind_paged, (0, 1, 2, 3, 8)),
 )

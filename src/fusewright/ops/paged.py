@@ -1,105 +1,208 @@
-"""Binds the two kinds of paged attention to a device's kernels. Latent attention is the case of one shared head."""
+"""Lowers the two kinds of paged attention: scatters append to the cache, and the attention primitive reads it.
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+The lengths, the starts and the pages come from memory, so none of them is trusted.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fusewright import compat
-from fusewright.counters import counters
-from fusewright.devices.paged import Constants, Paged
-from fusewright.devices.protocol import BoundLaunch, Device
-from fusewright.fusion.scheduler import SCRATCH
-from fusewright.ir.sizes import hint
-from fusewright.runtime.caches import kernel_cache
-from fusewright.runtime.caches.kernel_cache import Source
+from fusewright.errors import Unsupported
+from fusewright.ir.attention import Paging
+from fusewright.ir.build import Value, concat, elementwise, gather, iota, scatter, where
+from fusewright.ir.graph import Node
+from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import Indexed
+from fusewright.ir.sizes import Size, ceil_div, symbols_of
+from fusewright.lower.attending import attend, logsumexp_of, plain_scores
+from fusewright.lower.origins import fill_value
+from fusewright.lower.registry import Write, mutates
+from fusewright.ops.rules import clamp
 
-_address = Tensor.data_ptr
-
-
-def bind_attention(op: Any, device: Device, *args: Any) -> Callable[..., None]:
-    scale, window, soft_cap, sinks = (*args[9:], None, None, None)[:4]
-    plain = _bind(device, args[:9], (0, 0, 1, 2, 3, 4, 5, 6, 7, 8), scale, latent=False)
-    if window is None and soft_cap is None and sinks is None:
-        return plain
-
-    def run(*tensors: Tensor) -> None:
-        """The kernels append to the cache, and PyTorch's ops attend."""
-        plain(*tensors[:9])
-        q, _, _, k_cache, v_cache, table, lengths, starts, output, *sinks = tensors
-        for pages, length, start, end in zip(
-            table, lengths.tolist(), starts.tolist(), starts[1:].tolist(), strict=False
-        ):
-            key = torch.arange(max(0, length - (end - start) - (window or length) + 1), length, device=q.device)
-            slots = pages[key // k_cache.shape[1]].long(), key % k_cache.shape[1]
-            k, v = (x[slots].float().repeat_interleave(q.shape[1] // x.shape[2], 1) for x in (k_cache, v_cache))
-            scores = torch.einsum("thd,shd->hts", q[start:end].float(), k) * scale
-            scores = scores if soft_cap is None else (scores / soft_cap).tanh() * soft_cap
-            age = torch.arange(length - (end - start), length, device=q.device)[:, None] - key
-            scores = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf)
-            columns = [scores, *(x.float()[:, None, None].expand(-1, end - start, 1) for x in sinks)]
-            output[start:end] = torch.einsum("hts,shd->thd", torch.cat(columns, -1).softmax(-1)[..., : len(key)], v)
-
-    return run
+ops: Any = torch.ops.fusewright
+LONG = torch.int64
+# A varying number of sequences is searched in multiples of this many, so that one kernel serves most batches.
+SEQUENCE_GRAIN = 256
 
 
-def bind_mla(op: Any, device: Device, *args: Any) -> Callable[..., None]:
-    *tensors, scale = args
-    tensors[2:5] = [x.unsqueeze(-2) for x in tensors[2:5]]
-    return _bind(device, tensors, (0, 1, 2, 3, 4, 4, 5, 6, 7, 8), scale, latent=True)
+class Batch(NamedTuple):
+    table: Value
+    lengths: Value
+    starts: Value
 
 
-def _bind(
-    device: Device, tensors: Sequence[Tensor], roles: Sequence[int], scale: float, latent: bool
-) -> Callable[..., None]:
-    """`roles` has the position among the tensors of each of the kernels' operands."""
-    operands = [tensors[at] for at in roles]
-    q, _, k, v, cache_of_k, _, table, lengths, starts, _ = operands
-    if q.numel() == 0 or lengths.numel() == 0:
-        return lambda *tensors: None
-    steps = tuple(step for x in operands for step in x.stride()[: x.ndim - x.is_floating_point()])
-    runs = [size for x in operands if x.is_floating_point() for size in (*x.stride()[:-1], x.shape[-1])]
-    aligned = all(size * q.itemsize % 16 == 0 for size in runs)
-    dtypes, heads, (pages, page_size) = (
-        (q.dtype, table.dtype, lengths.dtype, starts.dtype),
-        k.shape[1],
-        cache_of_k.shape[:2],
+def _along(x: Value, dim: int) -> Value:
+    """A vector as one dimension of five."""
+    return x.restride(
+        [x.sizes[0] if at == dim else 1 for at in range(5)], [x.strides[0] * (at == dim) for at in range(5)]
     )
-    constants = Constants(dtypes, heads, q.shape[1] // heads, k.shape[2], v.shape[2], page_size, latent, aligned)
-    problem = Paged(constants, q.shape[0], table.shape[0], pages, table.shape[1], scale, steps)
-
-    @cache
-    def prepared(addresses_aligned: bool) -> Callable[..., None]:
-        fitted = constants._replace(aligned=aligned and addresses_aligned)
-        return _launcher(device, problem._replace(constants=fitted), roles)
-
-    def run(*tensors: Tensor) -> None:
-        a = [*map(_address, tensors)]
-        compat.increment_versions((*tensors[3 + latent : 5], tensors[8]))
-        prepared((a[0] | a[1] | a[2] | a[3] | a[4] | a[8]) % 16 == 0)(*a)
-
-    return run
 
 
-def _launcher(device: Device, problem: Paged, roles: Sequence[int]) -> Callable[..., None]:
-    launches = device.paged_attention(problem)
-    sources = [Source(device, launch.name, launch.source) for launch in launches]
-    support = [Source(device, *function) for function in device.support]
-    functions = kernel_cache.load(sources + support)
-    bound: list[Any] = []
-    for launch, source in zip(launches, sources, strict=True):
-        if launch.geometry[0]:
-            pointers = tuple((0 if pointer == SCRATCH else 1 + roles[pointer[1]], 0) for pointer in launch.pointers)
-            bound.append(BoundLaunch(functions[source], pointers, launch.values, launch.geometry, not bound))  # type: ignore[arg-type]
-    start = device.launcher(bound, [functions[source] for source in support])
-    nbytes = max(hint(launch.scratch) for launch in launches)
-    allocate = device.allocator(nbytes)
+def _picked(x: Value, *indices: Value) -> Value:
+    """`x[indices]`, for indices that are in range."""
+    dims = [Indexed(size, stride, wraps=False) for size, stride in zip(x.sizes, x.strides, strict=True)]
+    return gather(x.restride(indices[0].sizes, [0]), indices, dims).to(LONG)
 
-    def run(*addresses: int) -> None:
-        scratch = allocate((nbytes,), (1,), torch.uint8) if nbytes else None
-        start(0 if scratch is None else _address(scratch), *addresses)
-        counters.kernel_launches += len(bound)
 
-    return run
+def _keys_up_to(token: Value, length: Value, end: Value, tokens: Size) -> Value:
+    """How many keys a sequence has up to a token's own, given its length and where its tokens end."""
+    return clamp(length.to(LONG), 0, 1 << 30) - clamp(end.to(LONG), 0, tokens) + token + 1
+
+
+def _is_owned(token: Value, starts: Value) -> Value:
+    first, end = (starts.narrow(0, at, 1).to(LONG) for at in (0, starts.sizes[0] - 1))
+    return (first <= token) & (token < end)
+
+
+def _owners(token: Value, starts: Value, sequences: Size) -> Value:
+    """The last sequence that starts at or before each token."""
+    count = sequences - 1 if isinstance(sequences, int) else ceil_div(sequences, SEQUENCE_GRAIN) * SEQUENCE_GRAIN
+    if count == 0:
+        return token * 0
+    other = iota([count], 0, token.device) + 1
+    reached = (other < sequences) & (_picked(starts, elementwise("minimum", other, sequences)) <= token.unsqueeze(1))
+    return reached.to(LONG).sum(1).squeeze([1])
+
+
+def _slots(batch: Batch, tokens: Size, page_size: int) -> Value:
+    """Where each token is appended, counting through all pages. It is negative if the token is not to be written.
+
+    The layers of a model compute equal slots, which the graph then shares.
+    """
+    table, lengths, starts = batch
+    token = iota([tokens], 0, table.device)
+    owner = _owners(token, starts, table.sizes[0])
+    key = _keys_up_to(token, _picked(lengths, owner), _picked(starts, owner + 1), tokens) - 1
+    kept = clamp(key, 0, table.sizes[1] * page_size - 1)
+    page = clamp(_picked(table, owner, elementwise("quotient", kept, page_size)), -1, 1 << 31)
+    return where(_is_owned(token, starts) & key.eq(kept), page * page_size + elementwise("rest", kept, page_size), -1)
+
+
+def _appended(cache: Value, new: Value, slots: Value) -> Node:
+    """The next version of a cache, [pages, page_size, heads, size]."""
+    (pages, page_size), (page_step, step), slots = cache.sizes[:2], cache.strides[:2], slots.unsqueeze(1).unsqueeze(2)
+    indices, dims = [slots], [(pages * page_size, step)]
+    if page_step != page_size * step:
+        indices = [
+            where(slots < 0, -1, elementwise("quotient", slots, page_size)),
+            elementwise("rest", slots, page_size),
+        ]
+        dims = [(pages, page_step), (page_size, step)]
+    skipping = [Indexed(size, stride, wraps=False, error=None) for size, stride in dims]
+    return scatter(cache.restride(new.sizes, (0, *cache.strides[2:])), new, indices, skipping)
+
+
+def _after(x: Value, version: Node) -> Value:
+    """`x` once `version` is written, which may be of its own buffer."""
+    return Value(version, x.layout, x.dtype) if x.node is version.base else x
+
+
+def _paged(
+    q: Value,
+    appends: list[tuple[Value, Value]],
+    caches: tuple[Value, Value],
+    batch: Batch,
+    output: Value,
+    scale: float,
+    any_batch: bool,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Value | None = None,
+) -> list[Write | Node]:
+    """`appends` has each part of a cache with what is appended to it. Then keys and values are read from `caches`."""
+    (tokens, query_heads, _), (pages, page_size, heads, _) = q.sizes, caches[0].sizes
+    sequences, width = batch.table.sizes[0], output.sizes[2]
+    if not isinstance(page_size, int) or symbols_of((query_heads, heads, *q.sizes[2:], width)):
+        raise Unsupported("the size of its heads or of its pages varies")
+    if q.numel == 0 or sequences == 0:
+        return []
+    token = iota([tokens], 0, q.device)
+    if pages == 0 or batch.table.sizes[1] == 0:
+        return [(output, where(_is_owned(token, batch.starts).unsqueeze(1).unsqueeze(2), 0, output))]
+    slots, versions = _slots(batch, tokens, page_size), list[Node]()
+
+    def latest(x: Value) -> Value:
+        for version in versions:
+            x = _after(x, version)
+        return x
+
+    for cache, new in appends:
+        versions.append(_appended(latest(cache), latest(new), slots))
+
+    groups = (heads, query_heads // heads)
+    table, lengths, starts = map(latest, batch)
+    operands = [
+        latest(q).unflatten(1, groups).permute([1, 2, 0, 3]).unsqueeze(0),
+        *(latest(cache).permute([0, 2, 1, 3]) for cache in caches),
+        table,
+        starts,
+    ]
+    end = _keys_up_to(_along(token, 3), _along(lengths, 0), _along(starts.narrow(0, 1, sequences), 0), tokens)
+    score = None
+    if soft_cap is not None:
+        score = elementwise("tanh", plain_scores((), q) / soft_cap) * soft_cap
+    result = attend(
+        operands,
+        float(scale),
+        Layout.dense((1, *groups, tokens, width), (0, 3, 1, 2, 4)),
+        dtype=q.dtype if sinks is None else torch.float32,
+        reach=window,
+        paging=Paging(sequences, pages, page_size, any_batch),
+        score=score,
+        begin=None if window is None else end - window,
+        end=end,
+    )
+    if sinks is not None:
+        # A sink takes its share of the weight, and gives nothing for it.
+        sink = latest(sinks).unflatten(0, groups).unsqueeze(2).unsqueeze(3).to(torch.float32)
+        log_total = logsumexp_of(result.node)
+        share = where(log_total.eq(-torch.inf), 0, elementwise("sigmoid", log_total - sink))
+        result = (result * share).copy(result.layout, q.dtype)
+    result = result.restride(output.sizes, Layout.dense(output.sizes).strides)
+    # The primitive gives zeros for padding. That will do unless the output holds something else.
+    if output.node.op == "empty" or fill_value(output) == 0:
+        return [*versions, (output, result)]
+    row = where(_is_owned(token, starts), token, -1).unsqueeze(1).unsqueeze(2)
+    rows = latest(output).restride(output.sizes, (0, *output.strides[1:]))
+    return [*versions, scatter(rows, result, [row], [Indexed(tokens, output.strides[0], wraps=False, error=None)])]
+
+
+@mutates(ops.attention_inplace.default, scatters=True)
+def attention_inplace(
+    q: Value,
+    k: Value,
+    v: Value,
+    k_cache: Value,
+    v_cache: Value,
+    block_table: Value,
+    seq_lens: Value,
+    query_start: Value,
+    output: Value,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Value | None = None,
+    any_batch: bool = False,
+) -> list[Write | Node]:
+    appends, batch = [(v_cache, v), (k_cache, k)], Batch(block_table, seq_lens, query_start)
+    return _paged(q, appends, (k_cache, v_cache), batch, output, scale, any_batch, window, soft_cap, sinks)
+
+
+@mutates(ops.mla_inplace.default, scatters=True)
+def mla_inplace(
+    q_nope: Value,
+    q_rope: Value,
+    latent: Value,
+    k_rope: Value,
+    cache: Value,
+    block_table: Value,
+    seq_lens: Value,
+    query_start: Value,
+    output: Value,
+    scale: float,
+    any_batch: bool = False,
+) -> list[Write | Node]:
+    """There is one head of keys. A key is the latent followed by the rotated part, and a value is the latent."""
+    keys, new = cache.unsqueeze(2), concat([latent, k_rope], 1).unsqueeze(1)
+    q, values = concat([q_nope, q_rope], 2), keys.narrow(3, 0, latent.sizes[1])
+    return _paged(q, [(keys, new)], (keys, values), Batch(block_table, seq_lens, query_start), output, scale, any_batch)

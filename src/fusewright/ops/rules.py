@@ -1,4 +1,4 @@
-"""The one definition of each op that fuses. The arguments have passed `checks`."""
+"""The one definition of each op but attention. The arguments have passed `checks`."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ FLOAT = torch.float32
 WORD_BITS = 32
 
 
-def _clamp(x: Value, low: Any, high: Any) -> Value:
+def clamp(x: Value, low: Any, high: Any) -> Value:
     return elementwise("minimum", elementwise("maximum", x, low), high)
 
 
@@ -85,7 +85,7 @@ def fused_qk_norm_rope(
     pair = iota([head_dim // 2], 0, qkv.device).to(FLOAT)
     frequency = 1 / elementwise("pow", base, pair * 2 / head_dim)
     if factor != 1:
-        ramp = _clamp((pair - low) / (high - low), 0, 1) if high != low else (pair > low).to(FLOAT)
+        ramp = clamp((pair - low) / (high - low), 0, 1) if high != low else (pair > low).to(FLOAT)
         frequency = ramp * frequency / factor + (1 - ramp) * frequency
     angle = _by_token(position_ids).to(FLOAT) * frequency
     cos, sin = (elementwise(name, angle) * attention_factor for name in ("cos", "sin"))
@@ -110,7 +110,7 @@ def apply_rope(
     positions: Value, query: Value, key: Value, head_size: int, cache: Value, is_neox: bool = True
 ) -> list[Write]:
     (tokens,), (rows, width) = positions.sizes, cache.sizes
-    index, indexed = _by_token(_clamp(positions, 0, rows - 1)), Indexed(rows, cache.strides[0], wraps=False)
+    index, indexed = _by_token(clamp(positions, 0, rows - 1)), Indexed(rows, cache.strides[0], wraps=False)
     cos, sin = (
         gather(half.restride((tokens, 1, 1, width // 2), (0, 0, 0, cache.strides[1])), [index], [indexed]).to(FLOAT)
         for half in _sides(_paired(cache, width // 2, is_neox=True))
@@ -140,7 +140,7 @@ def logits_bitmask(
     if d2t is not None:
         width, (row_step, word_step) = bitmask.sizes[1], bitmask.strides
         token = iota([vocabulary], 0, logits.device) + d2t.to(torch.int64)
-        known = _clamp(token, 0, width * WORD_BITS - 1)
+        known = clamp(token, 0, width * WORD_BITS - 1)
         index = elementwise("bitwise_right_shift", known, 5)
         words = gather(bitmask.restride(logits.sizes, (row_step, 0)), [index], [Indexed(width, word_step, False)])
         return [masked(logits.unsqueeze(1), where(token.eq(known), words, 0).unsqueeze(1), known & (WORD_BITS - 1))]

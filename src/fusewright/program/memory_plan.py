@@ -11,7 +11,7 @@ ARENA_ALIGNMENT = 256
 
 def in_place_pairs(kernel: Kernel) -> Iterator[tuple[int, int]]:
     """(stored buffer, loaded buffer) that may be one memory: every point loads just the element that it stores."""
-    if kernel.find("attention"):
+    if kernel.is_attention:
         return
     loads: dict[int, set[object]] = {}
     for position in kernel.find("load"):

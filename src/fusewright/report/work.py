@@ -33,8 +33,8 @@ def of_kernel(kernel: Kernel, memories: Sequence[Memory], sizes: Sizes) -> Work:
         if op.kind in ("load", "store", "accumulate"):
             moved[op.attr.buffer, op.kind == "load"] += points * op.dtype.itemsize
         elif op.kind == "attention":
-            *queries, values, keys, depth = extents
-            flops, dtype = 2 * math.prod(queries) * keys * (depth + values) // (1 + bool(op.attr[1])), op.dtype
+            *queries, values, keys, depth = extents[bool(op.attr.paging) :]
+            flops, dtype = 2 * math.prod(queries) * keys * (depth + values) // (1 + (op.attr.end is not None)), op.dtype
         elif op.kind == "matmul":
             flops, dtype = flops + 2 * math.prod(extents), kernel.ops[op.args[0]].dtype
         elif op.kind in FOLDS:

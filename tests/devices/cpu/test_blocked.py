@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import fusewright
 from fusewright.devices.cpu import libraries
+from fusewright.ir.attention import Attending
 from tests.devices.cpu.by_hand import Sketch
 from tests.devices.cpu.test_products import linear
 from tests.support import assert_matches_eager, compiled_trace, schedulers_of
@@ -50,8 +51,9 @@ def test_attention_with_sixteen_lanes():
     q, k, v, mask = torch.randn(140, 20), torch.randn(200, 20), torch.randn(200, 43), torch.rand(140, 200) < 0.8
     mask[:, :96], mask[7] = False, False
     sketch = Sketch([1, 1, 1, 140, 43], [200, 20])
-    operands = q[:, None, None], k, v.T[..., None], mask[:, None, :, None]
-    attended = sketch.op("attention", *map(sketch.load, operands), dtype=q.dtype, attr=(0.2, False))
+    attending = Attending(0.2, mask=sketch.load(mask[:, None, :, None]))
+    operands = q[:, None, None], k, v.T[..., None]
+    attended = sketch.op("attention", *map(sketch.load, operands), dtype=q.dtype, attr=attending)
     result = sketch.output(attended, (*sketch.outer, 1, 1))
     assert sketch.run(flags=("-DFW_PORTABLE=64",)) == "attention"
     torch.testing.assert_close(result.view(140, 43), F.scaled_dot_product_attention(q, k, v, mask, scale=0.2))

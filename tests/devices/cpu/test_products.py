@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fusewright.devices.cpu.generic import generic
+from fusewright.ir.attention import Attending
 from tests.devices.cpu.by_hand import Sketch
 
 
@@ -83,8 +84,11 @@ def test_attention(group, queries, keys, depth, width, masking, dtype):
         k[..., 16:32, :] = v[..., 16:32, :] = torch.nan
     sketch = Sketch([2, 3, group, queries, width], [keys, depth])
     operands = [q[..., None, None, :], k[:, :, :, None, None], v.mT[:, :, :, None, ..., None]]
-    operands += [] if mask is None else [mask[..., None, :, None]]
-    attended = sketch.op("attention", *map(sketch.load, operands), dtype=dtype, attr=(0.2, mask is None))
+    if mask is None:
+        attending = Attending(0.2, end=sketch.load(torch.arange(1, queries + 1)[:, None, None, None]))
+    else:
+        attending = Attending(0.2, mask=sketch.load(mask[..., None, :, None]))
+    attended = sketch.op("attention", *map(sketch.load, operands), dtype=dtype, attr=attending)
     result = sketch.output(attended, (*sketch.outer, 1, 1))
     assert sketch.run() == "attention"
     torch.testing.assert_close(result[..., 0, 0], expected.to(dtype))

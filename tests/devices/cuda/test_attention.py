@@ -62,7 +62,7 @@ def test_masked(gpu, dtype, sizes):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_long_cache_is_split_over_two_launches(monkeypatch, masked):
-    monkeypatch.setattr(f"fusewright.devices.cuda.attention.attention.MIN_{'MASKED_' * masked}SPLIT_BYTES", 0)
+    monkeypatch.setattr(f"fusewright.devices.cuda.attention.spread.MIN_{'MASKED_' * masked}SPLIT_BYTES", 0)
     where = "cuda" if torch.cuda.is_available() else "cpu"
     args = [x.clone() for x in operands(where, bf16, 2, 1, 3, 1, 1100, 32)]
     args += [torch.arange(1100, device=where).view(1, 1, 1, -1) < 200] * masked

@@ -11,7 +11,7 @@ from tests.support import compiled_trace, schedulers_of
     ("dtype", "keys", "causal"), [(torch.bfloat16, 70, True), (torch.float32, 70, False), (torch.bfloat16, 1100, False)]
 )
 def test_many_queries(gpu, monkeypatch, dtype, keys, causal):
-    monkeypatch.setattr("fusewright.devices.cuda.attention.attention.MAX_BYTES_READ", 0)
+    monkeypatch.setattr("fusewright.devices.cuda.attention.choice.MAX_BYTES_READ", 0)
     args = (*(x.clone() for x in operands(gpu, dtype, 1, 1, 1, 70, keys, 32)), None, causal)
     compiled, run = compiled_trace(attend, *args)
     assert schedulers_of(compiled) == ["attention_tiled"] * (1 + (keys > 1024))

@@ -13,14 +13,12 @@ from fusewright.devices.cpu.column import column
 from fusewright.devices.cpu.generic import generic
 from fusewright.devices.cpu.grouped import grouped
 from fusewright.devices.cpu.launcher import RUNNER, launcher
-from fusewright.devices.cpu.paged import paged_attention
 from fusewright.devices.cpu.pointwise import pointwise
 from fusewright.devices.cpu.product import small_product
 from fusewright.devices.cpu.row import row
 from fusewright.devices.cpu.scan import scan
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.devices.cpu.transpose import transpose
-from fusewright.devices.paged import Paged
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal, first_to_accept, missed_templates
@@ -33,17 +31,7 @@ from fusewright.plan.target import Offer, Request
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (
-    attention,
-    scan,
-    grouped,
-    blocked,
-    small_product,
-    column,
-    row,
-    transpose,
-    pointwise,
-)
+SCHEDULERS: tuple[Scheduler, ...] = (scan, grouped, blocked, small_product, column, row, transpose, pointwise)
 # So few points gain nothing from vectors, and scalar loops compile sooner.
 MAX_SCALAR_POINTS = 4
 # A reduction is split until it has this many tasks, which keeps a large machine busy...
@@ -85,14 +73,12 @@ class CpuDevice:
         return None
 
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
-        launches = [_schedule(kernel, sizes) for kernel in kernels]
+        launches = [attention(x, sizes) if x.is_attention else [_schedule(x, sizes)] for x in kernels]
         return [
             launch._replace(pointers=tuple((which, buffer) for _, buffer in launch.pointers))
-            for which, launch in enumerate(launches)
+            for which, own in enumerate(launches)
+            for launch in own
         ]
-
-    def paged_attention(self, problem: Paged) -> Sequence[Launch]:
-        return paged_attention(problem)
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[Any]) -> Callable[..., None]:
         return launcher(launches, support[0])
@@ -102,7 +88,7 @@ class CpuDevice:
 
 
 def _schedule(kernel: Kernel, sizes: Assumptions) -> Launch:
-    if kernel.find("attention", *SCANS) or not provably_le(product(kernel.extents), MAX_SCALAR_POINTS):
+    if kernel.find(*SCANS) or not provably_le(product(kernel.extents), MAX_SCALAR_POINTS):
         launch, reasons = first_to_accept((each.__name__, each(kernel, sizes)) for each in SCHEDULERS)
         refusals = missed_templates(kernel, reasons, ("blocked", "small_product"))
         return (launch or generic(kernel, sizes))._replace(refusals=refusals)

@@ -64,6 +64,7 @@ class Function:
         self.preamble: list[str] = []  # declarations that precede the loops
         self._edges: dict[int, str] = {}  # the arguments of the `inside` ops that cut the lanes' loop into pieces
         self._widest = 4
+        self.keeps_all_lanes = False  # as many as floats have, even if some vectors of integers then take two registers
         self._tasks: Size = 1
         self._workspace: Size = 0
 
@@ -188,12 +189,15 @@ class Function:
             op = self.kernel.ops[position]
             add = f"_folded<fw::{op.attr.fold}<{held_type(op.dtype)}>>" * (op.kind == "accumulate")
             address, spread = self.address(op, op.args[1:])
+            by_lane = op.mask is not None and self.is_vector(op.mask)
+            guard = "" if op.mask is None or by_lane else f"if ({self.names[op.mask]}) "
             if self.lanes not in self.bound or not (add or self.is_vector(position)):
-                self.out.line(f"fw::write{add}({address}, {self.names[op.args[0]]});")
-            elif spread == "1":
-                self.out.line(f"fw::store{add}({address}, {self.vector(op.args[0])}, live);")
+                self.out.line(f"{guard}fw::write{add}({address}, {self.names[op.args[0]]});")
+            elif spread == "1" and not by_lane:
+                self.out.line(f"{guard}fw::store{add}({address}, {self.vector(op.args[0])}, live);")
             else:
-                self.out.line(f"fw::scatter{add}({address}, {spread}, {self.vector(op.args[0])}, live);")
+                live = self._counted(op, True) if by_lane else "live"
+                self.out.line(f"{guard}fw::scatter{add}({address}, {spread}, {self.vector(op.args[0])}, {live});")
 
     def affine(self, place: Affine) -> str:
         return self.arguments.affine(place, [f"i{axis}" for axis in range(len(place.strides))])
@@ -277,7 +281,7 @@ class Function:
             head.line(line)
         includes = "".join(f'#include "{header}"\n' for header in self.headers)
         source = (
-            f"{banner([kernel])}#define FW_WIDEST {self._widest}\n{includes}\n"
+            f"{banner([kernel])}#define FW_WIDEST {4 if self.keeps_all_lanes else self._widest}\n{includes}\n"
             f'extern "C" int {name}(fw::Task& task) {{\n{head}{self.out}  return fw::ok;\n}}\n'
         )
         pointers = tuple((0, slot) for slot in range(len(kernel.buffers)))

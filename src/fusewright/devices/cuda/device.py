@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusewright.devices.cuda.attention.attention import attends, attention
-from fusewright.devices.cuda.attention.paged import paged_attention
+from fusewright.devices.cuda.attention.choice import attends, attention
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.loops.folding import reduction, row
 from fusewright.devices.cuda.loops.pointwise import pointwise
@@ -17,7 +16,6 @@ from fusewright.devices.cuda.products.matvec import matvec
 from fusewright.devices.cuda.products.skinny import skinny
 from fusewright.devices.cuda.products.tiled import tiled
 from fusewright.devices.cuda.writing.parts import Part, launches
-from fusewright.devices.paged import Paged
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal, first_to_accept, missed_templates
 from fusewright.ir.graph import Node, View
@@ -63,7 +61,7 @@ class CudaDevice:
         return choice.offer(request, self.card)
 
     def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:
-        return attends(attention, sizes)
+        return attends(attention, sizes, self.card)
 
     def convolves(self, x: View, weight: View) -> Preferences:
         """The tensor cores read 16 bytes of channels at once. cuDNN converts any other layout, and converts back."""
@@ -87,7 +85,7 @@ class CudaDevice:
             return choice.family(kernel)
         if all(op.kind in ("load", "store") for op in kernel.ops) and kernel.buffers[0].constant:
             return "small"  # many weights may be copied to another layout at once
-        if kernel.find("attention"):
+        if kernel.is_attention:
             return None
         if hint(product(kernel.extents)) <= MAX_PACKED_POINTS:
             return "small"
@@ -96,9 +94,6 @@ class CudaDevice:
     def schedule(self, kernels: Sequence[Kernel], sizes: Assumptions) -> Sequence[Launch]:
         parts = {kernel: self._part(kernel, kernels, sizes) for kernel in dict.fromkeys(kernels)}
         return launches(kernels, [parts[kernel] for kernel in kernels], sizes, self.card)
-
-    def paged_attention(self, problem: Paged) -> Sequence[Launch]:
-        return paged_attention(problem, self.card)
 
     def _part(self, kernel: Kernel, step: Sequence[Kernel], sizes: Assumptions) -> Part:
         def ask(scheduler: Scheduler) -> Part | Refusal:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, either, full, make, where
+from fusewright.ir.build import Value, either, full, iota, where
 from fusewright.ir.graph import Operand
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import Attending
 from fusewright.ir.sizes import Size, divide, minimum, provably_le, symbols_of
+from fusewright.lower.attending import attend
 from fusewright.lower.masks import mask_kind, selection
 from fusewright.lower.origins import copied_from, original
 from fusewright.lower.registry import Context, aten, lowers_first_result
@@ -37,7 +37,7 @@ def flash(
     return attention(q, k, v, dropout_p, is_causal, scale=scale, context=context)
 
 
-@lowers_first_result(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
+@lowers_first_result(aten._scaled_dot_product_efficient_attention)
 def with_bias(
     q: Value,
     k: Value,
@@ -49,9 +49,15 @@ def with_bias(
     debug: bool = False,
     *,
     scale: float | None = None,
+    for_cudnn: bool = False,
     context: Context,
 ) -> Value:
-    return attention(q, k, v, dropout_p, is_causal, attn_mask=bias, scale=scale, context=context)
+    return attention(q, k, v, dropout_p, is_causal, attn_mask=bias, scale=scale, for_cudnn=for_cudnn, context=context)
+
+
+@lowers_first_result(aten._scaled_dot_product_cudnn_attention)
+def cudnn(*args: Any, context: Context, **keywords: Any) -> Value:
+    return with_bias(*args, **keywords, for_cudnn=True, context=context)
 
 
 @lowers_first_result(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -64,6 +70,7 @@ def attention(
     *,
     attn_mask: Value | None = None,
     scale: float | None = None,
+    for_cudnn: bool = False,
     context: Context,
 ) -> Value:
     if isinstance(dropout_p, Value) or dropout_p != 0:
@@ -75,7 +82,7 @@ def attention(
     if not isinstance(scale, int | float):
         raise Unsupported("its scale is known only at run time")
     mask = None if attn_mask is None else attn_mask.expand((*q.sizes[:3], k.sizes[2]))
-    if mask is not None and (kind := mask_kind(mask)):
+    if mask is not None and (kind := mask_kind(mask, for_cudnn)):
         mask, is_causal = None, is_causal or kind == "causal"
     keys, values = _without_repeats(k, v, context)
     if (group := divide(q.sizes[1], keys.sizes[1])) is None or k.sizes[0] != q.sizes[0]:
@@ -84,8 +91,8 @@ def attention(
     length = minimum(k.sizes[2], v.sizes[2])  # Dynamo may give the two a symbol each
     operands = [q.unflatten(1, split), keys.narrow(2, 0, length), values.narrow(2, 0, length)]
     if mask is not None:
-        operands.append(_plain_mask(mask, context).narrow(3, 0, length).unflatten(1, split))
-    own = _generated(operands, float(scale), is_causal, context)
+        mask = _plain_mask(mask, for_cudnn, context).narrow(3, 0, length).unflatten(1, split)
+    own = _generated(operands, mask, float(scale), is_causal, context)
     if mask is None and _suits_flash(q, keys, values, is_causal):
         keywords: dict[str, Any] = {"is_causal": is_causal, "scale": float(scale)}
         return _or_call(own, aten._scaled_dot_product_flash_attention.default, (q, keys, values), keywords, context)
@@ -107,13 +114,16 @@ def _suits_flash(q: Value, k: Value, v: Value, causal: bool) -> bool:
     return whole and q.sizes[3] % 8 == 0 and _library_takes_groups(q, q) and _library_takes_groups(k, v)
 
 
-def _generated(operands: list[Value], scale: float, causal: bool, context: Context) -> Value:
+def _generated(operands: list[Value], mask: Value | None, scale: float, causal: bool, context: Context) -> Value:
     q, wanted = operands[0], context.results[0].layout
     layout = Layout.dense(wanted.sizes, (*(dim for dim in wanted.order if dim != 3), 3))
     grouped = Value(q.node, layout, q.dtype).unflatten(1, q.sizes[1:3]).layout
-    return Value(
-        make("attention", operands, Attending(scale, causal), q.dtype, grouped, q.device).node, layout, q.dtype
+    end = iota([q.sizes[3], 1], 0, q.device) + 1 if causal else None
+    # The layers of a model share their mask, so it is computed once and read from memory.
+    made = attend(
+        operands, scale, grouped, inlines=lambda x: end is not None and x.node is end.node, mask=mask, end=end
     )
+    return Value(made.node, layout, q.dtype)
 
 
 def _library_takes_groups(k: Value, v: Value) -> bool:
@@ -130,10 +140,10 @@ def _or_call(own: Value, op: Any, operands: tuple[Value, ...], keywords: dict[st
     return either(own, library_call(op, (Operand(0), Operand(1), Operand(2)), keywords, own), operands)
 
 
-def _plain_mask(mask: Value, context: Context) -> Value:
+def _plain_mask(mask: Value, for_cudnn: bool, context: Context) -> Value:
     """A mask from before PyTorch made it additive and padded its rows, in a form that lets a kernel skip keys."""
     mask = original(mask, context.overwritten)
-    if (found := selection(mask)) is None or found[0].node in context.overwritten:
+    if (found := selection(mask, for_cudnn)) is None or found[0].node in context.overwritten:
         return mask
     kept, hidden = original(found[0], context.overwritten), found[1]
     if hidden == -math.inf:

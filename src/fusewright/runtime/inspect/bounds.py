@@ -8,10 +8,12 @@ A bound that is NaN, on a node that is not exact, allows anything.
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import torch
 
+from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.interpreter import Interpreter
 from fusewright.ir.primitives import ELEMENTWISE, compute_type
@@ -111,7 +113,7 @@ class Bounds(Interpreter):
     ) -> torch.Tensor | None:
         """How far the op itself may err, before its result is rounded to its dtype."""
         limits = torch.finfo(compute_type(node.dtype))
-        if node.op == "attention":
+        if node.op in ATTENTIONS:
             return self._attention_slack(node, [low for low, _ in operands.values()])
         if node.op in _ADDING + _MULTIPLYING:
             ((a, b),) = operands.values()
@@ -131,15 +133,17 @@ class Bounds(Interpreter):
 
     def _attention_slack(self, node: Node, distinct: list[torch.Tensor]) -> torch.Tensor:
         views = dict(zip(dict.fromkeys(node.args), distinct, strict=True))
-        q, k, v, *mask = (_wide(views[arg]) for arg in node.args)
-        scores = (
-            q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).amax(-1)[..., None, None, None] * abs(node.attending.scale)
-        )
+        q, k, v = (_wide(views[arg]) for arg in node.args[:3])
+        longest = k.norm(dim=-1).nan_to_num(0).amax((0, 2) if node.attending.paging else 2, keepdim=True)
+        scores = q.norm(dim=-1, keepdim=True) * longest[..., None, None] * abs(node.attending.scale)
         # The weights may be rounded to the operands' dtype, and the error of a score is relative in its weight.
-        error = torch.finfo(node.dtype).eps + _sum_error(k.shape[-2], q.dtype)
+        error = torch.finfo(node.args[0].dtype).eps + _sum_error(k.shape[-2], q.dtype)
         error += scores * _sum_error(q.shape[-1], q.dtype)
-        if mask and mask[0].is_floating_point():
-            error += (mask[0].amax(-1, keepdim=True).abs() * torch.finfo(q.dtype).eps * 4).clamp(max=2)
+        # A score that a function or a bias has made large is rounded coarsely.
+        totals = self._at(replace(node, op="logsumexp"), distinct).abs()
+        error += (totals * torch.finfo(q.dtype).eps * FUNCTION_ULPS).clamp(max=2)
+        if node.op == "logsumexp":
+            return error
         magnitudes = Node(node.op, node.args, node.attr, node.dtype, node.layout, node.device)
         values = node.args[2]._replace(node=magnitudes)  # a view of its own, since it may also be the keys
         magnitudes.args = (*node.args[:2], values, *node.args[3:])
@@ -157,13 +161,14 @@ class Bounds(Interpreter):
             if not indices:
                 continue
             memory, places = self.places(target, () if lost else indices, () if lost else dims)
-            written, which, counts = places.flatten().unique(return_inverse=True, return_counts=True)
+            kept = places.flatten() >= 0
+            written, which, counts = places.flatten()[kept].unique(return_inverse=True, return_counts=True)
             if lost:
                 memory.fill_(anything)
             elif not folds:  # of several writes to one element, any may be the last
                 memory[written[counts > 1]] = anything
             elif target.dtype.is_floating_point:  # in any order, and rounded each time
-                result, terms = memory[written].double(), operands[x][side].flatten().double().abs()
+                result, terms = memory[written].double(), operands[x][side].flatten()[kept].double().abs()
                 slack = result.abs().index_add(0, which, terms, alpha=2) * counts * torch.finfo(target.dtype).eps
                 memory[written] = _widened(result, result, slack)[side].to(target.dtype)
 

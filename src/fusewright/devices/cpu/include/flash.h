@@ -11,11 +11,9 @@ namespace fw {
 // As in attention.py. Both are whole tiles and whole vectors on every target.
 constexpr int FLASH_QUERIES = 128, FLASH_KEYS = 96;
 
-struct Unmasked {};
-
 namespace {  // kernels differ in their vectors, so they must not share these functions
 
-// Lies in a thread's workspace. Keys, values and biases are read through functions, as in attention.h.
+// Lies in a thread's workspace. Keys, values, the mask and the score function are reached through functions, as in attention.h.
 template <int Depth, int Width> struct Flash {
   static constexpr int depth = (Depth + 15) / 16 * 16, width = (Width + 15) / 16 * 16, panels = FLASH_QUERIES / PANEL;
   static constexpr int pitch = depth > FLASH_KEYS ? depth : FLASH_KEYS;
@@ -27,11 +25,17 @@ template <int Depth, int Width> struct Flash {
 
   enum class Sight { none, some, all };
 
-  // Leaves the biases of some queries in `terms`, unless all are 0 or all hide their keys.
-  template <class Bias> __attribute__((always_inline)) Sight look(const Patch& patch, Bias bias) {
+  // Leaves what is added to some queries' scores in `terms`, unless all of it is 0 or all of it hides its key.
+  template <class Bias> __attribute__((always_inline)) Sight look(const Patch& patch, const Span* spans, Bias bias) {
+    bool outside = true, inside = true;
+    for (const Span* own = spans + patch.line; own < spans + patch.line + patch.lines; own++) {
+      outside &= own->end <= patch.k || own->begin >= patch.end;
+      inside &= own->begin <= patch.k && own->end >= patch.end;
+    }
+    if (outside || (inside && same<Bias, Absent>)) return outside ? Sight::none : Sight::all;
     mask seen{}, biased{};
-    fill<true>(strip[0], pitch, patch, [&](i64 row, i64 segment, i64 key, auto live) FW_LAMBDA {
-      const floats term = bias(row, segment, key, live);
+    fill<true>(strip[0], pitch, patch, [&](i64 row, i64, i64 key, auto live) FW_LAMBDA {
+      const floats term = term_at(bias, row, spans[row], key, live);
       seen |= lanes(live) & (mask)(term != MASKED), biased |= lanes(live) & (mask)(term != 0);
       return term;
     });
@@ -40,8 +44,11 @@ template <int Depth, int Width> struct Flash {
     return Sight::some;
   }
 
-  __attribute__((noinline)) void step(int panel, i64 count, float scale, bool biased) {
+  __attribute__((noinline)) void score(int panel, i64 count) {
     multiply_panel<depth, 1>({(float*)scores, count, PANEL}, keys[0], (float*)queries[panel], Depth, false, [] {});
+  }
+
+  __attribute__((noinline)) void add_values(int panel, i64 count, float scale, bool biased) {
     for (int v = 0; v < TILE_VECTORS; v++) {
       floats highest = top[panel][v], weights{};
       for (i64 key = 0; key < count; key++) {
@@ -58,10 +65,11 @@ template <int Depth, int Width> struct Flash {
     multiply_panel<1, width>({(float*)sums[panel], Width, PANEL}, values[0], (float*)scores, count, true, [] {});
   }
 
-  // For the rows of `out`, whose memory reaches to a whole panel. No query sees a key from `end` on.
-  template <class Query, class Key, class Value, class Bias>
-  __attribute__((always_inline)) void attend(Rows out, i64 end, float scale, Query query, Key key, Value value,
-                                             Bias bias) {
+  // For the rows of `out`, whose memory reaches to a whole panel, as does that of `log_totals`.
+  template <class Query, class Key, class Value, class Bias, class Rescore>
+  __attribute__((always_inline)) void attend(Rows out, float* log_totals, const Span* spans, float scale, Query query,
+                                             Key key, Value value, Bias bias, Rescore rescore) {
+    const auto [begin, end] = hull(spans, out.count);
     const int used = (out.count + PANEL - 1) / PANEL;
     const auto rows_of = [&](int panel) { return minimum(out.count - panel * PANEL, i64(PANEL)); };
     for (int panel = 0; panel < used; panel++) {
@@ -71,25 +79,32 @@ template <int Depth, int Width> struct Flash {
       clear({(float*)sums[panel], width, PANEL});
       for (int v = 0; v < TILE_VECTORS; v++) top[panel][v] = all(MASKED), total[panel][v] = floats{};
     }
-    for (i64 first = 0; first < end; first += FLASH_KEYS) {
+    for (i64 first = begin; first < end; first += FLASH_KEYS) {
       const i64 last = minimum(first + FLASH_KEYS, end);
       bool filled = false;
       for (int panel = 0; panel < used; panel++) {
-        Sight sight = Sight::all;
-        if constexpr (!same<Bias, Unmasked>) sight = look({panel * PANEL, rows_of(panel), first, last, end}, bias);
+        const Sight sight = look({panel * PANEL, rows_of(panel), first, last, end}, spans, bias);
         if (sight == Sight::none) continue;
         if (!filled) {
           fill<true>(keys[0], depth, {first, last - first, 0, Depth, Depth}, key);
           fill<false>(values[0], width, {0, Width, first, last, end}, value);
           filled = true;
         }
-        step(panel, last - first, scale, sight == Sight::some);
+        score(panel, last - first);
+        if constexpr (!same<Rescore, Absent>) {
+          for (i64 at = first; at < last; at++) {
+            floats* const own = scores[at - first];
+            FW_LANES(row, 0, rows_of(panel), own[row / W] = rescore(panel * PANEL + row, at, own[row / W] * scale, live);)
+          }
+        }
+        add_values(panel, last - first, same<Rescore, Absent> ? scale : 1.0f, sight == Sight::some);
       }
     }
     for (int panel = 0; panel < used; panel++) {
       for (int v = 0; v < TILE_VECTORS; v++) {
         const floats factor = total[panel][v] == 0 ? floats{} : 1 / total[panel][v];
         for (int column = 0; column < Width; column++) sums[panel][column][v] *= factor;
+        store(log_totals + panel * PANEL + v * W, top[panel][v] + log(total[panel][v]), Full{});
       }
       transpose(out[panel * PANEL], out.pitch, (float*)sums[panel], PANEL, width, PANEL);
     }

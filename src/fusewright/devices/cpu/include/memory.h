@@ -56,7 +56,7 @@ template <class R, class Live> FW_INLINE vec<R> load_some(const R* p, Live live)
   [[maybe_unused]] vec<R> raw;
   [[maybe_unused]] const auto* whole = (const char (*)[sizeof raw])p;
 #if FW_AVX512
-  if constexpr (sizeof raw >= 16) {
+  if constexpr (sizeof raw >= 16 && sizeof raw <= FW_BYTES) {
     const u16 chosen = lane_bits(live);
 #define FW_MASKED(bits) asm("vmovdqu" #bits " %1, %0%{%2%}%{z%}" : "=v"(raw) : "m"(*whole), "Yk"(chosen))
     if constexpr (sizeof(R) == 1) FW_MASKED(8);
@@ -66,7 +66,7 @@ template <class R, class Live> FW_INLINE vec<R> load_some(const R* p, Live live)
     return raw;
   }
 #elif FW_X86
-  if constexpr (sizeof(R) >= 4) {
+  if constexpr (sizeof(R) >= 4 && sizeof raw <= FW_BYTES) {
     asm("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*whole), "x"(convert<Signed<sizeof(R)>>((ints)lanes(live))));
     return raw;
   }

@@ -8,8 +8,6 @@
 
 namespace fw {
 
-// Positions among an attention kernel's axes.
-constexpr int ROW_AXIS = 2, QUERY_AXIS = 3, KEY_AXIS = 5;
 // What one prefetch brings in.
 constexpr int PREFETCH_BYTES = 64;
 
@@ -26,40 +24,88 @@ template <class Body, int R, int Tiles> struct RunningAttention {
   using T = typename Body::Element;
   using Index = typename Body::Index;
   using Tile = Choose<is_half<T>, TensorTile<Body, R>, ScalarTile<Body, R>>;
-  struct Mask { typename Body::Mask of[Tiles][R][4]; };
+  // What a step must know before it can load its keys.
+  struct Ahead {
+    typename Body::Mask mask[Tiles][R][4];
+    typename Body::Page pages[Tiles];
+  };
 
   const Body& body;
   typename Body::Point rows[R];
-  Index ends[R];  // of the keys that each query can see
+  Span spans[R];
   typename Tile::Queries queries;
   float top[R], total[R] = {}, results[R][Tile::widths][4][4] = {};
 
-  FW_INLINE Mask load_mask(Index first) const {
-    Mask mask{};
-    if constexpr (Body::masked) {
-      FW_EACH(u, Tiles) FW_EACH(r, R) FW_EACH(j, 4) {
-        const Index key = first + u * TILE_KEYS + threadIdx.x % 4 * 4 + j;
-        mask.of[u][r][j] = load_one(body.mask(rows[r], key), key < ends[r]);
-      }
+  FW_INLINE bool sees(int r, Index key) const { return key < spans[r].end && (!Body::has_begin || key >= spans[r].begin); }
+
+  // By the whole warp: from the first tile to the last key that any of its queries sees.
+  FW_INLINE Span tiles() const {
+    Span all = spans[0];
+    if constexpr (!Body::paged && (Body::has_begin || Body::has_end)) {
+      all = hull({minimum(spans[0].begin, spans[R - 1].begin), maximum(spans[0].end, spans[R - 1].end)});
     }
-    return mask;
+    return {Body::has_begin ? all.begin / TILE_KEYS * TILE_KEYS : 0, all.end};
+  }
+
+  FW_INLINE void load_pages(Ahead& ahead, Index first) const {
+    if constexpr (Body::paged) FW_EACH(u, Tiles) {
+      const Index key = first + u * TILE_KEYS + TileKeys<Body>::key_for_page();
+      ahead.pages[u] = body.page(rows[0], minimum<Index>(key, body.keys() - 1));
+    }
+  }
+
+  FW_INLINE void load_mask(Ahead& ahead, Index first) const {
+    if constexpr (Body::masked) FW_EACH(u, Tiles) FW_EACH(r, R) FW_EACH(j, 4) {
+      const Index key = first + u * TILE_KEYS + threadIdx.x % 4 * 4 + j;
+      ahead.mask[u][r][j] = body.template mask<1>(rows[r], key, key < spans[r].end).v[0];
+    }
+  }
+
+  // Finds the rows' spans, and over a paged cache their sequence and the pages of the tiles `offset` keys on from the
+  // first. What `rows` and `spans` held before serves as a guess. If that is right, all takes one trip to memory.
+  FW_INLINE void look(Ahead& ahead, Index offset) {
+    if constexpr (Body::paged) {
+      const int token = rows[0].c[QUERY_AXIS], guess = tiles().begin;
+      const auto find_span = [&](int sequence) {
+        FW_EACH(r, R) rows[r].c[BATCH_AXIS] = sequence;
+        const int start = body.start(sequence), end = body.start(sequence + 1);
+        const Span span = body.span(rows[0]);
+        const bool owns = start <= token && token < end;
+        FW_EACH(r, R) spans[r] = owns ? span : Span{0, 0};
+        return owns;
+      };
+      load_pages(ahead, guess + offset);
+      // Before the previous kernel has ended, lanes may read different values. They must still take the same path.
+      const bool moves = any(!find_span(rows[0].c[BATCH_AXIS]));
+      if (moves) find_span(last_reached(body.sequences(), [&](int other) { return body.start(other) <= token; }));
+      if (moves || tiles().begin != guess) load_pages(ahead, tiles().begin + offset);
+    } else {
+      FW_EACH(r, R) spans[r] = body.span(rows[r]);
+    }
+  }
+
+  FW_INLINE TileKeys<Body> keys_of(const Ahead& ahead, Index first, int u) const {
+    TileKeys<Body> keys{&body, rows[0], body.checked(ahead.pages[u])};
+    keys.at.c[KEY_AXIS] = first + u * TILE_KEYS;
+    return keys;
   }
 
   // Into L2, while the previous kernel runs. The mask is not known yet, but a cache fills from its start.
-  FW_INLINE void prefetch(Index first) const {
+  FW_INLINE void prefetch(const Ahead& ahead, Index first, int end) const {
     constexpr int gap = PREFETCH_BYTES / sizeof(T);
     const int lane = threadIdx.x % 32;
     FW_EACH(u, Tiles) {
-      const Index key = first + u * TILE_KEYS + lane / 2;
-      if (key < body.keys()) {
-        FW_EACH(c, (Body::depth + gap - 1) / gap) if (lane % 2 == 0) prefetch_l2(body.key(rows[0], key) + gap * c);
-        FW_EACH(c, (Body::width + gap - 1) / gap) if (lane % 2 == 1) prefetch_l2(body.value(rows[0], key) + gap * c);
+      const auto keys = keys_of(ahead, first, u);
+      const auto key = keys.key(lane / 2), value = keys.value(lane / 2);
+      if (key.exists && first + u * TILE_KEYS + lane / 2 < end) {
+        FW_EACH(c, (Body::depth + gap - 1) / gap) if (lane % 2 == 0) prefetch_l2(key.data + gap * c);
+        FW_EACH(c, (Body::width + gap - 1) / gap) if (lane % 2 == 1) prefetch_l2(value.data + gap * c);
       }
     }
   }
 
   // A Fresh step is the first.
-  template <bool Fresh> FW_INLINE void step(Index first, const Mask& mask) {
+  template <bool Fresh> FW_INLINE void step(Index first, const Ahead& ahead) {
     const int t = threadIdx.x % 4;
     float bias[Tiles][R][4], scores[Tiles][R][4];
     LiveKeys live[Tiles];
@@ -68,8 +114,8 @@ template <class Body, int R, int Tiles> struct RunningAttention {
       FW_EACH(j, 4) {
         bool wanted = false;
         FW_EACH(r, R) {
-          const bool visible = first + u * TILE_KEYS + 4 * t + j < ends[r];
-          bias[u][r][j] = !visible ? -infinity<float>() : Body::masked ? as_bias(mask.of[u][r][j]) : 0.0f;
+          const bool visible = sees(r, first + u * TILE_KEYS + 4 * t + j);
+          bias[u][r][j] = !visible ? -infinity<float>() : Body::masked ? as_bias(ahead.mask[u][r][j]) : 0.0f;
           wanted |= bias[u][r][j] != -infinity<float>();
         }
         live[u].votes[j] = ballot(wanted);
@@ -79,18 +125,20 @@ template <class Body, int R, int Tiles> struct RunningAttention {
     if (!any_live) return;
 
     Tile tiles[Tiles];
-    auto at = rows[0];
-    FW_EACH(u, Tiles) {
-      at.c[KEY_AXIS] = first + u * TILE_KEYS;
-      tiles[u].load(body, at, live[u]);
-    }
+    FW_EACH(u, Tiles) tiles[u].load(keys_of(ahead, first, u), live[u]);
     __syncwarp();  // keeps the loads of the values ahead of the first product
     FW_EACH(u, Tiles) tiles[u].score(queries, scores[u]);
     FW_EACH(r, R) {
       float highest = top[r];
       FW_EACH(u, Tiles) FW_EACH(j, 4) {
         float& score = scores[u][r][j];
-        score = bias[u][r][j] == -infinity<float>() ? bias[u][r][j] : ::fmaf(score, Body::scale(), bias[u][r][j]);
+        if constexpr (Body::rescored) {
+          float x[1] = {score * Body::scale()};
+          body.rescore(rows[r], first + u * TILE_KEYS + 4 * t + j, x);
+          score = x[0];
+        }
+        const float scale = Body::rescored ? 1.0f : Body::scale();
+        score = bias[u][r][j] == -infinity<float>() ? bias[u][r][j] : ::fmaf(score, scale, bias[u][r][j]);
         highest = ::fmaxf(highest, score);
       }
       FW_EACH(i, 2) highest = ::fmaxf(highest, shuffle_xor(highest, 1 << i));
@@ -106,7 +154,7 @@ template <class Body, int R, int Tiles> struct RunningAttention {
   }
 };
 
-// A block's share of every warp's partial results, in quads of neighbouring columns.
+// A block's share of every warp's partial results, in quads of neighbouring columns. spread.py computes its size.
 template <int Rows, int Warps, int Blocks, int Widths> struct Partials {
   static constexpr int parts = Warps * Blocks, quads = 16 * Widths / Blocks;
 
@@ -189,7 +237,7 @@ FW_INLINE void attention(const Body& body, u32 block) {
   using Index = typename Body::Index;
   constexpr int R = (Rows + 7) / 8, step_keys = Tiles * TILE_KEYS;
   using Running = RunningAttention<Body, R, Tiles>;
-  __shared__ Partials<Rows, Warps, Blocks, Running::Tile::widths> partials;
+  auto& partials = *dynamic_shared<Partials<Rows, Warps, Blocks, Running::Tile::widths>>();
   launch_dependents();
 
   // Neighbouring tiles go to different blocks, so that a cache that is partly full keeps all of them busy.
@@ -197,33 +245,45 @@ FW_INLINE void attention(const Body& body, u32 block) {
   typename Body::Point at{};
   const Index splits = Split ? body.splits() : 1, cluster = block / Blocks / splits, split = block / Blocks % splits;
   body.place_block(at, cluster);
-  const Index first_row = at.c[ROW_AXIS] * Rows;
-  Index first = (split * Warps * Blocks + part) * step_keys;
+  const Index first_row = at.c[GROUP_AXIS] * Rows, offset = (split * Warps * Blocks + part) * step_keys;
+  // In a decode step, each sequence has one token.
+  if constexpr (Body::paged) at.c[BATCH_AXIS] = minimum<Index>(at.c[QUERY_AXIS], body.sequences() - 1);
   Running own{body};
   const T* queries[R];
   FW_EACH(r, R) {
     // Lanes past the last query repeat it.
     own.rows[r] = at;
     body.place_row(own.rows[r], minimum<Index>(first_row + minimum(8 * r + lane / 4, Rows - 1), body.rows() - 1));
-    own.ends[r] = Body::causal ? minimum<Index>(own.rows[r].c[QUERY_AXIS] + 1, body.keys()) : body.keys();
+    own.spans[r] = {0, int(body.keys())};
     own.top[r] = -infinity<float>();
     queries[r] = body.query(own.rows[r]);
   }
-  own.prefetch(first);
+  // An earlier kernel may yet change a paged cache's lengths and table. Until it has ended, they only steer the prefetch.
+  typename Running::Ahead ahead{};
+  if constexpr (Body::settled || Body::paged) own.look(ahead, offset);
+  Span keys = own.tiles();
+  own.prefetch(ahead, keys.begin + offset, keys.end);
   partials.open();
 
   wait_for_previous_kernel();
-  auto mask = own.load_mask(first);
-  own.queries.load(queries);
+  if constexpr (!Body::settled) {
+    own.queries.load(queries);
+    own.look(ahead, offset);
+    keys = own.tiles();
+  }
+  Index first = keys.begin + offset;
+  own.load_mask(ahead, first);
+  if constexpr (Body::settled) own.queries.load(queries);
   if constexpr (Loops) {
-    while (first < body.keys()) {
+    while (first < keys.end) {
       const Index next = first + splits * Warps * Blocks * step_keys;
-      const auto next_mask = own.load_mask(next);
-      own.template step<false>(first, mask);
-      first = next, mask = next_mask;
+      typename Running::Ahead later{};
+      own.load_pages(later, next), own.load_mask(later, next);
+      own.template step<false>(first, ahead);
+      first = next, ahead = later;
     }
   } else {
-    own.template step<true>(first, mask);
+    own.template step<true>(first, ahead);
   }
 
   partials.exchange(own, part);
@@ -237,7 +297,7 @@ FW_INLINE void attention(const Body& body, u32 block) {
       const float inverse = total == 0.0f ? 0.0f : fast_reciprocal(total);
       FW_EACH(l, 4) sum[l] *= inverse;
       body.place_row(at, first_row + row);
-      store(body.result(at) + column, sum);
+      body.finish(at, column, sum, top + ::logf(total));
     }
   });
 }

@@ -20,6 +20,25 @@ struct LiveKeys {
   FW_INLINE bool any() const { return votes[0] | votes[1] | votes[2] | votes[3]; }
 };
 
+// Where the keys of a tile lie. `at` is the first. Of a paged cache, lane l knows the page of key l % 16, or -1 if the
+// cache has no such page. Such a key and its value read as zeros.
+template <class Body> struct TileKeys {
+  struct Row {
+    const typename Body::Element* data;
+    bool exists;
+  };
+
+  const Body* body;
+  typename Body::Point at;
+  int page;
+
+  static FW_INLINE int key_for_page() { return Body::page_size % TILE_KEYS ? threadIdx.x % TILE_KEYS : 0; }
+  // The whole warp calls these together.
+  FW_INLINE int page_of(int j) const { return Body::page_size % TILE_KEYS ? shuffle(page, j) : page; }
+  FW_INLINE Row key(int j) const { const int own = page_of(j); return {body->key(at, j, 0, own), own >= 0}; }
+  FW_INLINE Row value(int j) const { const int own = page_of(j); return {body->value(at, j, 0, own), own >= 0}; }
+};
+
 template <bool Aligned, int N, class T> FW_INLINE Pack<T, N> load_run(const T* from, bool mask) {
   if constexpr (Aligned) return load<N>(from, mask);
   Pack<T, N> loaded;
@@ -27,10 +46,9 @@ template <bool Aligned, int N, class T> FW_INLINE Pack<T, N> load_run(const T* f
   return loaded;
 }
 
-// For 16-bit floats. `at` is the tile's first key.
+// For 16-bit floats.
 template <class Body, int R> struct TensorTile {
   using T = typename Body::Element;
-  using Point = typename Body::Point;
   static constexpr int depths = (Body::depth + 31) / 32, widths = (Body::width + 63) / 64;
 
   struct Queries {
@@ -46,18 +64,19 @@ template <class Body, int R> struct TensorTile {
 
   Pack<T, 8> k[2][depths], v[4][widths];
 
-  FW_INLINE void load(const Body& body, const Point& at, const LiveKeys& live) {
+  FW_INLINE void load(const TileKeys<Body>& keys, const LiveKeys& live) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     FW_EACH(n, 2) {
-      const T* row = body.key(at, g / 2 * 4 + 2 * n + g % 2) + 8 * t;
-      const bool wanted = g % 2 ? live.has(g / 2, 2 * n + 1) : live.has(g / 2, 2 * n);
+      const auto key = keys.key(g / 2 * 4 + 2 * n + g % 2);
+      const T* row = key.data + 8 * t;
+      const bool wanted = key.exists && (g % 2 ? live.has(g / 2, 2 * n + 1) : live.has(g / 2, 2 * n));
       FW_EACH(c, depths) k[n][c] = load_run<Body::aligned, 8>(row + 32 * c, wanted && 8 * t + 32 * c < Body::depth);
     }
     FW_EACH(j, 4) {
-      const T* row = body.value(at, 4 * t + j) + 8 * g;
-      FW_EACH(c, widths) {
-        v[j][c] = load_run<Body::aligned, 8>(row + 64 * c, live.has(t, j) && 8 * g + 64 * c < Body::width);
-      }
+      const auto value = keys.value(4 * t + j);
+      const T* row = value.data + 8 * g;
+      const bool wanted = value.exists && live.has(t, j);
+      FW_EACH(c, widths) v[j][c] = load_run<Body::aligned, 8>(row + 64 * c, wanted && 8 * g + 64 * c < Body::width);
     }
   }
 
@@ -86,7 +105,6 @@ template <class Body, int R> struct TensorTile {
 // For float32, which the tensor cores would round. Each lane computes its own elements, and reads through the L1 cache.
 template <class Body, int R> struct ScalarTile {
   static_assert(R == 1);
-  using Point = typename Body::Point;
   static constexpr int widths = (Body::width + 63) / 64;
 
   struct Queries {
@@ -95,20 +113,21 @@ template <class Body, int R> struct ScalarTile {
     FW_INLINE void load(const float* const (&rows)[1]) { row = rows[0]; }
   };
 
-  const Body* body;
-  Point at;
+  TileKeys<Body> keys;
   LiveKeys live;
 
-  FW_INLINE void load(const Body& of, const Point& first, const LiveKeys& keys) { *this = {&of, first, keys}; }
+  FW_INLINE void load(const TileKeys<Body>& where, const LiveKeys& wanted) { *this = {where, wanted}; }
 
   FW_INLINE void score(const Queries& queries, float (&scores)[1][4]) const {
     const int t = threadIdx.x % 4;
     float sums[4][4] = {};
+    typename TileKeys<Body>::Row rows[4];
+    FW_EACH(j, 4) rows[j] = keys.key(4 * t + j);
 #pragma unroll 4
     for (int d = 0; d < Body::depth; d += 4) {
       const auto q = load_run<Body::aligned, 4>(queries.row + d, true);
       FW_EACH(j, 4) {
-        const auto k = load_run<Body::aligned, 4>(body->key(at, 4 * t + j) + d, live.has(t, j));
+        const auto k = load_run<Body::aligned, 4>(rows[j].data + d, rows[j].exists && live.has(t, j));
         FW_EACH(i, 4) sums[j][i] = ::fmaf(q.v[i], k.v[i], sums[j][i]);
       }
     }
@@ -121,9 +140,11 @@ template <class Body, int R> struct ScalarTile {
     for (int owner = 0; owner < 4; ++owner) {
       FW_EACH(j, 4) {
         const float p[2] = {shuffle(weights[0][j], 8 * t + owner), shuffle(weights[0][j], 8 * t + 4 + owner)};
-        const float* row = body->value(at, 4 * owner + j) + 8 * g;
+        const auto value = keys.value(4 * owner + j);
+        const float* row = value.data + 8 * g;
+        const bool wanted = value.exists && live.has(owner, j);
         FW_EACH(c, widths) {
-          const auto v = load_run<Body::aligned, 8>(row + 64 * c, live.has(owner, j) && 8 * g + 64 * c < Body::width);
+          const auto v = load_run<Body::aligned, 8>(row + 64 * c, wanted && 8 * g + 64 * c < Body::width);
           FW_EACH(w, 4) FW_EACH(i, 4) results[0][c][w][i] = ::fmaf(p[i % 2], v.v[2 * w + i / 2], results[0][c][w][i]);
         }
       }

@@ -1,5 +1,5 @@
-// Attention on the tensor cores, for a block of rows that share their keys. A row is one query of one head. The keys
-// and values stream through shared memory, and the softmax is kept up as they come.
+// The two products of attention on the tensor cores, for a block of rows that share their keys. The keys and values
+// stream through shared memory.
 //
 // Each of Teams teams has Sets sets of 16 rows. Its Slices warps divide the columns of the keys and of the values, so
 // that a wide head's sums fit in registers.
@@ -7,43 +7,34 @@
 #define FW_FLASH_CUH
 
 #include "mma.cuh"
-#include "softmax.cuh"
+#include "rows.cuh"
 
 namespace fw {
 
-// Sums are rescaled only once a weight would pass 2 to this power, which is rare after the first keys.
-constexpr float MAX_LOG_WEIGHT = 8.0f;
-
-// P gives the Element, the depth of a key and the width of a value. It says whether rows are `aligned` to 16 bytes, and
-// whether the attention is `latent`, so that a value is the start of its key.
-template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct Flash {
-  using T = typename P::Element;
+template <int Teams, int Sets, int Slices, int Keys, int Stages, class Body> struct Flash {
+  using T = typename Body::Element;
   static constexpr int rows = 16 * Sets * Teams, threads = 32 * Teams * Slices, stride = 2 * piece<T>;
   // A warp's share of the columns: of a key in strides, and of a value in sixteens.
-  static constexpr int depths = (P::depth - 1) / (stride * Slices) + 1, widths = (P::width - 1) / (16 * Slices) + 1;
+  static constexpr int depths = (Body::depth - 1) / (stride * Slices) + 1, widths = (Body::width - 1) / (16 * Slices) + 1;
   static constexpr int columns = (stride * depths > 16 * widths ? stride * depths : 16 * widths) * Slices;
   // The padding spreads the rows over the banks.
   static constexpr int pitch = columns + piece<T>;
   // Eight threads copy a row.
   static constexpr int rows_a_pass = threads / 8, passes = Keys / rows_a_pass;
   static_assert(passes * rows_a_pass == Keys);
-  // Of a step's keys, a lane has the scores of this many neighbours, so that it reads a mask in wide accesses.
-  static constexpr int run = Keys / 4;
-  using Scores = float[Sets][Keys / 8][4];
+  using Lane = LaneRows<Sets, Keys, Body>;
+  using Scores = typename Lane::Scores;
 
   struct Shared {
     T queries[rows][pitch];
-    T stages[Stages][P::latent ? Keys : 2 * Keys][pitch];  // the keys, then any values
+    T stages[Stages][Body::latent ? Keys : 2 * Keys][pitch];  // the keys, then any values
     Pack<float, 4> scores[Teams][Sets][Keys / 8][Slices][32];  // allocated only if there are several slices
   };
 
   Shared& shared = *dynamic_shared<Shared>();
   const int lane = threadIdx.x % 32, team = threadIdx.x / 32 / Slices, slice = threadIdx.x / 32 % Slices;
-  // A lane has rows lane / 4 and lane / 4 + 8 of each set. Tops are in powers of two.
-  float top[Sets][2], total[Sets][2] = {}, sums[Sets][2 * widths][4] = {};
+  float sums[Sets][2 * widths][4] = {};
 
-  FW_INLINE int own_row(int s, int r) const { return 16 * (Sets * team + s) + 8 * r + lane / 4; }
-  FW_INLINE int own_keys() const { return lane % 4 * run; }
   static FW_INLINE int copied_row(int pass) { return pass * rows_a_pass + threadIdx.x / 8; }
 
   // `from` gives the address of a column. Past Length, and unless `valid`, the row gets zeros.
@@ -53,7 +44,7 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
       const int column = reach * c + threadIdx.x % 8 * piece<T>;
       const bool whole = reach * c + reach <= Length;
       if (!whole && column >= columns) continue;
-      if constexpr (P::aligned) {
+      if constexpr (Body::aligned) {
         copy_async16(to + column, from(column), valid && (whole || column < Length));
       } else {
         FW_EACH(i, piece<T>) to[column + i] = load_one(from(column + i), valid && column + i < Length);
@@ -62,13 +53,13 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
   }
 
   template <class From> FW_INLINE void copy_query(int row, From from) const {
-    copy_row<P::depth>(shared.queries[row], true, from);
+    copy_row<Body::depth>(shared.queries[row], true, from);
   }
 
   template <class K, class V> FW_INLINE void copy_key(int stage, u32 key, bool valid, K from_key, V from_value) const {
-    const int row = key % run / 2 * 8 + key / run * 2 + key % 2;
-    copy_row<P::depth>(shared.stages[stage][row], valid, from_key);
-    if constexpr (!P::latent) copy_row<P::width>(shared.stages[stage][Keys + row], valid, from_value);
+    const int row = Lane::place_of_key(key);
+    copy_row<Body::depth>(shared.stages[stage][row], valid, from_key);
+    if constexpr (!Body::latent) copy_row<Body::width>(shared.stages[stage][Keys + row], valid, from_value);
   }
 
   // `fetch(stage, first)` starts to copy a step's keys, and `visit(stage, first)` is called when they have come.
@@ -77,7 +68,6 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
       if (first < end) fetch(stage, first);
       copy_async_commit();
     };
-    FW_EACH(s, Sets) FW_EACH(r, 2) top[s][r] = -infinity<float>();
 #pragma unroll 1
     for (int stage = 0; stage < Stages - 1; ++stage) start(stage, begin + stage * Keys);
     for (int first = begin, stage = 0; first < end; first += Keys, stage = stage + 1 < Stages ? stage + 1 : 0) {
@@ -112,38 +102,10 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
     }
   }
 
-  // Calls `use(score, s, r, j)` for row `own_row(s, r)` and key `own_keys() + j` of the step.
-  template <class Use> static FW_INLINE void each(Scores& scores, Use use) {
-    FW_EACH(s, Sets) FW_EACH(r, 2) FW_EACH(j, run) use(scores[s][j / 2][2 * r + j % 2], s, r, j);
-  }
-
-  // Hides the keys from each row's end on.
-  FW_INLINE void cut(Scores& scores, const int (&ends)[Sets][2], int first) const {
-    each(scores, [&](float& score, int s, int r, int j) {
-      if (j >= ends[s][r] - first - own_keys()) score = -infinity<float>();
-    });
-  }
-
-  // Turns scores into weights. `scale` is positive, and makes powers of two of them.
-  FW_INLINE void weigh(Scores& scores, float scale) {
-    float highest[Sets][2] = {};
-    bool grows = false;
-    each(scores, [&](float& score, int s, int r, int j) { highest[s][r] = j ? ::fmaxf(highest[s][r], score) : score; });
-    FW_EACH(s, Sets) FW_EACH(r, 2) grows |= (highest[s][r] *= scale) > top[s][r] + MAX_LOG_WEIGHT;
-    if (any(grows)) FW_EACH(s, Sets) FW_EACH(r, 2) {
-      float x = ::fmaxf(highest[s][r], top[s][r]);
-      FW_EACH(i, 2) x = ::fmaxf(x, shuffle_xor(x, 1 << i));
-      const float fade = fast_exp2(top[s][r] - shift_for(x));
-      top[s][r] = x, total[s][r] *= fade;
-      FW_EACH(w, 2 * widths) FW_EACH(i, 2) sums[s][w][2 * r + i] *= fade;
-    }
-    each(scores, [&](float& score, int s, int r, int) {
-      total[s][r] += score = fast_exp2(::fmaf(score, scale, -shift_for(top[s][r])));
-    });
-  }
+  FW_INLINE void fade(int s, int r, float factor) { FW_EACH(w, 2 * widths) FW_EACH(i, 2) sums[s][w][2 * r + i] *= factor; }
 
   FW_INLINE void add_values(int stage, const Scores& weights) {
-    const T* values = &shared.stages[stage][P::latent ? 0 : Keys][16 * widths * slice];
+    const T* values = &shared.stages[stage][Body::latent ? 0 : Keys][16 * widths * slice];
     if constexpr (is_half<T>) {
       FW_EACH(n, Keys / 16) {
         u32 left[Sets][4], v[4];
@@ -165,31 +127,6 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class P> struct
         }
       }
     }
-  }
-
-  // By the whole warp. Gives a row's total weight.
-  FW_INLINE float total_of(int s, int r) const {
-    float weight = total[s][r];
-    FW_EACH(i, 2) weight += shuffle_xor(weight, 1 << i);
-    return weight;
-  }
-
-  template <class To> FW_INLINE void write(To* to, int s, int r, float factor) const {
-    FW_EACH(w, 2 * widths) {
-      const int column = 16 * widths * slice + 8 * w + lane % 4 * 2;
-      const float pair[2] = {sums[s][w][2 * r] * factor, sums[s][w][2 * r + 1] * factor};
-      if constexpr (P::width % 2) {
-        FW_EACH(i, 2) if (column + i < P::width) store_one(to + column + i, pair[i]);
-      } else if (column < P::width) {
-        store(to + column, pair);
-      }
-    }
-  }
-
-  // For `combine_splits`.
-  FW_INLINE void write_partial(float* to, int s, int r, float weight) const {
-    write(to, s, r, 1.0f);
-    if (slice == 0 && lane % 4 == 0) to[P::width] = top[s][r], to[P::width + 1] = weight;
   }
 };
 

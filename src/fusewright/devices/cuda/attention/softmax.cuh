@@ -1,4 +1,5 @@
-// What the attention templates share: scores in powers of two, and keys that are split over two launches.
+// What the attention templates share: spans of keys, scores in powers of two, and keys that are split over two launches.
+// functor.py describes the `Body` that they all take.
 #ifndef FW_SOFTMAX_CUH
 #define FW_SOFTMAX_CUH
 
@@ -6,26 +7,80 @@
 
 namespace fw {
 
-constexpr float LOG2_E = 1.4426950408889634f, LOWEST_FLOAT = -0x1.fffffep127f;
+// Positions among an attention kernel's axes.
+constexpr int BATCH_AXIS = 0, GROUP_AXIS = 2, QUERY_AXIS = 3, KEY_AXIS = 5;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f, LOWEST_FLOAT = -0x1.fffffep127f;
+
+// The keys from `begin` up to `end`. It is empty unless `end` is the greater.
+struct Span {
+  int begin, end;
+
+  FW_INLINE bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+};
+
+FW_INLINE int clamped(i64 x, int high) { return int(x < 0 ? 0 : x > high ? high : x); }
+
+// By a whole warp: the shortest span that holds the spans of all lanes.
+FW_INLINE Span hull(Span own) {
+  if (own.begin >= own.end) own = {0x7fffffff, 0};
+  FW_EACH(i, 5) own = {minimum(own.begin, shuffle_xor(own.begin, 1 << i)), maximum(own.end, shuffle_xor(own.end, 1 << i))};
+  return {minimum(own.begin, own.end), own.end};
+}
+
+// By a whole warp: the keys that are in the spans of all lanes.
+FW_INLINE Span overlap(Span own) {
+  FW_EACH(i, 5) own = {maximum(own.begin, shuffle_xor(own.begin, 1 << i)), minimum(own.end, shuffle_xor(own.end, 1 << i))};
+  return own;
+}
+
+// By a whole warp: the last of `count` numbers for which `reached` holds, or 0. Counting takes one trip to memory,
+// where bisecting takes several.
+template <class Reached> FW_INLINE int last_reached(int count, Reached reached) {
+  int found = 0;
+  for (int number = 1 + threadIdx.x % 32; number < count; number += 32) found += reached(number);
+  FW_EACH(i, 5) found += shuffle_xor(found, 1 << i);
+  return found;
+}
+
+// A load that leaves nothing in the L1 cache, so that a later one sees what an earlier kernel has stored meanwhile.
+template <class T> FW_INLINE T load_fresh(const T* from) { return *static_cast<const volatile T*>(from); }
 
 // A score or a mask's element in powers of two. A finite one stays finite.
 FW_INLINE float as_power(bool kept) { return kept ? 0.0f : -infinity<float>(); }
 FW_INLINE float as_power(float x) { return x == -infinity<float>() ? x : maximum(x * LOG2_E, LOWEST_FLOAT); }
 
+// With an absolute error of about 2e-7, in a third of the instructions of one that is accurate near zero.
+FW_INLINE float quick_tanh(float x) { return ::fmaf(fast_reciprocal(1.0f + fast_exp2(x * (2 * LOG2_E))), -2.0f, 1.0f); }
+
 // What to subtract from scores whose highest is `top`, which is minus infinity while there are no keys.
 FW_INLINE float shift_for(float top) { return top == -infinity<float>() ? 0.0f : top; }
 FW_INLINE float inverse_of(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
+// The log-sum-exp of a row whose `top` is in powers of two.
+FW_INLINE float log_of_total(float top, float total) { return (top + ::log2f(total)) * LN_2; }
 
-// By a block, for one row. Each split has left its sums, and after them its top score and its total weight.
-template <int Width, int Threads, class T> FW_INLINE void combine_splits(T* to, const float* partials, int splits) {
-  constexpr int together = 16;
-  for (int column = threadIdx.x; column < Width; column += Threads) {
+// Each split leaves a row's sums here, and after them its top score and its total weight.
+template <class Body> FW_INLINE float* partial_of(const Body& body, i64 head, i64 row, i64 split) {
+  return body.scratch() + ((head * body.rows() + row) * body.splits() + split) * (Body::width + 2);
+}
+
+// The launch that follows a split. It has a block for each row.
+template <int Threads, class Body> FW_INLINE void attention_combine(const Body& body, u32 block) {
+  constexpr int together = 16, width = Body::width;
+  launch_dependents();
+  const typename Body::Index head = block / body.rows(), row = block % body.rows();
+  typename Body::Point at{};
+  body.place_head(at, head);
+  body.place_row(at, row);
+  const float* partials = partial_of(body, head, row, 0);
+  const int splits = body.splits();
+  wait_for_previous_kernel();
+  for (int column = threadIdx.x; column < width; column += Threads) {
     float top = -infinity<float>(), sum = 0.0f, total = 0.0f;
     for (int first = 0; first < splits; first += together) {
       float tops[together], sums[together], totals[together], highest = top;
       FW_EACH(i, together) {
-        const float* part = partials + minimum(first + i, splits - 1) * (Width + 2);
-        sums[i] = part[column], tops[i] = part[Width], totals[i] = part[Width + 1];
+        const float* part = partials + minimum(first + i, splits - 1) * (width + 2);
+        sums[i] = part[column], tops[i] = part[width], totals[i] = part[width + 1];
       }
       FW_EACH(i, together) highest = ::fmaxf(highest, tops[i]);
       const float fade = fast_exp2(top - shift_for(highest));
@@ -35,24 +90,9 @@ template <int Width, int Threads, class T> FW_INLINE void combine_splits(T* to, 
         if (first + i < splits) sum = ::fmaf(sums[i], factor, sum), total = ::fmaf(totals[i], factor, total);
       }
     }
-    store_one(to + column, sum * inverse_of(total));
+    const float result[1] = {sum * inverse_of(total)};
+    body.finish(at, column, result, log_of_total(top, total));
   }
-}
-
-// `head` counts through the batch.
-template <class Body> FW_INLINE float* partial_of(const Body& body, i64 head, i64 row, i64 split) {
-  return body.scratch() + ((head * body.rows() + row) * body.splits() + split) * (Body::width + 2);
-}
-
-// A block for each row.
-template <int Threads, class Body> FW_INLINE void attention_combine(const Body& body, u32 block) {
-  launch_dependents();
-  const typename Body::Index head = block / body.rows(), row = block % body.rows();
-  typename Body::Point at{};
-  body.place_head(at, head);
-  body.place_row(at, row);
-  wait_for_previous_kernel();
-  combine_splits<Body::width, Threads>(body.result(at), partial_of(body, head, row, 0), body.splits());
 }
 
 }  // namespace fw

@@ -187,7 +187,7 @@ class Body:
             if ops[value].kind == "cast" and value not in known and ops[ops[value].args[0]].dtype == torch.float32:
                 value = ops[value].args[0] if compute_type(ops[value].dtype) == torch.float32 else value
             ops[position] = ops[position]._replace(args=(value, *indices))
-        operands = dict.fromkeys(arg for position in stores for arg in ops[position].args)
+        operands = dict.fromkeys(arg for position in stores for arg in ops[position].operands)
         kept = [arg for arg in operands if arg in self.varying or any(ops[s].args[0] == arg for s in stores)]
         for arg in kept:
             self.out.line(f"{held_type(ops[arg].dtype)} s{arg}[V];")
@@ -199,19 +199,20 @@ class Body:
         for position in stores:
             op, pair = ops[position], self._pair(self.kernel.ops[position])
             vector = self._packed(op.args[0], names) or f"s{op.args[0]}"
+            guard = "" if op.mask is None else f"if ({lane_names[op.mask]}) "
             if diverted and position in diverted:
                 self.out.line(f"fw::store({diverted[position]}, {vector});")
             elif self.is_wide(op):
-                self.out.line(f"fw::store({self.pointer(op, names, False)}, {vector});")
+                self.out.line(f"{guard}fw::store({self.pointer(op, names, False)}, {vector});")
             elif pair and all(side in direct for side in pair):
                 if self.kernel.ops[position] == pair[0]:
                     sides = ", ".join(direct[side] for side in pair)
-                    self.out.line(f"fw::store_pairs({self.pointer(op, names, False)}, {sides});")
+                    self.out.line(f"{guard}fw::store_pairs({self.pointer(op, names, False)}, {sides});")
             else:
                 arguments = f"{self.pointer(op, lane_names, True)}, s{op.args[0]}[l]"
                 if op.kind == "store" or op.attr.fold == "sum":
                     self.out.line(
-                        f"FW_EACH(l, V) fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({arguments});"
+                        f"FW_EACH(l, V) {guard}fw::{'store_one' if op.kind == 'store' else 'atomic_add'}({arguments});"
                     )
                 else:
                     self.out.line(f"FW_EACH(l, V) fw::atomic_fold({arguments}, {step_of(op.attr.fold)});")

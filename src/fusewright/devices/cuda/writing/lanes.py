@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fusewright.fusion.kernel import Affine, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
+from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.sizes import Size, product
 
 ACCESS_BYTES = 16
@@ -105,5 +106,7 @@ def fits_int32(kernel: Kernel, sizes: Assumptions) -> bool:
         + sum(magnitude(s) * (n - 1) for s, n in zip(place.strides, kernel.extents, strict=True))
         for place in places
     ]
-    counts = [product(kernel.outer), product(kernel.inner)]
+    # The tokens of a paged attention are not repeated for each sequence.
+    is_paged = any(op.kind in ATTENTIONS and op.attr.paging for op in kernel.ops)
+    counts = [product(kernel.outer[is_paged:]), product(kernel.inner)]
     return all(sizes.at_most(reach, MAX_INT32_INDEX) for reach in (*reaches, *counts))

@@ -76,6 +76,25 @@ FW_INLINE void wgmma(float (&c)[Count], u32 a_descriptor, u32 b_descriptor, bool
   FW_WGMMA(256, 128, "%128, %129", "%130", "%131, %132");
 }
 
+#define FW_WGMMA_HELD_OF(type, n, count, operands)                                                              \
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, 0, 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+               " {" FW_NAMES_##count "}, " operands ", p, 1, 1, 1; }"                                           \
+               : FW_SUMS_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define FW_WGMMA_HELD(n, ...)                                                              \
+  if constexpr (2 * Count == n && same<T, bf16>) FW_WGMMA_HELD_OF("bf16", n, __VA_ARGS__); \
+  if constexpr (2 * Count == n && same<T, f16>) FW_WGMMA_HELD_OF("f16", n, __VA_ARGS__)
+
+// C += A * B, where each warp holds its 16 rows of A as for `mma`, and the lines of B run across K. The registers of A
+// must keep their values until the wait.
+template <class T, int Count> FW_INLINE void wgmma_from_registers(float (&c)[Count], const u32 (&a)[4], u32 b_descriptor) {
+  static_assert(is_half<T> && Count % 32 == 0 && Count <= 128);
+  const u64 b = 1ull << 62 | u64(1024 / 16) << 32 | b_descriptor;
+  FW_WGMMA_HELD(64, 32, "{%32, %33, %34, %35}, %36");
+  FW_WGMMA_HELD(128, 64, "{%64, %65, %66, %67}, %68");
+  FW_WGMMA_HELD(192, 96, "{%96, %97, %98, %99}, %100");
+  FW_WGMMA_HELD(256, 128, "{%128, %129, %130, %131}, %132");
+}
+
 }  // namespace fw
 
 #endif
