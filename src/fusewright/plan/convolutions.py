@@ -1,8 +1,4 @@
-"""Gives convolutions to the vendor's library in the form that it runs fastest, and keeps that layout between them.
-
-A node that moves to channels-last is split in two: its op in the new layout, and a copy of that in the old one. Readers
-that can, read the former. The copy serves the rest, such as outputs and fallbacks, and is dead code otherwise.
-"""
+"""Gives convolutions to the vendor's library in the form that it runs fastest, and keeps it between them."""
 
 import math
 from collections.abc import Callable
@@ -14,8 +10,8 @@ from fusewright.ir.graph import Graph, Node, Operand, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS
 from fusewright.ir.sizes import Size, hint
-from fusewright.lower.origins import aligned
 from fusewright.lower.registry import aten
+from fusewright.plan.layouts import Mover
 
 CHANNELS_LAST = (0, 2, 3, 1)
 # Weights are converted on every call. This many bytes of them are converted together, so that they share a launch.
@@ -109,10 +105,10 @@ def _with_more_channels(call: Node, multiple: int, x: Value, weight: Value, rest
     return _in_blocks(x, down, across, channels, used), _in_blocks(weight, taps[0], taps[1], channels, used), rest
 
 
-class _Rearranger:
+class _Rearranger(Mover):
     def __init__(self, graph: Graph, calls: dict[Node, Preferences], moves: bool) -> None:
-        self.graph, self.calls, self.moves = graph, calls, moves
-        self.moved: dict[Node, Node] = {}
+        super().__init__(graph)
+        self.calls, self.moves = calls, moves
         self.biases: dict[Node, Value] = {}
         overwritten = {node.base for node in graph.nodes}
         fixed = [call.args[1] for call in calls if call.args[1].node.op == "input"]
@@ -131,15 +127,6 @@ class _Rearranger:
             elif node.op in REDUCTIONS:
                 node.args = tuple(map(self.read, node.args))
             self.graph.nodes.append(node)
-
-    def read(self, view: View) -> View:
-        twin = self.moved.get(view.node)
-        found = None if twin is None else aligned(view, twin.whole)
-        return view if found is None else found
-
-    def move(self, node: Node, x: Value) -> None:
-        self.moved[node] = self.graph.append(x.node, node.source)
-        node.op, node.args, node.attr = "cast", (x,), None
 
     def converted(self, x: Value, call: Node) -> Value:
         x = x.copy(_channels_last(x.layout))
@@ -175,12 +162,3 @@ class _Rearranger:
             if (bias := self.biases.get(call)) is not None:
                 x = x + bias.unflatten(0, (bias.sizes[0], 1, 1))
             self.move(node, x)
-
-    def follow(self, node: Node) -> None:
-        """An op takes the order of dimensions from the first operand that has moved and is not broadcast."""
-        before, node.args = node.args, tuple(map(self.read, node.args))
-        for old, new in zip(before, node.args, strict=True):
-            if new is not old and all(step != 0 or size == 1 for size, step in zip(*new.layout[:2], strict=True)):
-                layout = Layout.dense(node.layout.sizes, new.layout.order)
-                self.move(node, Value(*replace(node, layout=layout, source=None).whole))
-                break

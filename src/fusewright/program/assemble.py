@@ -27,6 +27,7 @@ from fusewright.passes.selections import narrow_selections
 from fusewright.passes.share import share
 from fusewright.plan.assumptions import CaseAssumptions
 from fusewright.plan.convolutions import Preferences, rearrange_convolutions
+from fusewright.plan.layouts import lay_out_rows
 from fusewright.plan.planner import Choices, Chooser, Strategy, choose, force
 from fusewright.plan.split_reductions import split_reductions
 from fusewright.program.dump import Dump
@@ -71,6 +72,7 @@ class Pipeline:
     def assemble(self, planned: Planned) -> Program:
         graph, choices, dump, released = planned
         rearrange_convolutions(graph, self._preferences)
+        lay_out_rows(graph)
         hold_until_waited(graph)
         narrow_selections(graph)
         drop_dead_code(graph)

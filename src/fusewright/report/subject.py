@@ -1,6 +1,5 @@
 """Gets a function compiled and runs it for a report, from the same state each time."""
 
-import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from types import FunctionType
@@ -14,6 +13,7 @@ from fusewright.errors import Unsupported
 from fusewright.frontend.jit import jit
 from fusewright.frontend.jit.function import JitFunction, JitMethod
 from fusewright.report.state import SavedState
+from fusewright.runtime.background import submit
 from fusewright.runtime.inspect.tap import Action, observing
 
 # `jit` records twice, and once more if the first call sets something up. Two compiled calls must then agree.
@@ -79,9 +79,7 @@ class Subject:
                 self.call()
             for function in jit_functions(self.function):
                 function.wait()
-            for thread in threading.enumerate():
-                if thread.name == "fusewright-background":
-                    thread.join()
+            submit(lambda: None).result()  # its turn comes when all that was compiling in the background is done
         finally:
             self.state.restore()
         # An eager call of one of our ops runs a program too, but not one that a door has compiled.
