@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
+import fusewright
 from fusewright import devices
 from fusewright.report.cli import main
 from tests.aot.host import Context, Host
@@ -37,6 +38,13 @@ def built(tmp_path, capsys):
 
 def assert_same(got, want, **tolerance):
     torch.testing.assert_close(got, [torch.as_tensor(x).cpu() for x in want], **tolerance)
+
+
+def test_export_builds_the_host_when_asked(tmp_path):
+    path, x = tmp_path / f"{next(NAMES)}.fw", torch.randn(3, 20)
+    fusewright.export(Fn(lambda x: (x.softmax(-1),)), (x,), path, native=True)
+    assert path.with_suffix(".h").exists()
+    assert_same(Host(path, path.stem)(x), [x.softmax(-1)])
 
 
 def test_the_c_example_runs_bert_without_pytorch(built, device):

@@ -19,16 +19,19 @@ def export(
     dynamic_shapes: Any = None,
     mode: str | None = None,
     march: str | None = None,
+    native: bool = False,
 ) -> None:
     """Compile a module, a function or a `torch.export` program for inference, and save it with its weights.
 
     `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`; a program takes None for them all.
     `march` is the C++ compiler's name for the oldest CPU that must run the file, by default this one.
+    With `native`, a shared library and a C header that run the file without Python are written beside it.
     """
     from fusewright.aot import saving
+    from fusewright.aot.native import build
 
     options = Options.parse(mode)
-    saving.save(saving.exported(model, args, kwargs, dynamic_shapes), path, options, march)
+    saving.save(saving.exported(model, args, kwargs, dynamic_shapes), path, options, march, build if native else None)
 
 
 def load(path: str | os.PathLike[str]) -> "Loaded":

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -20,9 +22,8 @@ from fusewright.options import Options
 from fusewright.program.cases import Cases
 from fusewright.program.program import Memory, Program
 from fusewright.runtime.compiled import collector_paused
-from fusewright.runtime.entry_script import write_entry
-from fusewright.runtime.executable import stage_binder
-from fusewright.runtime.stage import StageRunner
+from fusewright.runtime.executable import Executable
+from fusewright.runtime.inspect.logbook import Logbook
 
 _OPTIONS = Options()
 _Tensor = torch.Tensor
@@ -41,6 +42,8 @@ class Loaded:
     """Call it like the model. `state` holds the weights and buffers by name, which may be changed in place."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._logbook = Logbook(Path(path).name, notes_runs=True)
+        options = replace(_OPTIONS, logbook=self._logbook)
         with archive.opened(path) as opened, collector_paused(), torch.inference_mode(False):
             file = opened.program
             with opened.refusing():
@@ -49,7 +52,7 @@ class Loaded:
             state = weights.read(opened, decoder.places)
             self._cases = Cases[Callable[[], Callable[..., tuple[Any, ...]]]](decoder.symbols)
             for number, saved in enumerate(file["programs"]):
-                runner = cache(partial(_runner, decoder.program(saved, state), decoder.devices))
+                runner = cache(partial(_runner, decoder.program(saved, state), decoder.devices, options))
                 self._cases.add(decoder.size.each(saved["conditions"]), runner)
                 if number == 0:
                     runner()  # the others get their scripts when they are first needed
@@ -179,7 +182,5 @@ def _check_kind(name: str, wanted: Any, x: Any) -> None:
         raise ValueError(f"{name} was fixed at {wanted!r} by the export, and cannot be {x!r}.")
 
 
-def _runner(program: Program, devices: dict[torch.device, Any]) -> Callable[..., tuple[Any, ...]]:
-    runners = [StageRunner(stage, program.memories, devices, _OPTIONS) for stage in program.stages]
-    cached = lru_cache(_OPTIONS.signature_cache_size)
-    return write_entry(program, [cached(stage_binder(r, set(program.constants))) for r in runners], False)[0]
+def _runner(program: Program, devices: dict[torch.device, Any], options: Options) -> Callable[..., tuple[Any, ...]]:
+    return Executable(program, devices.get, options).run

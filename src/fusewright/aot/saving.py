@@ -90,7 +90,7 @@ def save(
     path: str | os.PathLike[str],
     options: Options,
     march: str | None = None,
-    host: Callable[[Path], None] | None = None,
+    host: Callable[[Path], object] | None = None,
 ) -> None:
     """`host` builds a native host beside the finished file. No product is then left to a library."""
     path, devices = Path(path).expanduser(), cache(partial(targets.generator, march=march))

@@ -31,12 +31,15 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
 
 def last_run(fn: Callable[..., Any], /) -> "Report":
     """The kernels, parameters and launch sizes of a compiled function's latest compiled call. It runs nothing."""
+    from fusewright.aot.loaded import Loaded
     from fusewright.frontend.journal import latest_taps
     from fusewright.report.collect import collect
     from fusewright.report.subject import generation_of, jit_functions, name_of
 
     jitted = jit_functions(_checked(fn))
     taps = next((each.latest_taps for each in jitted if each.latest_taps), []) if jitted else latest_taps(fn)
+    if isinstance(fn, Loaded):
+        taps = sorted((tap for tap in fn._logbook.taps if tap.latest[0]), key=lambda tap: tap.latest[0])[-1:]
     route, parts = generation_of(getattr(fn, "generate", fn))
     taps = taps or [tap for part in parts for function in jit_functions(part) for tap in function.latest_taps]
     report = collect(name_of(fn), (action for tap in taps for action in tap.latest_actions()))
@@ -51,12 +54,14 @@ def _checked(fn: Any) -> Any:
 
 
 def _report(fn: Callable[..., Any], args: Any, kwargs: Any, timed: bool) -> "Report":
+    from fusewright.aot.loaded import Loaded
     from fusewright.report.collect import collect
     from fusewright.report.state import SavedState
     from fusewright.report.subject import Subject
     from fusewright.report.timing import measure
 
-    with SavedState((_checked(fn), args, kwargs)) as state:
+    own = dict(fn.state) if isinstance(fn, Loaded) else _checked(fn)
+    with SavedState((own, args, kwargs)) as state:
         subject = Subject(fn, args, kwargs, state)
         report = collect(subject.name, subject.actions)
         report.remark = subject.remark

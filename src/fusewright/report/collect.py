@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fusewright.devices.render import banner
+from fusewright.fusion.geometry import Grid, Tasks
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.program.program import CallStep, KernelStep
 from fusewright.report import work
@@ -65,21 +66,23 @@ def _kernel(number: int, action: Action, step: KernelStep) -> KernelEntry:
     kernels, notes = [step.kernels[at] for at in parts], [step.notes[at] for at in parts if step.notes]
     works = [work.of_kernel(step.kernels[at], [memories[m] for m in step.buffers[at]], action.sizes) for at in parts]
     shapes = (" × ".join(str(known(extent)) for extent in kernel.extents) for kernel in kernels)
-    named = {name: known(value) for name, value in launch.parameters or [("grid", tuple(map(known, launch.geometry)))]}
+    geometry = launch.geometry._asdict().items() if isinstance(launch.geometry, Grid | Tasks) else ()
+    listed = launch.parameters or geometry or [("grid", tuple(map(known, launch.geometry)))]
+    named = {name: known(value) for name, value in listed}
     return KernelEntry(
         number=number,
         name=launch.name,
         line=notes[-1].cuts[-1].line if notes else "",
         device=step.device,
         dtype=max(works, key=lambda part: part.flops).dtype,
-        fused=list(dict.fromkeys(pair for note in notes for pair in note.ops)),
+        fused=list(dict.fromkeys(pair for note in notes for pair in note.ops)) or [(launch.name, "")],
         bytes_moved=sum(part.bytes_moved for part in works),
         flops=sum(part.flops for part in works),
         scheduler=launch.scheduler,
         parameters={"sizes": ", ".join(shapes), **named},
         cuts=list(dict.fromkeys(cut for note in notes for cut in note.cuts)),
         # Equal kernels share one source, whose banner names the lines of whichever came first.
-        source=_BANNER.sub(lambda _: banner(kernels), launch.source),
+        source=_BANNER.sub(lambda _: banner(kernels), launch.source) if kernels[0].outer else "",
         refusals=list(launch.refusals),
     )
 

@@ -26,6 +26,8 @@ class Work(NamedTuple):
 
 def of_kernel(kernel: Kernel, memories: Sequence[Memory], sizes: Sizes) -> Work:
     """Each element counts once for reading and once for writing, however often it is touched."""
+    if not kernel.outer:  # it comes from a file, which keeps its memories but not its ops
+        return Work(sum(evaluate(memory.nbytes, sizes) for memory in memories), 0)
     extents = [evaluate(extent, sizes) for extent in kernel.extents]
     moved, flops, dtype = Counter[tuple[int, bool]](), 0, torch.float32
     for op, axes in zip(kernel.ops, kernel.axes, strict=True):

@@ -39,7 +39,7 @@ class Executable:
     ) -> None:
         """With `restrides`, an input whose strides are not the program's is copied.
 
-        The `trace` says which inputs stay at one address. Without it nothing is replayed.
+        The `trace` says which inputs stay at one address. Without it, only the program's constants do.
         """
         self.program = program
         places = {memory.device for memory in program.memories}
@@ -48,7 +48,7 @@ class Executable:
         self.alignment = max((runner.alignment for runner in self.runners), default=1)
         self.tap = tap = Tap(program, self.runners, options, restrides, trace)
         is_replayed = any(stage.replayable for stage in program.stages)
-        pinned = _pinned_memories(trace, program) if trace and is_replayed else None
+        pinned = _pinned_memories(trace, program) if is_replayed else None
         # The signature level: for each stage, from the values of its symbols to the bound stage.
         cached = lru_cache(0 if options.bypass_launch_cache else options.signature_cache_size)
         binders: Sequence[Callable[..., Bound]]
@@ -76,8 +76,10 @@ class Executable:
         return [source for runner in self.runners for source in runner.sources(runner.schedules((), frozenset()))]
 
 
-def _pinned_memories(trace: Trace, program: Program) -> set[int]:
+def _pinned_memories(trace: Trace | None, program: Program) -> set[int]:
     """Memories that replay must use where they are."""
+    if trace is None:
+        return set(program.constants)
     spans = {x.storage: x.layout.span * x.dtype.itemsize for x in trace.inputs if isinstance(x, TensorRef)}
     storages = set(trace.static)
     for ref in leaves([(call.args, call.kwargs) for call in trace.calls]):

@@ -95,15 +95,10 @@ def _ranks_by_pairs(keys: _Keys) -> Value:
 
 
 def _in_order(positions: Value, ranks: Value, count: int) -> Value:
-    """The positions whose ranks are below `count`, by rank. All the others write a zero into one spare place."""
-    *rows, length = ranks.sizes
-    places = count + (count != length)
-    ordered = make("empty", (), None, torch.int64, Layout.dense([*rows, places]), ranks.device)
-    if places > count:
-        positions, ranks = where(ranks < count, positions, 0), elementwise("minimum", ranks, count)
+    """The positions whose ranks are below `count`, by rank."""
+    ordered = make("empty", (), None, torch.int64, Layout.dense([*ranks.sizes[:-1], count]), ranks.device)
     target = ordered.restride(ranks.sizes, [*ordered.strides[:-1], 0])
-    filled = scatter(target, positions.expand(ranks.sizes), [ranks], [Indexed(places, 1, False)])
-    return Value(*filled.whole).narrow(-1, 0, count)
+    return Value(*scatter(target, positions.expand(ranks.sizes), [ranks], [Indexed(count, 1, False, None)]).whole)
 
 
 def _at(x: Value, positions: Value) -> Value:
