@@ -44,7 +44,7 @@ def test_export_builds_the_host_when_asked(tmp_path):
     path, x = tmp_path / f"{next(NAMES)}.fw", torch.randn(3, 20)
     fusewright.export(Fn(lambda x: (x.softmax(-1),)), (x,), path, native=True)
     assert path.with_suffix(".h").exists()
-    assert_same(Host(path, path.stem)(x), [x.softmax(-1)])
+    assert_same(Context(Host(path, path.stem))(x), [x.softmax(-1)])
 
 
 def test_the_c_example_runs_bert_without_pytorch(built, device):
