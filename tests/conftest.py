@@ -49,6 +49,18 @@ def gpu(emulated_device):
             yield "cpu"
 
 
+@pytest.fixture
+def replaying():
+    """Where to put tensors so that their launches are replayed: the GPU, or else the CPU with a stand-in for graphs."""
+    from tests.emulation.graphs import ReplayingCpu
+
+    if torch.cuda.is_available():
+        yield "cuda"
+    else:
+        with devices.override(CPU, ReplayingCpu()):
+            yield "cpu"
+
+
 @pytest.fixture(params=["cpu", "gpu"])
 def target(request):
     """Each code generator in turn."""

@@ -107,7 +107,7 @@ class ReplayingCpu(CpuDevice):
     def __init__(self, has_pool=True):
         super().__init__()
         graphs, self._has_pool = EmulatedGraphs(has_pool), has_pool
-        self.graphs = lambda: graphs
+        self.graphs = lambda: graphs if _this_thread.tape is None else None
 
     def launcher(self, launches, support):
         run = super().launcher(launches, support)

@@ -8,7 +8,9 @@ import torch
 import transformers
 
 import fusewright
+from fusewright.frontend.jit.function import JitFunction
 from fusewright.llm import schedule
+from tests.emulation import graphs
 from tests.llm.models import VOCABULARY, assert_generates_alike, assert_ran_compiled, prompts, tiny
 
 SAMPLED = {"do_sample": True, "max_new_tokens": 20}
@@ -191,6 +193,22 @@ def test_later_calls_compile_and_record_nothing(llama, device, caplog):
     assert fusewright.stats().kernels_compiled == before.kernels_compiled
     assert fusewright.stats().kernel_launches > before.kernel_launches
     assert_ran_compiled(jitted)
+
+
+def test_later_steps_replay_one_graph(replaying, monkeypatch):
+    place, calls, call = replaying, [], JitFunction.__call__
+    for name in ("__enter__", "__exit__"):  # the stand-in's dispatch mode would make jit run eagerly
+        monkeypatch.setattr(graphs._Tape, name, lambda *args: None)
+    model = tiny("llama", place)
+    jitted, arguments = fusewright.jit(model, strict=True), prompts(30, device=place) | SAMPLED
+    assert_generates_alike(model, jitted, **arguments)
+    monkeypatch.setattr(JitFunction, "__call__", lambda *args: calls.append(call(*args)))
+    assert_generates_alike(model, jitted, **arguments, top_k=9)
+    assert len(calls) == 3  # the prompt, the first decode step and the first choice
+
+    old = model.lm_head.weight.data
+    model.lm_head.weight.data = -old
+    assert_generates_alike(model, jitted, **arguments)
 
 
 def test_reports(llama, device):

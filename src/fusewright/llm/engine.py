@@ -43,6 +43,7 @@ class Engine:
         self._finding: Anatomy | str = ""  # or why there is none
         self._findings: dict[Any, Anatomy | str] = {}
         self._programs = Programs(self._settings)
+        self._capacities: set[Capacity] = set()  # that have programs
         self._idle: list[tuple[Any, Workspace]] = []  # one at most, with what it is for
 
     def note(self, method: str, refusal: str | None = None, instead: str = "transformers' loop") -> None:
@@ -86,8 +87,10 @@ class Engine:
         """The last call's if that is of the same size, since its graphs are ready. Any other is freed first."""
         device = standing.anatomy.device
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            key = standing.identity, capacity, torch.cuda.current_stream() if device.type == "cuda" else None
             with self._programs.lock:
+                capacity = min(filter(capacity.is_served_by, self._capacities), default=capacity)
+                self._capacities.add(capacity)
+                key = standing.identity, capacity, torch.cuda.current_stream() if device.type == "cuda" else None
                 workspace, self._idle = next((each for made_for, each in self._idle if made_for == key), None), []
             workspace = workspace or Workspace(standing.anatomy, capacity, self._programs)
             size = workspace.page_count, workspace.table.shape

@@ -8,6 +8,7 @@ import torch
 
 from fusewright.devices import device_for
 from fusewright.frontend.jit import jit
+from fusewright.frontend.jit.function import JitFunction
 from fusewright.llm.routine import Routine
 from fusewright.llm.step import Stepper
 
@@ -21,13 +22,14 @@ class Programs:
         self.stepper = Stepper()
         self.lock = threading.RLock()
         self._settings = {name: value for name, value in settings.items() if name != "dynamic"}
-        self._functions: dict[Any, Any] = {}
+        self._functions: dict[Any, JitFunction] = {}
 
     def routine(self, name: Any, function: Callable[..., Any], idle_inputs: Any, where: torch.device) -> Routine:
         """Compiled at once, so that no request runs eagerly. For that it runs on the inputs as they are now."""
         with self.lock:
             if name not in self._functions:
-                self._functions[name] = jit(function, **self._settings)
+                made = jit(function, **self._settings)
+                self._functions[name] = made._jit_call if isinstance(function, torch.nn.Module) else made
             jitted = self._functions[name]
             for _ in range(0 if self._settings.get("background") else MAX_WARM_UP_CALLS):
                 if jitted.is_compiled(idle_inputs):

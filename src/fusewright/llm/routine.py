@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fusewright.counters import counters
 from fusewright.devices.protocol import Graphs
+from fusewright.program.program import CallStep
 from fusewright.runtime.inspect.tap import Tap, is_observing
 
 
@@ -46,6 +47,8 @@ class Routine:
             return None
         *probes, tap = self.function.latest_taps or [None]
         if probes or not tap or tap.options.check or not all(stage.replayable for stage in tap.program.stages):
+            return None
+        if not graphs.records_calls and any(isinstance(x, CallStep) for s in tap.program.stages for x in s.steps):
             return None
         if self._replay and (self._replay.tap, self._replay.graphs) == (tap, graphs):
             return self._replay

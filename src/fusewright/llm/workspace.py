@@ -47,6 +47,11 @@ class Capacity(NamedTuple):
         needed = sum(math.ceil(length / schedule.PAGE_SIZE) for length in lengths)
         return Capacity(slots, min(schedule.rung_above(max(needed, least // schedule.PAGE_SIZE)), slots * width), width)
 
+    def is_served_by(self, other: "Capacity") -> bool:
+        """Each capacity has programs of its own, so one that is somewhat too large is better than a new one."""
+        is_alike = other._replace(pages=self.pages, width=self.width) == self
+        return is_alike and self.pages <= other.pages <= 4 * self.pages and self.width <= other.width
+
 
 @dataclass
 class _Lane:
