@@ -5,6 +5,8 @@ import torch
 import transformers
 
 import fusewright
+from fusewright.errors import Unsupported
+from fusewright.llm.methods import engine_of
 from tests.llm.models import FAMILIES, assert_generates_alike, prompts, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::fusewright.FusewrightWarning")
@@ -110,6 +112,14 @@ def test_a_model_that_is_no_function_of_each_token_and_its_cache(kind, because):
 def test_other_kinds_of_attention(family, changes, because):
     model = tiny(family, **changes)
     assert_generates_alike(model, fusewright.jit(model), because, **prompts(12), max_new_tokens=2)
+
+
+@pytest.mark.slow
+def test_a_recurrence_that_cannot_go_on_from_its_state():
+    sizes = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
+    model = tiny("jamba", **sizes, use_mamba_kernels=False).bfloat16()
+    with pytest.raises(Unsupported, match="ignores its recurrent state"), torch.no_grad():
+        engine_of(fusewright.jit(model)).standing()
 
 
 def test_dropout():

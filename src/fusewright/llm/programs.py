@@ -21,7 +21,8 @@ class Programs:
         """`settings` are the user's arguments to `jit`."""
         self.stepper = Stepper()
         self.lock = threading.RLock()
-        self._settings = {name: value for name, value in settings.items() if name != "dynamic"}
+        # Steps are padded to a few sizes. Tracing for all sizes would take longer than compiling those.
+        self._settings = {**settings, "dynamic": False}
         self._functions: dict[Any, JitFunction] = {}
 
     def routine(self, name: Any, function: Callable[..., Any], idle_inputs: Any, where: torch.device) -> Routine:

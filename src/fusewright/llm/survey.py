@@ -210,6 +210,23 @@ def _compare(programs: Programs, anatomy: Anatomy, ids: list[list[int]], expecte
     narrowest = min(parameter.itemsize for parameter in programs.stepper.parameters() if parameter.is_floating_point())
     if not error <= TOLERANCES[max(narrowest, 2)]:
         raise Unsupported(f"a trial of the model in pieces differed from the whole by {float(error):.2g}")
+    _check_pieces_read_states(workspace, requests[0])
+
+
+def _check_pieces_read_states(workspace: Workspace, request: Request) -> None:
+    """Some layers start afresh whenever they get several tokens. In 16-bit floats, that could pass for rounding."""
+
+    def logits_from(stored: Tensor, value: float) -> Tensor:
+        for each in workspace.states:
+            each.fill_(value if each is stored else 0)
+        request.cached, request.length = TRIAL_LENGTHS[:2]
+        workspace.step([request])
+        return workspace.mailbox.logits[request.slot].clone()
+
+    pairs = zip(workspace.anatomy.states, workspace.states, strict=True)
+    for (kind, _), stored in {(state.kind, state.number): stored for state, stored in pairs}.items():
+        if torch.equal(logits_from(stored, 0), logits_from(stored, 100)):
+            raise Unsupported(f"the model ignores its {kind} state when it is given several tokens")
 
 
 def _differences(actual: Tensor, expected: Tensor) -> Tensor:
