@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import fusewright
+from fusewright import devices
 from fusewright.frontend.jit.function import JitFunction
 from fusewright.llm import schedule
 from tests.emulation import graphs
@@ -199,12 +200,14 @@ def test_later_steps_replay_one_graph(replaying, monkeypatch):
     place, calls, call = replaying, [], JitFunction.__call__
     for name in ("__enter__", "__exit__"):  # the stand-in's dispatch mode would make jit run eagerly
         monkeypatch.setattr(graphs._Tape, name, lambda *args: None)
+    if place == "cpu":  # without that mode it cannot record PyTorch's ops
+        vars(devices.device_for(torch.device(place))).update(vars(graphs.ReplayingCpu(has_pool=False)))
     model = tiny("llama", place)
     jitted, arguments = fusewright.jit(model, strict=True), prompts(30, device=place) | SAMPLED
     assert_generates_alike(model, jitted, **arguments)
     monkeypatch.setattr(JitFunction, "__call__", lambda *args: calls.append(call(*args)))
     assert_generates_alike(model, jitted, **arguments, top_k=9)
-    assert len(calls) == 3  # the prompt, the first decode step and the first choice
+    assert len(calls) <= 1  # the prompt, if it has calls of PyTorch's ops
 
     old = model.lm_head.weight.data
     model.lm_head.weight.data = -old

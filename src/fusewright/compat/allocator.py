@@ -38,3 +38,9 @@ def stop_allocating_from(index: int, pool: Any) -> None:
     """A CUDAGraph whose capture was spoiled may or may not have done this itself."""
     with suppress(RuntimeError):
         _C._cuda_endAllocateToPool(index, pool)
+
+
+def mapped(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor of the GPU on the same pinned memory, which has one address for all. It does not keep `pinned` alive."""
+    storage = _C._construct_storage_from_data_pointer(pinned.data_ptr(), device, pinned.nbytes)
+    return torch.empty(0, dtype=pinned.dtype, device=device).set_(storage, 0, pinned.shape, pinned.stride())

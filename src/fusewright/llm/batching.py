@@ -111,7 +111,9 @@ def _together(
     capacity = _within(Capacity.for_lengths(anatomy, lengths[-most_running:]), limits)
     ends = set() if config._eos_token_tensor is None else set(config._eos_token_tensor.tolist())
     with engine.workspace(standing, capacity) as workspace:
-        workspace.begin(sum(job.length for job in sound), limits.max_batch_tokens or math.inf)
+        workspace.begin(prompt_tokens := sum(job.length for job in sound), limits.max_batch_tokens or math.inf)
+        if prompt_tokens > schedule.LONG_CALL:
+            workspace.prepare_pieces()
         yield from _Queue(workspace, Sampler.of(workspace, sampling), sound, most_running, ends).run()
 
 
@@ -188,7 +190,7 @@ class _Queue:
         anatomy = self._workspace.anatomy
         while len(self._queued) > left:
             ticket, jobs = self._queued.popleft()
-            tokens, now = ticket.read(), time.perf_counter()
+            tokens, now = ticket(), time.perf_counter()
             for job in filter(self._running.__contains__, jobs):  # the others ended while this step was queued
                 if (token := tokens[job.slot]) < 0:
                     self._finish(job, NOT_A_NUMBER)

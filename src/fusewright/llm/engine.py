@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.errors import Unsupported
+from fusewright.frontend.jit.modes import current_modes
+from fusewright.frontend.jit.obstacle import Refused
 from fusewright.frontend.jit.watch import Watch
 from fusewright.llm import schedule
 from fusewright.llm.anatomy import Anatomy
@@ -55,6 +57,10 @@ class Engine:
         """Raises `Unsupported` if the engine cannot run the model as it is now."""
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise Unsupported("autocast is on")
+        try:
+            modes = current_modes()
+        except Refused as refusal:
+            raise Unsupported(refusal.obstacle.cause) from None
         with self._programs.lock:
             self._watch = self._watch or Watch(self._model)
             snapshot, tensors = self._watch.refresh()
@@ -63,7 +69,7 @@ class Engine:
                 self._snapshot, tensors = self._watch.refresh()
             if isinstance(self._finding, str):
                 raise Unsupported(self._finding)
-            identity = self._snapshot, [*map(torch.Tensor.data_ptr, tensors)], torch.is_inference_mode_enabled()
+            identity = self._snapshot, [*map(torch.Tensor.data_ptr, tensors)], modes
             return Standing(self._finding, identity, [*map(torch.Tensor.untyped_storage, tensors)])
 
     def _look_again(self) -> Anatomy | str:
@@ -87,10 +93,11 @@ class Engine:
         """The last call's if that is of the same size, since its graphs are ready. Any other is freed first."""
         device = standing.anatomy.device
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            stream = torch.cuda.current_stream() if device.type == "cuda" else None
             with self._programs.lock:
                 capacity = min(filter(capacity.is_served_by, self._capacities), default=capacity)
                 self._capacities.add(capacity)
-                key = standing.identity, capacity, torch.cuda.current_stream() if device.type == "cuda" else None
+                key = standing.identity, capacity, stream
                 workspace, self._idle = next((each for made_for, each in self._idle if made_for == key), None), []
             workspace = workspace or Workspace(standing.anatomy, capacity, self._programs)
             size = workspace.page_count, workspace.table.shape
@@ -98,5 +105,7 @@ class Engine:
                 yield workspace
             finally:
                 self.latest = [routine.function for routine in workspace.routines() if routine.runs]
+                if stream is not None:  # steps that were queued past the end still write to the host's memory
+                    stream.synchronize()
         if (workspace.page_count, workspace.table.shape) == size and workspace.nbytes <= schedule.KEPT_BYTES:
             self._idle = [(key, workspace)]

@@ -124,7 +124,7 @@ class Generation:
                 if obstacle and not queued:  # it counts only if no sequence had ended before it
                     raise obstacle
                 ticket, state = queued.popleft()
-                tokens = ticket.read()[: len(requests)]
+                tokens = ticket()[: len(requests)]
                 if min(tokens) < 0:
                     raise FusewrightError(NOT_A_NUMBER)
                 for request, token in zip(requests, transcript.add(tokens, scores()), strict=True):

@@ -15,13 +15,14 @@ class _Replay(NamedTuple):
     launch: Callable[[], None]
     launches: int
     fallback_calls: int
+    reads_only_the_model: bool  # otherwise the first step of each call goes through the checks of `jit`
 
 
 class Routine:
     """For a large model, the checks of `jit` take the host about as long as a step takes a GPU.
 
-    So they are made only at the start of a call of `generate`, and the later steps replay one device graph. The
-    engine drops its routines when a tensor of the model moves.
+    The engine checks the model once for each call of `generate`, and drops its routines if anything has changed. So
+    a routine only has to replay one device graph.
     """
 
     def __init__(self, function: Any, inputs: Any, graphs: Callable[[], Graphs | None] | None = None) -> None:
@@ -31,26 +32,28 @@ class Routine:
 
     def __call__(self) -> None:
         self.runs += 1
-        if self.runs == 2 and self._current_graphs:
-            self._replay = self._checked_replay(self._current_graphs())
-        if self.runs > 1 and (replay := self._replay):
+        if (replay := self._replay) and (self.runs > 1 or replay.reads_only_the_model) and not is_observing():
             with replay.graphs.lock:
                 replay.launch()
             counters.kernel_launches += replay.launches
             counters.fallback_calls += replay.fallback_calls
-        else:
-            self.function(self.inputs)
+            return
+        self.function(self.inputs)
+        if self.runs == 1 and self._current_graphs and not is_observing():
+            self._replay = self._replay_of_latest(self._current_graphs())
 
-    def _checked_replay(self, graphs: Graphs | None) -> _Replay | None:
+    def _replay_of_latest(self, graphs: Graphs | None) -> _Replay | None:
         """The graph of an earlier call if it is still right, or else a new one. None if there can be none."""
-        if graphs is None or is_observing() or not self.function.is_compiled(self.inputs):
+        recording = self.function.latest_recording
+        if graphs is None or recording is None or recording.probes or recording.hidden or recording.result.lines:
             return None
-        *probes, tap = self.function.latest_taps or [None]
-        if probes or not tap or tap.options.check or not all(stage.replayable for stage in tap.program.stages):
+        tap = self.function.latest_taps[-1]
+        has_calls = any(isinstance(step, CallStep) for stage in tap.program.stages for step in stage.steps)
+        if tap.options.check or not all(stage.replayable for stage in tap.program.stages):
             return None
-        if not graphs.records_calls and any(isinstance(x, CallStep) for s in tap.program.stages for x in s.steps):
+        if (has_calls and not graphs.records_calls) or not self.function.is_compiled(self.inputs):
             return None
-        if self._replay and (self._replay.tap, self._replay.graphs) == (tap, graphs):
+        if self._replay and self._replay.tap is tap:
             return self._replay
         before = counters.kernel_launches, counters.fallback_calls
         with graphs.lock:
@@ -59,4 +62,4 @@ class Routine:
         counters.kernel_launches -= launches  # nothing has run yet
         counters.fallback_calls -= calls
         counters.graph_captures += launch is not None
-        return launch and _Replay(tap, graphs, launch, launches, calls)
+        return launch and _Replay(tap, graphs, launch, launches, calls, recording.beyond is None)

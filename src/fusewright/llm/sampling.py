@@ -1,15 +1,17 @@
 """Chooses tokens on the device, as `transformers`' processors and `torch.multinomial` would."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
+from fusewright.compat import allocator
 from fusewright.errors import Unsupported
 from fusewright.llm import schedule
 from fusewright.llm.step import Mailbox
@@ -17,6 +19,8 @@ from fusewright.llm.workspace import Workspace, upload
 
 # Top-k looks at this many of the best tokens at least, so that most values of k share one program, and ties are seen.
 LEAST_CANDIDATES = 64
+# More than the steps that can be queued at once.
+OUTBOX_ROWS = 8
 _NEVER = 2**31 - 1
 # The processors that `choose` stands for, in the order in which it applies them.
 _PROCESSORS = (
@@ -88,12 +92,12 @@ class Sampling:
         return vocabulary if self.do_sample and self.top_p < 1 else 0
 
 
-@dataclass
-class ChoiceInputs:
+class ChoiceInputs(NamedTuple):
     """Settings are tensors wherever they can be, so that changing one compiles nothing."""
 
     mailbox: Mailbox
-    chosen: Tensor  # for each slot; -1 if its probabilities are not numbers
+    chosen: Tensor  # a row for each turn, with a token for each slot; -1 if its probabilities are not numbers
+    turn: Tensor  # counts the choices of this call
     numbers: Tensor  # the penalty, the temperature, 1 - top_p, min_p and top_k - 1
     allowed_from: Tensor
     seen: Tensor | None  # for each slot and token, whether the penalty applies
@@ -103,7 +107,7 @@ class ChoiceInputs:
 
 def choose(inputs: ChoiceInputs) -> None:
     """A token for every slot. Only those whose request has just got its logits keep it."""
-    slots, mailbox = len(inputs.chosen), inputs.mailbox
+    slots, mailbox = inputs.chosen.shape[1], inputs.mailbox
     scores, made, penalty = mailbox.logits[:slots].float(), mailbox.made[:slots], inputs.numbers[0]
     if inputs.seen is not None:
         scores = torch.where(inputs.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
@@ -117,7 +121,8 @@ def choose(inputs: ChoiceInputs) -> None:
     if inputs.seen is not None:
         at = tokens[:, None]
         inputs.seen.scatter_(1, at, inputs.seen.gather(1, at) | is_due[:, None])
-    inputs.chosen.copy_(chosen)
+    inputs.chosen[inputs.turn % OUTBOX_ROWS] = chosen
+    inputs.turn.add_(1)
     mailbox.tokens[:slots] = torch.where(is_due, tokens, mailbox.tokens[:slots])
     made.fill_(-1)
 
@@ -142,17 +147,35 @@ def _draw(scores: Tensor, noise: Tensor, numbers: Tensor, candidates: int) -> tu
     return tokens.gather(-1, winners[:, None])[:, 0] if candidates else winners, ~best.isnan()
 
 
-class Ticket:
-    """The tokens of a step, on their way to the host."""
+# Waits for a step, and gives its tokens.
+Ticket = Callable[[], list[int]]
 
-    def __init__(self, tokens: Tensor) -> None:
-        self._tokens = tokens.to("cpu", non_blocking=True, copy=True)
-        self._event = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
-    def read(self) -> list[int]:
-        if self._event is not None:
-            self._event.synchronize()
-        return self._tokens.tolist()
+class _Outbox:
+    """Rows in the host's memory, into which the device writes the tokens of its steps in turn.
+
+    A copy after each step would leave the GPU idle for as long as the whole choice takes.
+    """
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            on_gpu = device.type == "cuda"
+            on_host = torch.zeros(OUTBOX_ROWS, slots, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+            self.rows = allocator.mapped(on_host, device) if on_gpu else on_host
+        self._array, self._events = on_host.numpy(), [torch.cuda.Event() for _ in range(OUTBOX_ROWS * on_gpu)]
+        self._stream = torch.cuda.current_stream() if on_gpu else None
+
+    def ticket(self, turn: int) -> Ticket:
+        """For the step that has just been queued."""
+        row = turn % OUTBOX_ROWS
+        if self._events:
+            self._events[row].record(self._stream)
+        return partial(self._read, row)
+
+    def _read(self, row: int) -> list[int]:
+        if self._events:
+            self._events[row].synchronize()
+        return self._array[row].tolist()
 
 
 class Sampler:
@@ -163,9 +186,11 @@ class Sampler:
         slots, vocabulary = workspace.capacity.slots, workspace.anatomy.vocabulary
         self._kind, self._allowed_from = kind, dict[int, int]()
         self._noise: Tensor | None = None
+        self._outbox = _Outbox(slots, workspace.anatomy.device)
         self._inputs = ChoiceInputs(
             workspace.mailbox,
-            chosen=zeros((slots,), torch.int64),
+            chosen=self._outbox.rows,
+            turn=zeros((1,), torch.int64),
             numbers=zeros((5,), torch.float32),
             allowed_from=zeros((vocabulary,), torch.int32),
             seen=zeros((slots, vocabulary), torch.bool) if penalises else None,
@@ -189,6 +214,7 @@ class Sampler:
     def _set(self, sampling: Sampling, rows: int | None) -> None:
         inputs, vocabulary = self._inputs, len(self._inputs.allowed_from)
         self._noise = None if inputs.noise is None else inputs.noise[:rows]
+        inputs.turn.zero_()
         last_rank = (sampling.top_k or vocabulary) - 1
         numbers = [sampling.penalty, sampling.temperature, 1 - sampling.top_p, sampling.min_p, last_rank]
         upload(inputs.numbers, np.array(numbers, np.float32))
@@ -210,7 +236,7 @@ class Sampler:
         if self._noise is not None:
             self._noise.exponential_()
         self.routine()
-        return Ticket(self._inputs.chosen)
+        return self._outbox.ticket(self.routine.runs - 1)
 
 
 NOT_A_NUMBER = "A token cannot be sampled, because the model's logits hold NaN or every token is forbidden."

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -41,8 +40,7 @@ class Orders(NamedTuple):
         made += live
 
 
-@dataclass
-class Mailbox:
+class Mailbox(NamedTuple):
     """Where the model and the sampler meet. Each request has a slot, and padding rows share one more at the end."""
 
     logits: Tensor
@@ -50,8 +48,7 @@ class Mailbox:
     tokens: Tensor  # the latest that was chosen
 
 
-@dataclass
-class StepInputs:
+class StepInputs(NamedTuple):
     orders: Orders
     pages: list[list[Tensor]]
     states: list[Tensor]  # by slot

@@ -29,7 +29,7 @@ class Processing:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        return Ticket(torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._do_sample else scores.argmax(-1))
+        return (torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._do_sample else scores.argmax(-1)).tolist
 
 
 def fill_cache(cache: Any, workspace: Workspace, requests: Sequence[Request], length: int) -> None:

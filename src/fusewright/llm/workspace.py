@@ -79,6 +79,7 @@ class Workspace:
         self.table = np.zeros((slots, capacity.width), np.int32)
         self.sampler: Any = None  # the latest that a call used, with its tensors
         self._lanes: dict[StepSize, _Lane] = {}
+        self._repeated: Any = None  # the step for which the device already holds its next orders, and its tokens
         self._wishes: Counter[int] = Counter()
         self._grow_to(capacity.pages)
 
@@ -96,7 +97,7 @@ class Workspace:
 
     def begin(self, prompt_tokens: int, most_tokens: float = math.inf) -> None:
         """Forget the call before. `most_tokens` limits a step."""
-        self.pace = schedule.pace_of(self.anatomy.device)
+        self.pace, self._repeated = schedule.pace_of(self.anatomy.device), None
         for routine in self.routines():
             routine.runs = 0
         self.free_pages = list(range(self.page_count))[::-1]
@@ -106,6 +107,11 @@ class Workspace:
         usable = sorted(piece for piece in pieces if self.capacity.slots < piece <= most_tokens)
         self.pieces = tuple(usable or [2 * self.capacity.slots])
 
+    def prepare_pieces(self) -> None:
+        """Compile them all now, so that no running request has to wait for one."""
+        for piece in () if self.anatomy.states else self.pieces:
+            self._lane(StepSize(self.capacity.slots, piece))
+
     # Pages
 
     def reserve(self, request: Request, spare: int = 0) -> bool:
@@ -113,6 +119,7 @@ class Workspace:
         held, needed = len(request.pages), -(-request.length // self.capacity.page_size)
         if needed <= held:
             return True
+        self._repeated = None
         if (short := needed - held + spare - len(self.free_pages)) > 0:
             self._grow_to(schedule.rung_above(max(self.page_count + short, 2 * self.page_count)))
             if needed - held + spare > len(self.free_pages):
@@ -126,7 +133,7 @@ class Workspace:
 
     def release(self, request: Request) -> None:
         self.free_pages += request.pages
-        request.pages, request.cached = [], 0
+        request.pages, request.cached, self._repeated = [], 0, None
 
     def overflow(self, tokens: int) -> FusewrightError:
         room, each = self.page_count * self.capacity.page_size, self.anatomy.bytes_per_token
@@ -157,14 +164,17 @@ class Workspace:
         """Queue one step over as much of these requests as fits. Those that are returned have their logits."""
         size, counts = self._share_out(requests)
         taken = [(request, count) for request, count in zip(requests, counts, strict=True) if count]
-        lane, orders = self._lane(size), self._orders(size, taken)
-        for tensor, old, new in zip(lane.routine.inputs.orders, lane.on_device, orders, strict=True):
-            if new is not None and not np.array_equal(old, new):
-                upload(tensor, new)
+        lane = self._lane(size)
+        if (size, taken) != self._repeated:
+            orders = self._orders(size, taken)
+            for tensor, old, new in zip(lane.routine.inputs.orders, lane.on_device, orders, strict=True):
+                if new is not None and not np.array_equal(old, new):
+                    upload(tensor, new)
+            lane.on_device = orders
+            self._repeated = (size, taken) if size.is_decode and (orders.ids[: len(taken)] < 0).all() else None
         lane.routine()
         if size.is_decode:
-            orders.advance()
-        lane.on_device = orders
+            lane.on_device.advance()
         done = []
         for request, count in taken:
             request.cached += count

@@ -10,6 +10,7 @@ from typing import Any
 from fusewright import compat
 from fusewright.frontend.jit.dispatcher import Dispatcher
 from fusewright.frontend.jit.hot_path import MISS
+from fusewright.frontend.jit.naming import Recording
 from fusewright.frontend.jit.structure import Wrapper
 from fusewright.options import Options
 from fusewright.runtime.inspect.tap import Tap
@@ -45,6 +46,11 @@ class JitFunction(Wrapper):
         """The programs of the latest call that ran compiled."""
         version = self._dispatcher.latest_version
         return [compiled.tap for compiled in version.programs()] if version else []
+
+    @property
+    def latest_recording(self) -> Recording | None:
+        """That of the latest call that ran compiled."""
+        return version.recording if (version := self._dispatcher.latest_version) else None
 
     @property
     def _settings(self) -> tuple[Options, bool, bool | None]:
