@@ -48,6 +48,12 @@ def test_ops_and_strides_are_eagers(name, dynamic, trains, checked):
     assert_door_matches_eager(REPLACED[name], *calls, dynamic=dynamic, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["bicubic", "shrunk_nan"])
+def test_gradients_with_symbolic_sizes(name, checked):
+    calls = [(torch.randn(2, 4, n, 7, requires_grad=True),) for n in (5, 6)]
+    assert_door_matches_eager(REPLACED[name], *calls, dynamic=True, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_class_out_of_range_is_an_error(trains):
     compiled = torch.compile(lambda x, n: F.one_hot(n, 4) * x, backend="fusewright", fullgraph=True)

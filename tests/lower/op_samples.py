@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -87,11 +88,13 @@ def training_cases(op, dtype, limit):
     """Like `gradient_cases`, but they give the results too, and `wrap` says how to run the forward pass."""
 
     @torch.enable_grad()
-    def with_gradient(x, *args, wrap=lambda forward: forward, **kwargs):
+    def with_gradient(x, *args, wrap=None, **kwargs):
         leaf = x.detach().requires_grad_()
-        results = wrap(lambda: op.op(leaf, *args, **kwargs))()
+        with nullcontext() if wrap else _AnyMode():
+            results = wrap(lambda: op.op(leaf, *args, **kwargs))() if wrap else op.op(leaf, *args, **kwargs)
+            gradients = _gradient(results, leaf)
         # Autograd promises nothing about the strides of a gradient.
-        return results, [gradient.contiguous() for gradient in _gradient(results, leaf)]
+        return results, [gradient.contiguous() for gradient in gradients]
 
     found = islice(_differentiable_cases(op, dtype, 4 * limit, "cpu"), limit)
     return (case._replace(function=with_gradient) for case in found)

@@ -35,6 +35,6 @@ def pass_on(op: Any, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def python_replacement(op: Any) -> Callable[..., Any] | None:
-    """The function that the Python dispatcher runs in place of the op, before any dispatch mode sees it."""
-    return op.py_kernels.get(_C.DispatchKey.Autograd) or op.py_kernels.get(_C.DispatchKey.CompositeImplicitAutograd)
+def has_symbolic_fake(op: Any) -> bool:
+    """Whether the op has a fake kernel in Python. Those in C++ mostly need concrete sizes."""
+    return _C.DispatchKey.Meta in op.py_kernels

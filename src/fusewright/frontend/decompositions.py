@@ -5,14 +5,16 @@ through a softmax to save the narrow logits rather than the wide probabilities, 
 its operands and its result as they are. A definition that returns NotImplemented leaves its op as it is.
 """
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.compat.autograd import pytorch_decompositions
+from fusewright.compat.dispatch import has_symbolic_fake
+from fusewright.frontend.eager_ops import RESAMPLING
 
 aten: Any = torch.ops.aten
 
@@ -41,14 +43,46 @@ _TRAINING_ONLY = """
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     ops = [getattr(aten, name) for name in f"{_SEEN_THROUGH} {_TRAINING_ONLY}".split()]
+    resampling = [getattr(aten, f"{name}_backward").default for name in RESAMPLING]
     return pytorch_decompositions([*ops, aten.transpose.int]) | {
         aten.detach.default: aten.alias.default,
         aten.native_dropout_backward.default: dropout_backward,
         aten.nll_loss_backward.default: nll_loss_backward,
         aten.nll_loss2d_backward.default: nll_loss_backward,
+        aten.hardshrink_backward.default: shrink_backward,
+        aten.softshrink_backward.default: shrink_backward,
+        **{op: partial(resampling_backward, op) for op in resampling if not has_symbolic_fake(op)},
         aten.mm.default: padded_product,
         aten.addmm.default: padded_addmm,
     }
+
+
+def shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0, grad)
+
+
+def resampling_backward(op: Any, grad: Tensor, output_size: Any, input_size: Any, *rest: Any) -> Any:
+    """PyTorch cannot trace these ops with symbolic sizes, so they are then called from inside an op of ours."""
+    if not any(isinstance(size, torch.SymInt) for size in (*grad.shape, *output_size, *input_size)):
+        return NotImplemented
+    corners = [flag for flag in rest if isinstance(flag, bool)]
+    scales = [scale or 0.0 for scale in rest[len(corners) :]]
+    return _resampled_gradient(op.overloadpacket.__name__, grad, output_size, input_size, corners, scales)
+
+
+@torch.library.custom_op("fusewright::resampled_gradient", mutates_args=())
+def _resampled_gradient(
+    name: str,
+    grad: Tensor,
+    output_size: Sequence[int],
+    input_size: Sequence[int],
+    corners: Sequence[bool],
+    scales: Sequence[float],
+) -> Tensor:
+    return getattr(aten, name)(grad, output_size, input_size, *corners, *(x or None for x in scales)).contiguous()
+
+
+_resampled_gradient.register_fake(lambda name, grad, output_size, input_size, *rest: grad.new_empty(input_size))
 
 
 def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:

@@ -78,6 +78,8 @@ def record(
             recording = recorder.run(module, examples)
         if _global_state() != state:
             raise Unsupported("it leaves the grad mode or autocast changed")
+    except symbolic_shapes.GuardOnDataDependentSymNode as error:
+        raise Unsupported("an op needs the value of a size that depends on data") from error
     finally:
         torch.set_grad_enabled(state[0])
     return recording
