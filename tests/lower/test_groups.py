@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusewright
 from tests.frontend.door import assert_door_matches_eager, steps_of
 from tests.support import assert_matches_eager, assert_same, compiled_trace, interpret, schedulers_of
 
@@ -78,6 +79,16 @@ def test_packed_matrices_are_unpacked_as_they_are_read(target):
     assert_matches_eager(fn, *args, **CLOSE[BF16])
     assert "grouped" in templates(fn, *args)
     assert max(memory.nbytes for memory in compiled_trace(fn, *args)[0].program.memories) == packed.nbytes
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("experts", [sorted_experts, gathered_experts])
+def test_a_report_counts_only_the_experts_that_are_read(target, experts, tokens):
+    x, chosen, shares, gate_up, bias, down = layer(target, tokens)
+    chosen[:] = torch.tensor([6, 1])
+    report = fusewright.explain(experts, x, chosen, shares, gate_up, bias, down)
+    weights, rows = 2 * (gate_up[0].nbytes + down[0].nbytes), 16 * x.nbytes + 2 * bias.nbytes
+    assert weights <= sum(kernel.bytes_moved for kernel in report.kernels if kernel.flops > 4000) <= weights + rows
 
 
 def test_an_expert_that_does_not_exist_is_an_error():

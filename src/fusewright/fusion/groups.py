@@ -13,6 +13,8 @@ from fusewright.plan.assumptions import Assumptions, Refusal
 
 # So few rows, with this many matrices for each, are one token's or hardly ever agree. Each takes its matrix alone.
 MAX_LONE_ROWS, MIN_MATRICES_FOR_A_ROW = 12, 4
+# What reports call a launch that only sorts the rows.
+ROW_SORT = "row_sort"
 
 
 def are_lone(rows: Size, count: Size, sizes: Assumptions) -> bool:
@@ -44,6 +46,15 @@ def find_groups(kernel: Kernel, sizes: Assumptions) -> Product | Refusal:
                 return Refusal("it has too few rows, or too small matrices, to sort the rows")
             return found
     return Refusal("no index chooses a matrix for each row")
+
+
+def choosing_index(kernel: Kernel, load: int) -> int | None:
+    """The index that chooses the matrix of a product's load, whether or not the rows are sorted by it."""
+    op, outer = kernel.ops[load], frozenset(range(len(kernel.outer)))
+    if op.kind != "load" or len(op.args) != 1 or not kernel.find("matmul") or not kernel.is_inner(load):
+        return None
+    axes = kernel.axes[op.args[0]]
+    return op.args[0] if axes <= outer and all(op.attr.place.strides[axis] == 0 for axis in axes) else None
 
 
 def row_indices(kernel: Kernel, operands: tuple[int, ...], rows: frozenset[int]) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fusewright.devices.render import banner
 from fusewright.fusion.geometry import Grid, Tasks
+from fusewright.fusion.groups import ROW_SORT
 from fusewright.ir.sizes import Expr, evaluate
 from fusewright.program.program import CallStep, KernelStep
 from fusewright.report import work
@@ -63,8 +64,12 @@ def _kernel(number: int, action: Action, step: KernelStep) -> KernelEntry:
     def known(value: Any) -> Any:
         return evaluate(value, action.sizes) if isinstance(value, Expr) else value
 
+    def work_of(at: int) -> work.Work:
+        distinct = {index: count for (which, index), count in action.distinct.items() if which == at}
+        return work.of_kernel(step.kernels[at], [memories[m] for m in step.buffers[at]], action.sizes, distinct)
+
     kernels, notes = [step.kernels[at] for at in parts], [step.notes[at] for at in parts if step.notes]
-    works = [work.of_kernel(step.kernels[at], [memories[m] for m in step.buffers[at]], action.sizes) for at in parts]
+    works = [work_of(at) for at in parts] if launch.scheduler != ROW_SORT else [work.Work(0, 0)]
     shapes = (" × ".join(str(known(extent)) for extent in kernel.extents) for kernel in kernels)
     geometry = launch.geometry._asdict().items() if isinstance(launch.geometry, Grid | Tasks) else ()
     listed = launch.parameters or geometry or [("grid", tuple(map(known, launch.geometry)))]

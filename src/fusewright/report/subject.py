@@ -13,6 +13,7 @@ from fusewright.errors import Unsupported
 from fusewright.frontend.jit import jit
 from fusewright.frontend.jit.function import JitFunction, JitMethod
 from fusewright.report.state import SavedState
+from fusewright.report.work import counted
 from fusewright.runtime.background import submit
 from fusewright.runtime.inspect.tap import Action, observing
 
@@ -75,7 +76,7 @@ class Subject:
     def _observed(self) -> list[Action]:
         actions: list[Action] = []
         try:
-            with observing(lambda action: nullcontext(actions.append(action))):  # type: ignore[func-returns-value]
+            with observing(lambda action: nullcontext(actions.append(counted(action)))):  # type: ignore[func-returns-value]
                 self.call()
             for function in jit_functions(self.function):
                 function.wait()

@@ -126,7 +126,7 @@ class _Stopwatch:
         self._open: list[tuple[int, float]] = []
 
     def __call__(self, action: Action) -> "_Stopwatch":
-        self.actions.append(action)
+        self.actions.append(action._replace(memories=None))
         self.times.append(0)
         return self
 

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -41,6 +41,24 @@ class Bytes(NamedTuple):
         return self.data[self.start :]
 
 
+def memories_of(
+    program: Program, stage: Stage, step: KernelStep, sizes: dict[Expr, int], own: Sequence[int], tensors: Sequence[Any]
+) -> dict[int, Bytes]:
+    """All that a step uses. `tensors` are the arena, if there is one, and then those of the memories `own`."""
+    arena, given = tensors[0], dict(zip(own, tensors[1:], strict=True))
+
+    def found(memory: int) -> Bytes:
+        if (tensor := given.get(memory)) is not None:
+            data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+            return Bytes(data, int(tensor.storage_offset()) * tensor.itemsize)
+        if arena is None:
+            return Bytes(torch.empty(0, dtype=torch.uint8, device=step.device), 0)
+        start = evaluate(stage.offsets[memory], sizes)
+        return Bytes(arena[start : start + evaluate(program.memories[memory].nbytes, sizes)], 0)
+
+    return {memory: found(memory) for memory in step.memories}
+
+
 class Checker:
     """Checks one step at known sizes."""
 
@@ -55,23 +73,13 @@ class Checker:
         if self.where.type == "cuda" and torch.cuda.is_current_stream_capturing():  # nothing can be read now
             return launch(*tensors)
         with compat.without_modes(), compat.without_torch_function(), compat.without_autocast(), torch.no_grad():
-            given = dict(zip(own, tensors[1:], strict=True))
-            live = {memory: self._bytes(memory, given.get(memory), tensors[0]) for memory in self.step.memories}
+            live = memories_of(self.program, self.stage, self.step, self.sizes, own, tensors)
             before = live | {memory: live[memory].copy(self.where) for memory in self.step.written}
             launch(*tensors)
             for which in range(len(self.step.kernels)):
                 if problem := self._compare(which, before, live):
                     raise CheckError(problem + (self._save(which, problem, before) if saves else ""))
         return None
-
-    def _bytes(self, memory: int, tensor: torch.Tensor | None, arena: torch.Tensor | None) -> Bytes:
-        if tensor is not None:
-            data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-            return Bytes(data, int(tensor.storage_offset()) * tensor.itemsize)
-        if arena is None:
-            return Bytes(torch.empty(0, dtype=torch.uint8, device=self.step.device), 0)
-        start = evaluate(self.stage.offsets[memory], self.sizes)
-        return Bytes(arena[start : start + evaluate(self.program.memories[memory].nbytes, self.sizes)], 0)
 
     def _compare(self, which: int, before: Mapping[int, Bytes], after: Mapping[int, Bytes]) -> str | None:
         definition, memories = self.step.notes[which].definition, self.step.buffers[which]

@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, lru_cache, partial
 from itertools import count
@@ -20,7 +20,7 @@ from fusewright.lower.trace import Trace
 from fusewright.options import Options
 from fusewright.program.program import CallStep, KernelStep, Program, Stage, Step
 from fusewright.runtime.entry_script import write_entry
-from fusewright.runtime.inspect.check import Checker
+from fusewright.runtime.inspect.check import Bytes, Checker, memories_of
 from fusewright.runtime.inspect.logbook import log_program
 from fusewright.runtime.script import Script, listed
 from fusewright.runtime.stage import StageRunner
@@ -36,6 +36,8 @@ class Action(NamedTuple):
     step: Step
     launch: Launch | None
     position: int = 0  # of the launch in its step
+    memories: Callable[[], dict[int, Bytes]] | None = None  # as the launch finds them, until the observer returns
+    distinct: Mapping[tuple[int, int], int] = {}  # by kernel and op: how many values an index had, where that is known
 
     @property
     def is_first(self) -> bool:
@@ -177,8 +179,9 @@ class StepRunner(StageRunner):
 
         def launch_each(*tensors: torch.Tensor | None) -> None:
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            memories = partial(memories_of, self._program, self.stage, step, sizes, list(places), tensors)
             for action, start in zip(actions, starts, strict=True):
-                with _around(action):
+                with _around(action._replace(memories=memories)):
                     start(*addresses)
 
         if not self.options.check or self.options.skip_launches:

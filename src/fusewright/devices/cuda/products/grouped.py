@@ -9,7 +9,7 @@ from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
-from fusewright.fusion.groups import find_groups, row_indices, with_indices_as_axes
+from fusewright.fusion.groups import ROW_SORT, find_groups, row_indices, with_indices_as_axes
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.product import Product
@@ -97,4 +97,5 @@ def _sort(kernel: Kernel, found: Product, indices: list[int], height: int, tiles
             for number, index in enumerate(indices):
                 body.out.line(f"found[{number}] = int({values[index]});")
     template, blocks = f"fw::sort_rows<{height}, {SORTING_THREADS}>", minimum(found.m, 1)
-    return part("grouped", template, body, blocks, SORTING_THREADS, shared_bytes=4 * found.groups.matrices)
+    made = part("grouped", template, body, blocks, SORTING_THREADS, shared_bytes=4 * found.groups.matrices)
+    return made._replace(scheduler=ROW_SORT)
