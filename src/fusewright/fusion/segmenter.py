@@ -20,6 +20,7 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import Size, hint, product, provably_le
 from fusewright.lower.origins import operands_of
+from fusewright.passes.updates import is_update, names_each_element_once
 
 # Compile time and register use grow faster than a kernel does.
 MAX_MEMBERS = 192
@@ -215,9 +216,16 @@ class _Segmenter:
         home = next(iter(places)).segment
         if any(place.segment is not home for place in places):
             return self.no("several kernels read it, and computing it again costs more")
+        if self.could_be_an_epilogue(node) and home.points >= WIDE_BROADCAST * elements and not home.has_product:
+            return self.no("it is broadcast widely, and costs nothing in the epilogue of a product")
         repeated = home.points >= max(LONG_KERNEL, WIDE_BROADCAST * elements) and not home.has_product
         cheap = cost.instructions <= CHEAP_INSTRUCTIONS or cost.after_fold or cost.after_logsumexp
         return not repeated or cheap or self.no("it is costly, and broadcast widely")
+
+    def could_be_an_epilogue(self, node: Node) -> bool:
+        """Whether a product with as many elements is stored for it, because it has other readers too."""
+        near = (read for read in self.costs[node].reads if read in self.costs and self.costs[read].after_product)
+        return not self.costs[node].after_fold and any(read.layout.numel == node.layout.numel for read in near)
 
     def admits(self, node: Node, places: dict[Place, list[Use]]) -> bool:
         if is_fold(node) and node.op != "matmul" and len({place.segment for place in places}) < len(places):
@@ -237,7 +245,8 @@ class _Segmenter:
             blocked = blocked or (home.has_product and (home.isolated or cost.after_isolated))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
-        if is_fold(node) and home.inner_axes_for(node, place) is None:
+        repeated = is_fold(node) and home.repeats(place) and not self.limits(node.device).repeats_folds(home.points)
+        if repeated or (is_fold(node) and home.inner_axes_for(node, place) is None):
             return self.no("it is reduced over other axes than the kernel that reads it has")
         operands = node.args[1:] if node.op == "scatter" else node.args
         in_time = all(self.reads_in_time(node, arg, place) for arg in operands if arg.node in self.overwrites)
@@ -250,7 +259,8 @@ class _Segmenter:
             return home.position < writer.position
         # In the writer's own kernel, only the point that overwrites an element may read it.
         target = scatter.node.args[0]
-        if node.op not in ELEMENTWISE or len(scatter.operands) > 2 or arg.dtype != target.dtype:
+        is_direct = node.op in ELEMENTWISE and len(scatter.operands) == 2
+        if not (is_direct or _gathers_what_it_writes(node, arg, scatter.node)) or arg.dtype != target.dtype:
             return False
         if not covers(scatter.point, target.sizes, leaves_of(home.axes)):
             return False
@@ -311,7 +321,9 @@ class _Segmenter:
 
     def siblings(self, node: Node) -> Iterator[Place]:
         """Places in later segments that read, element for element, something that `node` is made from."""
-        if node.op == "scatter" and node.indexing.dims or node.op in ("concat", "gather", "matmul"):
+        if node.op == "scatter" and node.indexing.dims and not is_update(node):
+            return
+        if node.op in ("concat", "gather", "matmul"):
             return
         if node.op == "cast" and node.layout.order != node.args[0].layout.order:
             return  # in another kernel's order of axes, a transposing copy would scatter its stores
@@ -320,12 +332,13 @@ class _Segmenter:
             if arg.layout.numel != arg.node.layout.numel or arg.node.op == "full":
                 continue
             for use in self.uses.get(arg.node, [])[-MAX_PLACES:]:
-                if (
-                    use.point is not None
-                    and not (use.mask or use.prologue)
-                    and use.view.layout.same_elements(arg.layout)
-                ):
-                    yield Place(use.segment, _without(use.point, node.dims) if is_fold(node) else use.point)
+                point = None if use.mask or use.prologue else use.point
+                if point is not None and not use.view.layout.same_elements(arg.layout):
+                    # What is written back to a buffer is often read in another shape too.
+                    is_written = "scatter" in (node.op, use.segment.root.op) and arg.layout.offset == 0
+                    point = locate(use.view.layout, arg.layout, point) if is_written else None
+                if point is not None:
+                    yield Place(use.segment, _without(point, node.dims) if is_fold(node) else point)
             if arg.node.op in ELEMENTWISE and len(pending) < SIBLING_SEARCH:
                 if arg.layout == arg.node.layout:
                     pending += arg.node.args
@@ -335,6 +348,14 @@ class _Segmenter:
 
 def _attention_of(result: Node) -> object:
     return result.args, result.attr
+
+
+def _gathers_what_it_writes(node: Node, source: View, scatter: Node) -> bool:
+    if node.op != "gather" or source is not node.args[0] or not names_each_element_once(scatter):
+        return False
+    return (
+        source == scatter.args[0] and node.args[1:] == scatter.args[2:] and node.indexing.dims == scatter.indexing.dims
+    )
 
 
 def _side_by_side(a: Layout, b: Layout) -> bool:

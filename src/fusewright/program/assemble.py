@@ -25,6 +25,7 @@ from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
 from fusewright.passes.selections import narrow_selections
 from fusewright.passes.share import share
+from fusewright.passes.updates import hoist_updates
 from fusewright.plan.assumptions import CaseAssumptions
 from fusewright.plan.convolutions import Preferences, rearrange_convolutions
 from fusewright.plan.layouts import lay_out_rows
@@ -79,6 +80,7 @@ class Pipeline:
         share(graph)
         dump.graph("simplified", graph)
         copies = reinplace(graph)
+        hoist_updates(graph)
         unsplit = set(graph.nodes)
         split_reductions(graph, lambda node, *sizes: self.generator(node.device).splits(*sizes))
         verify(graph)

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, elementwise
-from fusewright.ir.sizes import Size
+from fusewright.ir.build import Value, concat, elementwise
+from fusewright.ir.sizes import Size, hint
+from fusewright.lower.origins import original
 from fusewright.lower.registry import Context, aten, lowers
 from fusewright.lower.rules.shapes import constant_pad
 
 MAX_TAPS = 8
+# In a decode step the input is a state joined to one new token. Each tap of one result then lies in one of the two, and
+# is read from there.
+MAX_SEPARATE_RESULTS = 2
 
 
 @lowers(aten.convolution.default)
@@ -29,12 +33,19 @@ def convolution(
     is_short = isinstance(taps, int) and taps <= MAX_TAPS and x.ndim == 3 and not transposed
     if not (is_short and weight.sizes[:2] == (channels, 1) and x.dtype.is_floating_point and x.dtype == weight.dtype):
         raise Unsupported("the vendor's library convolves, unless the convolution is short and depthwise")
-    assert isinstance(taps, int)
     padded, length = constant_pad(x, [padding[0]] * 2), context.results[0].layout.sizes[2]
-    total = None
-    for tap in range(taps):
-        term = padded.narrow(2, tap * dilation[0], length, stride[0]).to_compute_type()
-        factor = weight.narrow(2, tap, 1).squeeze([1]).to_compute_type()
-        total = term * factor if total is None else elementwise("fma", term, factor, total)
-    assert total is not None
-    return total if bias is None else total + bias.unsqueeze(1).to(total.dtype)
+
+    def results(first: int, count: Size) -> Value:
+        def terms(tap: int) -> list[Value]:
+            inputs = padded.narrow(2, first * stride[0] + tap * dilation[0], count, stride[0])
+            factor = weight.narrow(2, tap, 1).squeeze([1])
+            return [original(inputs, context.overwritten).to_compute_type(), factor.to_compute_type()]
+
+        total = elementwise("mul", *terms(0))
+        for tap in range(1, hint(taps)):
+            total = elementwise("fma", *terms(tap), total)
+        return total if bias is None else total + bias.unsqueeze(1).to(total.dtype)
+
+    if isinstance(length, int) and length <= MAX_SEPARATE_RESULTS:
+        return concat([results(at, 1) for at in range(length)], 2)
+    return results(0, length)
