@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusewright.llm.slots import write_slots
 from tests.support import assert_matches_eager, compiled_trace
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -50,6 +51,20 @@ def test_a_state_is_read_once_and_written_once(target, layer):
     for fn, args in (in_place, (states[:1].clone(), *inputs)), (in_a_slot, (states, slot, *inputs)):
         assert_matches_eager(fn, *args, **CLOSE)
         assert accesses(fn, *args) == [(1, 1)]
+
+
+@pytest.mark.parametrize("layer", [delta_rule, state_space])
+def test_the_states_of_several_requests_are_updated_in_their_slots(target, layer):
+    def fn(states, slots, *inputs):
+        new, y = layer(states[slots], *inputs)
+        y = y.softmax(-1)
+        write_slots(states, slots, new)
+        return y
+
+    inputs = [torch.randn(3, 4, 32, device=target) for _ in range(3)]
+    args = torch.randn(5, 4, 32, 32, device=target), torch.tensor([4, 0, 2], device=target), *inputs
+    assert_matches_eager(fn, *args, **CLOSE)
+    assert accesses(fn, *args) == [(1, 1)]
 
 
 def test_slots_that_may_be_equal_are_all_read_before_any_is_written(target):

@@ -56,7 +56,7 @@ def validate(plugin: Plugin) -> None:
 def _primitives(node: Node) -> list[str]:
     """The kinds of op that a node becomes in a kernel."""
     if node.op == "scatter":
-        dims, fold = node.indexing
+        dims, fold, _ = node.indexing
         check = "masked_store" if node.indexing.skips else "checked"
         return [check] * bool(dims) + ([_accumulation(fold)] if fold else [])
     return [] if node.op in _BASIC_NODES else ["checked" if node.op == "gather" else node.op]

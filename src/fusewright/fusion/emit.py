@@ -112,7 +112,7 @@ class _Emitter:
     def member(self, member: Member) -> None:
         node, uses = member.node, member.operands
         if node.op == "scatter":
-            (dims, fold), target = node.indexing, node.args[0]
+            (dims, fold, _), target = node.indexing, node.args[0]
             value, skips = self.operand(uses[1]), node.indexing.skips
             indices = tuple(map(self.operand, uses[2:])) if skips else self.checked(uses[2:], dims, None)
             access = self.access(self.buffer(node, target.dtype, written=True), target, member.point, dims)

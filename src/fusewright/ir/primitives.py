@@ -91,6 +91,7 @@ class Indexing(NamedTuple):
 
     dims: tuple[Indexed, ...] = ()  # one for each operand that holds indices
     fold: str | None = None  # the reduction with which a scatter takes its values in, if it does not overwrite
+    distinct: bool = False  # a scatter's indices may be taken to differ from each other
 
     @property
     def skips(self) -> bool:

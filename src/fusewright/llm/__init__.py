@@ -5,7 +5,7 @@ The two loops              `generate` for a padded batch, and `batching` for `ge
 Choosing and stopping      `sampling` on the device, `stepwise` with a user's processors, and `transcript`
 One model's programs       `engine`, which takes a `view` of the model and makes a `survey` of it; `programs`, `routine`
 One call's memory          `workspace` holds the pages, and `schedule` says how large steps and caches are
-One step                   `step` calls the model's `forward`, and `attention` answers from inside it
+One step                   `step` calls the model's `forward`, `attention` answers from inside it, `slots` keeps states
 
 Only `door` may be imported without `transformers`.
 """

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusewright.llm.anatomy import CarriedState
 from fusewright.llm.attention import StepCache
+from fusewright.llm.slots import write_slots
 
 
 class StepSize(NamedTuple):
@@ -92,7 +93,7 @@ class Stepper(torch.nn.Module):
         with cache.answering():
             logits = self.view(input_ids=ids, use_cache=True, return_dict=True, **named).logits
         for state, stored in zip(self.carried, inputs.states, strict=True):
-            stored[slots] = state.read(cache)
+            write_slots(stored, slots, state.read(cache))
         if last is None:
             return logits[:, 0]
         return logits[0] if "logits_to_keep" in self.optional else logits[0, last]

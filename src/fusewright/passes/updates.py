@@ -29,7 +29,7 @@ def names_each_element_once(scatter: Node) -> bool:
     if indexing.fold or len(indices) != 1:
         return False
     is_one_index = all(size == 1 or step == 0 for size, step in zip(*indices[0].layout[:2], strict=True))
-    return is_one_index and not target.layout.may_overlap
+    return indexing.distinct or (is_one_index and not target.layout.may_overlap)
 
 
 def is_update(node: Node) -> bool:
