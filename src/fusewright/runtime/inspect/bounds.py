@@ -151,7 +151,7 @@ class Bounds(Interpreter):
         return error * self._at(magnitudes, [views[arg] for arg in dict.fromkeys(magnitudes.args)])
 
     def _scatter(self, node: Node, operands: dict[View, Interval]) -> None:
-        (target, x, *indices), (dims, folds) = node.args, node.indexing
+        (target, x, *indices), (dims, folds, _) = node.args, node.indexing
         if indices or not self.inexact.isdisjoint((target.node, x.node)):
             self.inexact.add(node)
         lost = not self.inexact.isdisjoint(index.node for index in indices)
