@@ -115,6 +115,19 @@ def test_other_kinds_of_attention(family, changes, because):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("bias", "steps"), [(False, 1), (True, 2 + 5)])
+def test_a_recurrence_is_padded_only_if_that_leaves_no_trace(bias, steps):
+    model = tiny("lfm2", conv_bias=bias)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
+    jitted = fusewright.jit(model, strict=True)
+    assert_generates_alike(model, jitted, **prompts(21), max_new_tokens=6)
+    ((_, workspace),) = engine_of(jitted)._idle
+    assert sum(lane.routine.runs for lane in workspace._lanes.values()) == steps + 5
+
+
+@pytest.mark.slow
 def test_a_recurrence_that_cannot_go_on_from_its_state():
     sizes = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
     model = tiny("jamba", **sizes, use_mamba_kernels=False).bfloat16()

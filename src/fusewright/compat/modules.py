@@ -1,5 +1,6 @@
 """The registries inside a `torch.nn.Module`."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,11 @@ def with_children(module: torch.nn.Module, replace: Callable[[torch.nn.Module], 
     vars(copy).update(vars(module), _modules=children, _buffers=dict(module._buffers))
     vars(copy).pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
     return copy
+
+
+def add_own_hook(copy: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    """A forward hook that the original of this copy does not get. Its key is fixed, so that such copies are equal."""
+    copy._forward_hooks = OrderedDict([*copy._forward_hooks.items(), (-1, hook)])
 
 
 def forward_hooks(model: torch.nn.Module) -> Iterator[Callable[..., Any]]:

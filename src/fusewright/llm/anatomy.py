@@ -44,6 +44,7 @@ class Anatomy:
     paged: tuple[PagedLayer, ...]
     states: tuple[CarriedState, ...]
     fills_caches: bool  # whether the pages and states hold all that a `transformers` cache would
+    pads_states: bool  # whether states of zero stay so through tokens whose embeddings are zero
     input_vocabulary: int
     vocabulary: int
     logits_dtype: torch.dtype

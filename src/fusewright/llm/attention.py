@@ -34,6 +34,7 @@ class StepCache(DynamicCache):
         super().__init__(config=config)
         self._pages, self._batch, self._caps = iter(pages), batch, caps
         self._latest: tuple[Any, Any, Any] = None, None, None
+        self.is_padding: Tensor | None = None  # for each token, if the padding must leave no trace in a recurrence
 
     @contextmanager
     def answering(self) -> Iterator[None]:
@@ -76,7 +77,7 @@ class StepCache(DynamicCache):
             if narrower := k.shape[-1] - v.shape[-1]:  # the op takes keys and values of one size
                 v = F.pad(v, (0, narrower))
             pages = self.pages_for(layer if is_cached else None, (k, v), is_latent=False)
-            output = q.new_empty(q.shape)
+            output = q.new_zeros(q.shape)
             ops.attention_inplace(q, k, v, *pages, *self._batch, output, scale, *extras)
             output = output[..., : value.shape[-1]]
         return output.unflatten(0, (query.shape[0], -1))
@@ -89,7 +90,7 @@ class StepCache(DynamicCache):
         plain = q.shape[-1] - k_rope.shape[-1]
         by_head = expansion.unflatten(0, (q.shape[1], -1))
         absorbed = (q[..., :plain].transpose(0, 1) @ by_head[:, :plain]).transpose(0, 1)
-        output = absorbed.new_empty(absorbed.shape)
+        output = absorbed.new_zeros(absorbed.shape)
         ops.mla_inplace(absorbed, q[..., plain:], latent[:, 0], k_rope[:, 0], pages, *self._batch, output, scale)
         return (output.transpose(0, 1) @ by_head[:, plain:].mT).transpose(0, 1)
 
@@ -105,6 +106,12 @@ def _expands_latents(module: Any, latent: Tensor | None) -> bool:
     if latent is None or type(linear) is not torch.nn.Linear or linear.bias is not None:
         return False
     return latent.shape[1] == 1 and linear.in_features == latent.shape[-1] and linear.weight.dtype == latent.dtype
+
+
+def blank_padding(module: Any, args: Any, embeddings: Tensor) -> Tensor:
+    """A forward hook for the view's embedding."""
+    is_padding = _current.get().is_padding
+    return embeddings if is_padding is None else embeddings.masked_fill(is_padding[:, None], 0)
 
 
 def _attention(

@@ -9,7 +9,7 @@ import torch
 PAGE_SIZE = 64
 # A call starts with room for this many new tokens of each request at most. The cache grows if it needs more.
 EXPECTED_NEW_TOKENS = 1024
-# The pieces of a prompt for a model with recurrent layers, which cannot be padded. What is left goes token by token.
+# The pieces of a prompt for a model with recurrent layers that cannot be padded. What is left goes token by token.
 RECURRENT_PIECES = (8, 64, 256)
 # A call with more prompt tokens than this saves enough time with `Pace.long_piece` to be worth compiling it.
 LONG_CALL = 4096
@@ -55,6 +55,13 @@ def rung_below(most: int) -> int:
 def first_piece(tokens: int, pieces: tuple[int, ...], step_cost: int) -> int:
     """The size of the first step of the quickest way through so many tokens."""
     return pieces[-1] if tokens >= pieces[-1] else _quickest(tokens + -tokens % pieces[0], pieces, step_cost)[1]
+
+
+def last_piece(tokens: int, pieces: tuple[int, ...], step_cost: int) -> tuple[int, int]:
+    """The size of the last step of that way, which has all the padding, and how many of the tokens it takes."""
+    while (piece := first_piece(tokens, pieces, step_cost)) < tokens:
+        tokens -= piece
+    return piece, tokens
 
 
 @cache

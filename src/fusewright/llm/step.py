@@ -88,6 +88,9 @@ class Stepper(torch.nn.Module):
         for state, stored in zip(self.carried, inputs.states, strict=True):
             is_new = (positions[:, 0] == 0).view(-1, *[1] * len(state.sizes))
             state.write(cache, stored[slots].masked_fill(is_new, 0))
+        if self.carried and orders.positions is not None:
+            at = torch.arange(len(orders.ids), device=ids.device)
+            cache.is_padding = (at < orders.starts[0]) | (at >= orders.starts[1])
         optional = {"position_ids": positions, "logits_to_keep": 0 if last is None else last}
         named = {self.cache_name: cache} | {name: optional[name] for name in self.optional}
         with cache.answering():

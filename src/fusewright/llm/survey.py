@@ -98,6 +98,7 @@ def _examine(model: Any, view: Any, device: torch.device) -> Anatomy:
         paged=(),
         states=_carried_states(cache),
         fills_caches=False,
+        pads_states=False,
         input_vocabulary=vocabulary,
         vocabulary=expected.shape[-1],
         logits_dtype=expected.dtype,
@@ -116,7 +117,13 @@ def _examine(model: Any, view: Any, device: torch.device) -> Anatomy:
     _compare(programs, anatomy, ids.tolist(), expected, cache)
     if watch.refresh()[0].state is not before:
         raise Unsupported("the model's forward changes its attributes")
-    return anatomy
+    return replace(anatomy, pads_states=bool(anatomy.states) and _padding_leaves_no_trace(programs, anatomy))
+
+
+def _padding_leaves_no_trace(programs: Programs, anatomy: Anatomy) -> bool:
+    inputs = Workspace(anatomy, Capacity(1, 1, 1), programs).idle_inputs(StepSize(1, TRIAL_LENGTHS[0]))
+    programs.stepper(inputs)
+    return not any(state.any() for state in inputs.states)
 
 
 def _holds_keys(layer: Any) -> bool:

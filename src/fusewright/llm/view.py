@@ -11,7 +11,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from fusewright.compat import modules
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.state_walk import OwnHook
-from fusewright.llm.attention import IMPLEMENTATION
+from fusewright.llm.attention import IMPLEMENTATION, blank_padding
 
 
 def private_view(model: Any) -> Any:
@@ -35,6 +35,7 @@ def private_view(model: Any) -> Any:
 
     view = view_of(model)
     vars(view).pop("forward", None)
+    modules.add_own_hook(view.get_input_embeddings(), blank_padding)
     return view
 
 

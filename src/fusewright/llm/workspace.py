@@ -187,15 +187,27 @@ class Workspace:
         """The size of the next step, and how many tokens each request has in it."""
         waiting = [request.length - request.cached for request in requests]
         if self.anatomy.states:
-            for at, count in enumerate(waiting):
-                if fitting := [piece for piece in schedule.RECURRENT_PIECES if piece <= count]:
-                    return StepSize(1, fitting[-1]), [fitting[-1] * (other == at) for other in range(len(waiting))]
+            for at, request in enumerate(requests):
+                if piece := self._recurrent_piece(request):
+                    return StepSize(1, piece[0]), [piece[1] * (other == at) for other in range(len(waiting))]
         elif (total := sum(waiting)) > len(waiting):
             tokens = schedule.first_piece(total, self.pieces, self.pace.step_cost)
             ends = [min(end, tokens) for end in accumulate(waiting, initial=0)]
             return StepSize(self.capacity.slots, tokens), np.diff(ends).tolist()
         rows = self._decode_rows(len(waiting))
         return StepSize(rows, rows), [1] * len(waiting)
+
+    def _recurrent_piece(self, request: Request) -> tuple[int, int] | None:
+        """The size of its next step and its tokens in that, or None if it goes on token by token.
+
+        A recurrence can be padded only before it has begun. So the odd tokens go first, and whole pieces follow.
+        """
+        count, pieces = request.length - request.cached, self.pace.pieces
+        if not self.anatomy.pads_states:
+            pieces = schedule.RECURRENT_PIECES
+        elif request.cached == 0 and count > 1:
+            return schedule.last_piece(count, pieces, self.pace.step_cost)
+        return max(((piece, piece) for piece in pieces if piece <= count), default=None)
 
     def _decode_rows(self, count: int) -> int:
         """A row for each slot, or a quarter or a sixteenth as many once that has been enough for long."""
@@ -220,7 +232,8 @@ class Workspace:
     def _orders(self, size: StepSize, taken: Sequence[tuple[Request, int]]) -> Orders:
         ends = [request.cached + count for request, count in taken]
         made = [end - r.prompt_length if end == r.length else -1 for (r, _), end in zip(taken, ends, strict=True)]
-        ids, starts = list[int](), [0]
+        lead = size.tokens - taken[0][1] if self.anatomy.states and taken and not size.is_decode else 0
+        ids, starts = [0] * lead, [lead]
         for (request, _), end in zip(taken, ends, strict=True):
             ids += request.tokens[request.cached : end]
             if end > len(request.tokens):
@@ -235,7 +248,7 @@ class Workspace:
             starts=_padded(starts, size.rows + 1, len(ids)),
             table=self.table[slots],
             ids=_padded(ids, size.tokens, 0),
-            positions=None if size.is_decode else _padded(list(positions), size.tokens, 0),
+            positions=None if size.is_decode else _padded([0] * lead + list(positions), size.tokens, 0),
         )
 
 
