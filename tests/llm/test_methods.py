@@ -34,6 +34,13 @@ def test_the_model_is_left_as_it_was():
     assert all(vars(each).keys() == attributes[name].keys() for name, each in model.named_modules())
 
 
+def test_a_setting_of_generate_in_the_models_config_is_still_an_error():
+    jitted = fusewright.jit(tiny())
+    jitted.config.top_k = 3
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        jitted.generate(**ARGUMENTS)
+
+
 def test_copies_generate_on_an_engine_of_their_own():
     jitted = fusewright.jit(mode="default")(tiny())
     for other in (copy.deepcopy(jitted), pickle.loads(pickle.dumps(jitted)), fusewright.jit(jitted)):

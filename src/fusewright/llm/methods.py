@@ -11,13 +11,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin
 
 from fusewright.compat import modules
 from fusewright.errors import Unsupported
 from fusewright.llm import batching
 from fusewright.llm.engine import Engine
 from fusewright.llm.generate import Generation
+
+_GENERATION_SETTINGS = GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
 
 
 class _Extras:
@@ -74,6 +76,12 @@ class _CommonMethods:
         super().reset()  # type: ignore[misc]
 
 
+def _changed_copy(original: Any, **changes: Any) -> Any:
+    changed = object.__new__(type(original))
+    vars(changed).update(vars(original), **changes)
+    return changed
+
+
 def _noted(name: str, reason: str) -> Any:
     """One of the other loops of `transformers`, which says so first."""
 
@@ -89,6 +97,13 @@ class _ModelMethods(_CommonMethods):
     __slots__ = ()
     _beam_search = _noted("_beam_search", "it has beams")
     _assisted_decoding = _noted("_assisted_decoding", "it has an assistant")
+
+    def _prepare_generation_config(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """Older versions take 2 ms to look for settings of `generate` in the model's config. Mostly it has none."""
+        model = _extras[self].original
+        if vars(model.config).keys().isdisjoint(_GENERATION_SETTINGS):
+            model = _changed_copy(model, config=_changed_copy(model.config, _get_generation_parameters=dict))
+        return model._prepare_generation_config(generation_config, *args, **kwargs)
 
     def _sample(
         self: Any,

@@ -130,19 +130,18 @@ def choose(inputs: ChoiceInputs) -> None:
 def _draw(scores: Tensor, noise: Tensor, numbers: Tensor, candidates: int) -> tuple[Tensor, Tensor]:
     """`torch.multinomial` takes the token with the largest ratio of its probability to exponential noise."""
     _, temperature, tail, min_p, last_rank = numbers
+    # The weights are the probabilities over the largest one, which is what min-p is compared with.
     if candidates:
         is_by_token = noise.shape == scores.shape
         scores, tokens = scores.topk(candidates)
         noise = noise.gather(-1, tokens) if is_by_token else noise
-        ranks = torch.arange(candidates, device=scores.device)
-        least = scores.masked_fill(ranks > last_rank, math.inf).amin(-1, keepdim=True)
-        scores = scores.masked_fill(scores < least, -math.inf) / temperature
-        below = scores.softmax(-1).flip(-1).cumsum(-1).flip(-1)
-        scores = scores.masked_fill((below <= tail) & (ranks > 0), -math.inf)
+        least = scores[:, last_rank.long().clamp(0, candidates - 1)[None]]
+        weights = (scores / temperature - scores[:, :1] / temperature).exp().masked_fill(scores < least, 0)
+        below = weights.flip(-1).cumsum(-1).flip(-1)
+        is_first = torch.arange(candidates, device=scores.device) == 0
+        weights = weights.masked_fill((below <= tail * below[:, :1]) & ~is_first, 0)
     else:
-        scores = scores / temperature
-    # These are the probabilities over the largest one, which is what min-p is compared with.
-    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        weights = (scores / temperature - scores.amax(-1, keepdim=True) / temperature).exp()
     best, winners = (weights.masked_fill(weights < min_p, 0) / noise).max(-1)
     return tokens.gather(-1, winners[:, None])[:, 0] if candidates else winners, ~best.isnan()
 
@@ -186,6 +185,7 @@ class Sampler:
         slots, vocabulary = workspace.capacity.slots, workspace.anatomy.vocabulary
         self._kind, self._allowed_from = kind, dict[int, int]()
         self._noise: Tensor | None = None
+        self._call: tuple[Sampling, int | None] = Sampling(do_sample=False), None
         self._outbox = _Outbox(slots, workspace.anatomy.device)
         self._inputs = ChoiceInputs(
             workspace.mailbox,
@@ -208,10 +208,11 @@ class Sampler:
         kind = candidates, draws, sampling.penalty != 1
         if workspace.sampler is None or workspace.sampler._kind != kind:
             workspace.sampler = Sampler(workspace, kind)
-        workspace.sampler._set(sampling, rows)
+        workspace.sampler._call = sampling, rows
         return workspace.sampler
 
-    def _set(self, sampling: Sampling, rows: int | None) -> None:
+    def _begin(self, sampling: Sampling, rows: int | None) -> None:
+        """This waits until the first choice, when the device is busy with the prompt."""
         inputs, vocabulary = self._inputs, len(self._inputs.allowed_from)
         self._noise = None if inputs.noise is None else inputs.noise[:rows]
         inputs.turn.zero_()
@@ -233,6 +234,8 @@ class Sampler:
             upload(seen[slot], row)
 
     def choose(self) -> Ticket:
+        if not self.routine.runs:
+            self._begin(*self._call)
         if self._noise is not None:
             self._noise.exponential_()
         self.routine()

@@ -28,7 +28,9 @@ class Pace(NamedTuple):
 
 
 _PACES = {
-    "cuda": Pace((32, 128, 512), 2048, 200, 8192, 256, 2, 1000),
+    # Below 128 tokens a GPU's step hardly gets shorter. A second step costs more than padding does, so the other
+    # piece is as long as it can be while a small model's products still fill the GPU only once.
+    "cuda": Pace((128, 640), 2048, 200, 8192, 256, 2, 1000),
     "cpu": Pace((32, 128, 512), 512, 24, 2048, 32, 0, 50),
 }
 
