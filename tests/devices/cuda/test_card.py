@@ -15,7 +15,7 @@ from fusewright.devices.cuda.driver import launcher, nvrtc
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import ToolchainError
-from fusewright.fusion.geometry import Grid
+from fusewright.fusion.geometry import Grid, TensorMap
 from tests.emulation.handwritten import kernel_source, load
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -64,7 +64,7 @@ def test_the_bindings_read_what_the_launcher_packs(monkeypatch):
     api, seen = nvrtc.bindings("driver"), []
 
     def record(config, handle, parameters, extra):
-        attributes = {}
+        attributes, config, parameters = {}, api.CUlaunchConfig(_ptr=config.value), parameters.value
         # `config.attrs` knows only lists that were set through it. Its pointer follows the stream.
         start = ctypes.c_uint64.from_address(config.hStream.getPtr() + 8).value
         for position in range(config.numAttrs):
@@ -77,14 +77,15 @@ def test_the_bindings_read_what_the_launcher_packs(monkeypatch):
         seen.append(
             (config.gridDimX, config.blockDimX, config.sharedMemBytes, int(config.hStream), argument, attributes)
         )
-        return (0,)
+        return 0
 
     monkeypatch.setattr(compat, "current_raw_stream", lambda index: 2**40 + index)
-    driver = SimpleNamespace(cuCtxGetCurrent=lambda: (0, 5), cuLaunchKernelEx=record)
+    driver = SimpleNamespace(cuCtxGetCurrent=lambda: (0, 5))
+    monkeypatch.setattr(launcher, "library", lambda: SimpleNamespace(cuLaunchKernelEx=record))
     launch = BoundLaunch(launcher.CudaFunction("f", 1), ((1, 8), (0, 0)), (-3,), Grid(6, 64, 1, 512), first=False)
     launches = [launch._replace(geometry=Grid(0, 1), first=True), launch, launch._replace(geometry=Grid(6, 64, 2, 512))]
     context = SimpleNamespace(api=driver, index=3, handle=5)
-    launcher.launcher(context, launcher.Scratch(api), launches, dependent_launch=True)(1000, 2000)
+    launcher.launcher(context, launches, dependent_launch=True)(1000, 2000)
     common = (6, 64, 512, 2**40 + 3, (2008, 1000, -3))
     assert seen == [(*common, {}), (*common, {"CLUSTER_DIMENSION": (2, 1, 1), "PROGRAMMATIC_STREAM_SERIALIZATION": 1})]
     early = launch._replace(values=(), geometry=Grid(6, 64, starts_early=True))
@@ -94,11 +95,28 @@ def test_the_bindings_read_what_the_launcher_packs(monkeypatch):
         (False, True, 1, overlaps),
         (True, False, 1, {}),
     ):
-        launcher.launcher(context, launcher.Scratch(api), [early._replace(first=first)], on_hopper)(1000, 2000)
+        launcher.launcher(context, [early._replace(first=first)], on_hopper)(1000, 2000)
         assert seen[-1][-2:] == ((2008, 1000, flag), attributes)
     # A value of -1 is a value like any other.
-    launcher.launcher(context, launcher.Scratch(api), [launch._replace(values=(-1,), first=True)], True)(1000, 2000)
+    launcher.launcher(context, [launch._replace(values=(-1,), first=True)], True)(1000, 2000)
     assert seen[-1][-2:] == ((2008, 1000, -1), {})
+
+
+def test_tensor_maps_follow_the_values_on_their_boundary(monkeypatch):
+    arguments = []
+
+    def record(config, handle, parameters, extra):
+        arguments.append(ctypes.string_at(ctypes.c_uint64.from_address(parameters.value).value, 64 + 2 * 128))
+
+    monkeypatch.setattr(compat, "current_raw_stream", lambda index: 0)
+    monkeypatch.setattr(launcher, "library", lambda: SimpleNamespace(cuLaunchKernelEx=record))
+    monkeypatch.setattr(launcher, "encode", lambda address, spec: struct.pack("2q112x", address, spec.offset))
+    maps = TensorMap(1, 8, *[1] * 8), TensorMap(0, 16, *[1] * 8)
+    launch = BoundLaunch(launcher.CudaFunction("f", 1), ((0, 4), (1, 0)), (7,), Grid(1, 32, maps=maps), first=True)
+    context = SimpleNamespace(api=SimpleNamespace(cuCtxGetCurrent=lambda: (0, 5)), index=0, handle=5)
+    launcher.launcher(context, [launch, launch._replace(pointers=((2, 0), (0, 0)))], True)(100, 200, 300)
+    unpacked = [struct.unpack("3q40x2q112x2q112x", argument) for argument in arguments]
+    assert unpacked == [(104, 200, 7, 200, 8, 104, 16), (300, 100, 7, 100, 8, 300, 16)]
 
 
 def two_steps(card):

@@ -10,7 +10,7 @@ from fusewright.compat.allocator import has_private_pools
 from fusewright.devices.cuda.driver.context import Context, check
 from fusewright.devices.cuda.driver.graph_memory import Allocator, recordable
 from fusewright.devices.cuda.driver.graphs import CurrentGraphs
-from fusewright.devices.cuda.driver.launcher import CudaFunction, Scratch, launcher
+from fusewright.devices.cuda.driver.launcher import CudaFunction, launcher
 from fusewright.devices.cuda.driver.nvrtc import Compiler
 from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
 
@@ -63,7 +63,6 @@ class Card:
 
     def __init__(self, index: int) -> None:
         self._context = context = Context(index)
-        self._scratch = Scratch(context.api)
         self.name: str = check(context.api.cuDeviceGetName, 256, context.device).partition(b"\0")[0].decode()
         self.capability = (context.attribute("COMPUTE_CAPABILITY_MAJOR"), context.attribute("COMPUTE_CAPABILITY_MINOR"))
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
@@ -96,7 +95,7 @@ class Card:
 
     def launcher(self, launches: Sequence[BoundLaunch], support: Sequence[object] = ()) -> Callable[..., None]:
         """A function of addresses that starts the launches on PyTorch's current stream for this card."""
-        return launcher(self._context, self._scratch, launches, dependent_launch=self.capability >= (9, 0))
+        return launcher(self._context, launches, dependent_launch=self.capability >= (9, 0))
 
     def allocator(self, nbytes: int) -> Allocator:
         return self._allocate if self._has_pools else recordable(self._allocate, nbytes)

@@ -1,7 +1,9 @@
 """The CUDA driver: checked calls, and a device's primary context."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from fusewright.devices.cuda.driver.nvrtc import bindings
@@ -21,7 +23,14 @@ def open_driver() -> Any:
     return api
 
 
+@cache
+def library() -> ctypes.CDLL:
+    """The driver itself, for the calls that cannot afford the bindings."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def failure(what: str, status: Any) -> FusewrightError:
+    status = bindings("driver").CUresult(status)
     description = bindings("driver").cuGetErrorString(status)[1] or b"no description"
     return FusewrightError(f"{what} failed with {status.name}: {description.decode()}")
 

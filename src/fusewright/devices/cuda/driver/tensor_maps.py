@@ -2,13 +2,11 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
-from fusewright.devices.cuda.driver.context import failure
-from fusewright.devices.cuda.driver.nvrtc import bindings
-from fusewright.fusion.geometry import TensorMap
+from fusewright.devices.cuda.driver.context import failure, library
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 # Encoding takes longer than a launch, and PyTorch's allocator hands out the same few addresses again and again.
@@ -21,7 +19,7 @@ _Memory = ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT)
 @cache
 def _encoder() -> Callable[..., int]:
     """Straight from the driver: it wants the map aligned, and the bindings' own is not."""
-    function = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+    function = library().cuTensorMapEncodeTiled
     function.argtypes = [ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4]
     return function
 
@@ -45,20 +43,5 @@ def encode(address: int, spec: Any) -> bytes:
         _NONE,  # zeros beyond the ends
     )
     if status:
-        raise failure(f"Encoding {spec}", bindings("driver").CUresult(status))
+        raise failure(f"Encoding {spec}", status)
     return ctypes.string_at(start, MAP_BYTES)
-
-
-def with_maps(
-    packer: Callable[[int, int], Callable[..., None]], pointers: int, values: int, maps: Sequence[TensorMap]
-) -> Callable[..., None]:
-    """Like `packer(pointers, values)`, whose last arguments are the addresses and the values, with the maps after."""
-    padding = bytes(-8 * (pointers + values) % MAP_ALIGNMENT)
-    pack = packer(pointers, values + (len(padding) + MAP_BYTES * len(maps)) // 8)
-
-    placed = [(spec.pointer - pointers - 1, spec) for spec in maps]
-
-    def pack_with_maps(*fields: Any) -> None:
-        pack(*fields[:-1], b"".join([fields[-1], padding, *[encode(fields[at], spec) for at, spec in placed]]))
-
-    return pack_with_maps
