@@ -159,7 +159,6 @@ def launcher(context: Context, launches: Sequence[BoundLaunch], dependent_launch
     return run
 
 
-def _picking(pairs: Sequence[tuple[int, Any]]) -> tuple[Callable[[Sequence[Any]], tuple[Any, ...]], tuple[Any, ...]]:
+def _picking(pairs: Sequence[tuple[int, Any]]) -> tuple[Callable[[Sequence[Any]], tuple[Any, ...]], list[Any]]:
     """A picker for the first items of the pairs, and their second items."""
-    positions, rest = zip(*pairs, strict=True) if pairs else ((), ())
-    return picker(positions), rest
+    return picker(tuple([pair[0] for pair in pairs])), [pair[1] for pair in pairs]
