@@ -185,10 +185,18 @@ def resnet(batch: int, peer: str, settings: Settings) -> Trial:
     return ModelTrial(peer, settings, Encoder(build_model("resnet-50", settings)), [images])
 
 
-def decode(peer: str, settings: Settings) -> Trial:
+def decode(peer: str, settings: Settings) -> ModelTrial:
     model = build_model("smollm2-135m", settings)
     inputs = [random_tokens(model, 1, 1), torch.tensor(CACHED_TOKENS, device=settings.device)]
     return ModelTrial(peer, settings, DecodeStep(model), inputs)
+
+
+def decode_after_prompt(peer: str, settings: Settings) -> Trial:
+    """The file's example is a prompt, and it takes any number of tokens up to that."""
+    trial = decode(peer, settings)
+    trial.example = [random_tokens(trial.fn.model, 1, CACHED_TOKENS // 2), trial.inputs[1]]
+    trial.dynamic_shapes, trial.has_rival = ({1: Dim("tokens", min=1, max=CACHED_TOKENS // 2)}, None), False
+    return trial
 
 
 def split_k(peer: str, settings: Settings) -> Trial:
@@ -212,6 +220,7 @@ def suite(settings: Settings) -> Suite:
         Workload(f"bert-base-{batch}x128", partial(Bert, batch, 128)),
         Workload(f"resnet-50-{images}", partial(resnet, images)),
         Workload("smollm2-135m-decode", decode),
+        Workload("smollm2-135m-decode-from-a-prompt", decode_after_prompt),
         Workload("mm-relu-32x32x32768", split_k),
         Workload(f"bert-from-c-{batch}x128", partial(BertFromC, batch, 128)),
         Workload("bert-base-1x128", partial(Bert, 1, 128)),
