@@ -1,4 +1,4 @@
-"""`FUSEWRIGHT_DUMP=folder`: each program gets a folder there, with what each stage of the compiler made of it."""
+"""`FUSEWRIGHT_DUMP=folder`: each program gets a folder there, with what each part of the compiler made of it."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ def folder() -> Path | None:
 
 
 class Dump:
-    """The files of one program, numbered in the order of the stages. Without the variable it does nothing."""
+    """The files of one program, numbered in the order in which they are made. Without the variable it does nothing."""
 
     def __init__(self, options: Options) -> None:
         self._files = count()
@@ -35,15 +35,15 @@ class Dump:
     def trace(self, trace: Trace) -> None:
         self._write("trace", lambda: _print_trace(trace))
 
-    def graph(self, stage: str, graph: Graph) -> None:
-        self._write(stage, lambda: print_graph(graph, sources=True))
+    def graph(self, name: str, graph: Graph) -> None:
+        self._write(name, lambda: print_graph(graph, sources=True))
 
     def program(self, program: Program) -> None:
         self._write("program", lambda: _print_program(program))
 
-    def _write(self, stage: str, text: Callable[[], str]) -> None:
+    def _write(self, name: str, text: Callable[[], str]) -> None:
         if folder():
-            _write(Path(self._folder, f"{next(self._files)}-{stage}.txt"), text() + "\n")
+            _write(Path(self._folder, f"{next(self._files)}-{name}.txt"), text() + "\n")
 
 
 def kernel(launch: Launch) -> None:
