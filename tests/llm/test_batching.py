@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from fusewright.llm import schedule
 from fusewright.llm.methods import engine_of
 from tests.llm.models import VOCABULARY, assert_ran_compiled, prompts
 
@@ -70,6 +71,12 @@ def test_a_bad_request_fails_alone(llama):
         assert cause in results[at].error and results[at].status.name == "FAILED"
     for at in (1, 5):
         assert results[at].generated_tokens == alone(model, batch[at], config)
+
+
+def test_a_share_of_the_memory_limits_the_cache(llama, monkeypatch):
+    monkeypatch.setattr(schedule, "spare_bytes", lambda device: 8 * 64 * 512)  # eight pages
+    (result,) = llama[1].generate_batch([[5] * 300], None, limits(max_memory_percent=0.5), max_new_tokens=1).values()
+    assert "room for 256" in result.error
 
 
 def test_sampling_timestamps_and_the_progress_bar(llama, capsys):

@@ -41,6 +41,13 @@ def test_a_setting_of_generate_in_the_models_config_is_still_an_error():
         jitted.generate(**ARGUMENTS)
 
 
+def test_an_older_transformers_gets_only_a_jitted_forward(monkeypatch):
+    model = tiny()
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    jitted = fusewright.jit(model)
+    assert engine_of(jitted) is None and hasattr(jitted, "is_compiled")
+
+
 def test_copies_generate_on_an_engine_of_their_own():
     jitted = fusewright.jit(mode="default")(tiny())
     for other in (copy.deepcopy(jitted), pickle.loads(pickle.dumps(jitted)), fusewright.jit(jitted)):

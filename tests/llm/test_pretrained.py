@@ -30,6 +30,7 @@ def test_the_same_tokens_from_the_same_seed(name):
     sampled = {"do_sample": True, "top_p": 0.9, "temperature": 0.8, "max_new_tokens": 40}
     ids, _ = assert_generates_alike(model, jitted, **prompt, **sampled, stop_strings=[".", ","], tokenizer=tokenizer)
     assert re.search("[.,]", tokenizer.decode(ids[0, -1]))
+    assert not {"aten.sort", "aten.topk"} & {each.name for each in fusewright.last_run(jitted).fallbacks}
 
 
 def test_a_pipeline():

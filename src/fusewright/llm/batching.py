@@ -15,6 +15,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from fusewright.errors import Unsupported
 from fusewright.llm import schedule
+from fusewright.llm.anatomy import Anatomy
 from fusewright.llm.engine import Engine, Standing
 from fusewright.llm.generate import check_prompt, check_tokens, too_long
 from fusewright.llm.sampling import NOT_A_NUMBER, Sampler, Sampling, Ticket
@@ -108,7 +109,7 @@ def _together(
     most_running = min(limits.max_requests_per_batch or schedule.pace_of(anatomy.device).most_running, len(sound))
     most_running = min(most_running, limits.max_batch_tokens or most_running)
     lengths = sorted(job.length + min(job.most_new_tokens, schedule.EXPECTED_NEW_TOKENS) for job in sound)
-    capacity = _within(Capacity.for_lengths(anatomy, lengths[-most_running:]), limits)
+    capacity = _within(Capacity.for_lengths(anatomy, lengths[-most_running:]), anatomy, limits)
     ends = set() if config._eos_token_tensor is None else set(config._eos_token_tensor.tolist())
     with engine.workspace(standing, capacity) as workspace:
         workspace.begin(prompt_tokens := sum(job.length for job in sound), limits.max_batch_tokens or math.inf)
@@ -117,10 +118,14 @@ def _together(
         yield from _Queue(workspace, Sampler.of(workspace, sampling), sound, most_running, ends).run()
 
 
-def _within(capacity: Capacity, limits: Any) -> Capacity:
-    """`num_blocks` caps the cache, in pages of the user's size."""
+def _within(capacity: Capacity, anatomy: Anatomy, limits: Any) -> Capacity:
+    """`num_blocks` caps the cache, in pages of the user's size. Without that, `max_memory_percent` does."""
     if not limits.num_blocks:
-        return capacity
+        if not (limits.max_memory_percent and anatomy.bytes_per_token):
+            return capacity
+        room = limits.max_memory_percent * schedule.spare_bytes(anatomy.device)
+        most = schedule.rung_below(int(room) // (anatomy.bytes_per_token * capacity.page_size))
+        return capacity._replace(pages=min(capacity.pages, most), most_pages=most)
     block = getattr(limits, "page_size", None) or limits.block_size  # its name has changed between versions
     page_size = math.gcd(block, capacity.page_size)
     finer, most = capacity.page_size // page_size, limits.num_blocks * block // page_size

@@ -5,8 +5,12 @@ import sys
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from fusewright.frontend import jit as frontend
+from fusewright.runtime.inspect.logbook import logger
+
+OLDEST_TRANSFORMERS = "5.17"
 
 
 @functools.wraps(frontend.jit, assigned=("__doc__", "__annotations__"))
@@ -26,4 +30,8 @@ def _can_generate(model: Any) -> bool:
     peft, generation = sys.modules.get("peft"), sys.modules.get("transformers.generation.utils")
     if peft is not None and isinstance(model, peft.PeftModel):
         model = model.get_base_model()
-    return generation is not None and isinstance(model, generation.GenerationMixin)
+    if generation is None or not isinstance(model, generation.GenerationMixin):
+        return False
+    if is_old := TorchVersion(sys.modules["transformers"].__version__) < OLDEST_TRANSFORMERS:
+        logger.info("generate keeps its own loop, because the engine needs transformers %s.", OLDEST_TRANSFORMERS)
+    return not is_old
