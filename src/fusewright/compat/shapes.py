@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._guards import SLoc
 from torch._guards import Source as _Source
 from torch.fx.experimental import symbolic_shapes
 
@@ -23,9 +24,12 @@ class _Numbered(_Source):
         return f"size{self.number}"
 
 
-def new_environment() -> Any:
-    """It follows which conditions on its symbols the running code relies on."""
-    return symbolic_shapes.ShapeEnv(should_record_events=False, duck_shape=False)
+class Environment(symbolic_shapes.ShapeEnv):
+    """Follows which conditions on its symbols the running code relies on."""
+
+    def _get_stack_summary(self, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch's own way to a source line, for its logs, first imports Inductor and the exporter."""
+        return SLoc(None, None), ""
 
 
 def new_size(environment: Any, value: int) -> torch.SymInt:
@@ -33,6 +37,11 @@ def new_size(environment: Any, value: int) -> torch.SymInt:
     source = _Numbered(len(environment.var_to_range))
     symbol = environment.create_symbol(value, source, symbolic_shapes.DimDynamic.DYNAMIC)
     return environment.create_symintnode(symbol, hint=value, source=source)
+
+
+def identity(number: Any) -> Any:
+    """A hashable value that is equal only for equal numbers."""
+    return number if type(number) is int else number.node._expr
 
 
 def source_of(size: torch.SymInt | torch.SymFloat) -> str:

@@ -57,6 +57,7 @@ class Dispatcher:
             self.latest: Callable[..., Any] = miss  # the hot path that ran last
             self.latest_version: Version | None = None
             self._latest_key: Any = None
+            self._latest_pattern: Pattern | None = None
             self._evict(0)
             self._policy = Policy(self.options.signature_cache_size)
             self._watches: dict[int, Watch] = {}
@@ -69,6 +70,11 @@ class Dispatcher:
         if is_recording():
             return self.function(*args, **kwargs)
         self._raise_failure()
+        for version in self._latest_pattern.versions if self._latest_pattern else ():
+            # Calls go back and forth between these, as between one row and many. A walk takes longer than all of them.
+            if (run := version.run) and run is not self.latest and (result := run(args, kwargs)) is not MISS:
+                self._remember(None, version)
+                return result
         try:
             situation = self._situation(args, kwargs)
         except Refused as error:
@@ -108,7 +114,7 @@ class Dispatcher:
         # A signature that comes again before its pattern has been compiled may be one of a few fixed ones.
         if pattern and pattern.versions and (self.dynamic or not signature or pattern.is_in_use):
             if (result := self._run_compiled(None, pattern.versions, situation)) is not MISS:
-                pattern.is_in_use = True
+                pattern.is_in_use, self._latest_pattern = True, None if self.options.audit else pattern
                 return result
             if self.options.background and (pattern.is_busy or _fitting(pattern.versions, situation, EVEN_IF_UNREADY)):
                 return self.function(*situation.args, **situation.kwargs)
@@ -179,12 +185,15 @@ class Dispatcher:
         for version in versions:
             run = version.run if is_current(version.recording) else None
             if run and (result := run(situation.args, situation.kwargs)) is not MISS:
-                with self._lock:
-                    self._messages.has_compiled = True
-                    if (key is None or key in self._signatures) and not self._failures and version.run:
-                        self.latest, self.latest_version, self._latest_key = run, version, key
+                self._remember(key, version)
                 return result
         return MISS
+
+    def _remember(self, key: tuple[Any, ...] | None, version: Version) -> None:
+        with self._lock:
+            self._messages.has_compiled = True
+            if (key is None or key in self._signatures) and not self._failures and version.run:
+                self.latest, self.latest_version, self._latest_key = version.run, version, key
 
     def _audit(self, version: Version, names: dict[str, Any], situation: Situation) -> Any:
         is_general = version.recording.generality is not None
@@ -355,6 +364,7 @@ class Dispatcher:
     def _evict(self, capacity: int) -> None:
         for table in (self._signatures, self._patterns):
             while len(table) > capacity:
+                self._latest_pattern = None
                 for version in table.popitem(last=False)[1].versions:
                     if version.job and self.options.background:
                         version.job.cancel()

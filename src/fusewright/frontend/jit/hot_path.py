@@ -29,6 +29,7 @@ from fusewright.frontend.jit.structure import (
     split,
     value_token,
 )
+from fusewright.frontend.jit.watch import State, Watch
 from fusewright.frontend.overlap import writes_overlap
 from fusewright.ir.sizes import Expr, evaluator
 from fusewright.lower.trace import Trace, tensor_refs
@@ -106,10 +107,14 @@ class HotPath:
         self._scope.update((f"r{number}", value) for number, value in enumerate(recording.result.constants))
         self._check_modes(recording, situation)
         after_modes = len(self._lines)
-        self._check_surroundings(recording, situation)
+        watches = [(each.watch, each.snapshot.state) for each in situation.watched]
+        watches += filter(None, [recording.beyond])
+        self._lines += [f"n{number} = {self._bind(watch)}.snapshot" for number, (watch, _) in enumerate(watches)]
+        # The arguments come first: they are quick to check, and the likelier to differ.
         self._check_arguments(recording, situation)
         if recording.generality:
             self._check_sizes(recording.generality)
+        self._check_surroundings(recording, watches)
         self._check_memory(recording)
         self._run(recording)
         if situation.modes.default_devices:  # the programs name their devices, and run faster without that mode
@@ -244,10 +249,8 @@ class HotPath:
             return [f"{name}_[{index}]" for index in range(branch.length + len(branch.attributes))]
         return [name + step for step in child_names(branch)]
 
-    def _check_surroundings(self, recording: Recording, situation: Situation) -> None:
-        watches = [(each.watch, each.snapshot.state) for each in situation.watched]
-        for number, (watch, state) in enumerate([*watches, *filter(None, [recording.beyond])]):
-            self._lines.append(f"n{number} = {self._bind(watch)}.snapshot")
+    def _check_surroundings(self, recording: Recording, watches: list[tuple[Watch, State]]) -> None:
+        for number, (watch, state) in enumerate(watches):
             if not (watch.snapshot.is_constant and watch.snapshot.state is state):
                 self._lines.append(f"s{number} = n{number}.tensors()")
                 self._miss_if(f"s{number} is None or n{number}.state is not {self._bind(state)}")

@@ -12,12 +12,13 @@ from fusewright.errors import Unsupported
 from fusewright.frontend.eager_ops import EagerOps
 from fusewright.frontend.jit.bytecode import Author
 from fusewright.frontend.jit.conditions import Generality
+from fusewright.frontend.jit.director import Director, present_value
 from fusewright.frontend.jit.hush import hushed
 from fusewright.frontend.jit.naming import Namer, Recording
 from fusewright.frontend.jit.obstacle import Refused
 from fusewright.frontend.jit.patterns import Labels, OnlyTheseSizes
 from fusewright.frontend.jit.recording import Outcome, recording_thread
-from fusewright.frontend.jit.shadows import Abandoned, ShadowObserver, Shadows, present_value
+from fusewright.frontend.jit.shadows import Abandoned, ShadowObserver
 from fusewright.frontend.jit.situation import Situation, Watched
 from fusewright.frontend.jit.substitution import Substitution
 from fusewright.frontend.jit.symbols import Symbols
@@ -78,8 +79,8 @@ def _run(
         before = ArgumentState(symbolic)
     symbols.is_printing = observer.follower.is_printing
     with compat.new_fake_mode(symbols.environment), compat.python_dispatcher():
-        shadows = Shadows(observer, symbols, script, real_script)
-        with recording_thread(), hushed(), _symbolic_len(outcome), EagerOps(), shadows, observer, observer.follower:
+        director = Director(observer, symbols, script, real_script, bool(real.absolute))
+        with recording_thread(), hushed(), _symbolic_len(outcome), EagerOps(), director, observer, observer.follower:
             result = function(*symbolic.args, **symbolic.kwargs)
         symbols.is_printing = bool
         with compat.without_torch_function():

@@ -1,11 +1,10 @@
-"""The modes under which a rehearsal runs.
+"""What a rehearsal knows of each tensor, and the dispatch mode that records its ops.
 
 The function holds plain tensors, as in a real run, so it goes the same way. They are its real arguments, and empty
-handles for all that it makes. Each has a shadow: a fake tensor with symbolic sizes, on which PyTorch's functions work.
+handles for all that it makes. Each has a shadow with symbolic sizes, and PyTorch works on fake tensors made from that.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,27 +12,34 @@ import torch
 from fusewright import compat
 from fusewright.compat import shapes
 from fusewright.errors import Unsupported
-from fusewright.frontend.eager_strides import in_order, with_eager_strides
+from fusewright.frontend.eager_strides import with_eager_strides
 from fusewright.frontend.jit.observer import Observer, Read
-from fusewright.frontend.jit.sentry import TEXTS, FunctionWatcher
-from fusewright.frontend.jit.structure import Symbolic, is_wrapper
-from fusewright.frontend.jit.symbols import Symbols, unwrapped
+from fusewright.frontend.jit.structure import is_wrapper
+from fusewright.frontend.jit.symbols import Symbols
 from fusewright.frontend.jit.traits import traits_of
-from fusewright.frontend.jit.transcript import Transcript, tensors_in
 from fusewright.frontend.recorder import Recorder, caller_line
-from fusewright.ir.graph import leaves, map_leaves
+from fusewright.ir.graph import map_leaves
 from fusewright.ir.layout import Layout
-from fusewright.lower.trace import Call, TensorRef
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from fusewright.lower.schema import written_arguments
+from fusewright.lower.trace import Call, TensorRef, tensor_refs
 
 
 class Abandoned(BaseException):
     """Ends a rehearsal. It is no `Exception`, which the function might catch."""
 
 
+class Shadow:
+    """Two with one `kind` differ at most in their storage. The fake is made only when PyTorch needs it."""
+
+    __slots__ = ("fake", "held", "kind", "ref", "requires_grad")
+
+    def __init__(self, held: torch.Tensor, ref: TensorRef, requires_grad: bool, kind: int) -> None:
+        self.held, self.ref, self.requires_grad, self.kind = held, ref, requires_grad, kind
+        self.fake: torch.Tensor | None = None
+
+
 class ShadowObserver(Observer):
-    """Records the ops on the shadows. A value that is read into Python is the one that the real run read."""
+    """A value that is read into Python is the one that the real run read."""
 
     is_rehearsal = True
 
@@ -41,57 +47,94 @@ class ShadowObserver(Observer):
         super().__init__(real.generators)
         self.reads_strides = real.reads_strides
         self.layouts: dict[int, tuple[Any, Any]] = {}  # by id, the sizes and strides of tensors with symbolic ones
-        self.convert, self._is_finished = symbols.convert, False
-        self.is_paused = False
+        self._convert, self._is_finished, self._is_paused = symbols.convert, False, False
         self._real, self._pending = real, list(reversed(real.reads))
-        self._shadows: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by id, each with the tensor itself
-        self._holders: dict[int, torch.Tensor] = {}  # by the id of a shadow
+        self._shadows: dict[int, Shadow] = {}  # by the ids of what the function holds, and of the fakes
+        self._outside: dict[int, Shadow] = {}  # by storage, those from before the call that are no inputs yet
+        self._kinds: dict[Any, int] = {}
+        self._converted: dict[int, tuple[Layout, Layout]] = {}
 
-    def shadow(self, tensor: torch.Tensor) -> torch.Tensor:
+    def new_storage(self) -> int:
+        number = len(self._storages)
+        self._storages[-1 - number] = number, 0, None
+        return number
+
+    def kind_of(self, ref: TensorRef, requires_grad: bool) -> int:
+        sizes, strides, offset = ref.layout
+        key = (*map(shapes.identity, (*sizes, *strides, offset)), *ref[2:], requires_grad)
+        return self._kinds.setdefault(key, len(self._kinds))
+
+    def shadow(self, tensor: torch.Tensor) -> Shadow:
+        """Each tensor from outside gets a storage of its own, even if it shares one with another."""
         if known := self._shadows.get(id(tensor)):
-            return known[1]
+            return known
+        sizes, strides = self.layouts.get(id(tensor)) or (tensor.shape, tensor.stride())
+        layout, bits = Layout(tuple(sizes), tuple(strides)), (tensor.is_conj(), tensor.is_neg())
+        ref = TensorRef(self.new_storage(), layout, tensor.dtype, tensor.device, *bits)
+        made = Shadow(tensor, ref, tensor.requires_grad, self.kind_of(ref, tensor.requires_grad))
+        self._shadows[id(tensor)] = self._outside[ref.storage] = made
+        return made
+
+    def new_handle(self, ref: TensorRef, requires_grad: bool, kind: int) -> Shadow:
+        handle = compat.EMPTY_STRIDED["cpu"]((0,), (1,), torch.uint8)
+        made = self._shadows[id(handle)] = Shadow(handle, ref, requires_grad, kind)
+        return made
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What PyTorch gets in place of a tensor that the function holds."""
         if compat.is_fake(tensor) or is_wrapper(type(tensor)):
             return tensor
-        sizes, strides = self.layouts.get(id(tensor)) or (tensor.shape, tensor.stride())
-        was_paused, self.is_paused = self.is_paused, True
-        with torch.inference_mode(False):
-            fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
-            compat.with_lazy_bits(fake, tensor.is_conj(), tensor.is_neg()).requires_grad_(tensor.requires_grad)
-        self.is_paused = was_paused
-        self._shadows[id(tensor)], self._holders[id(fake)] = (tensor, fake), tensor
-        return fake
+        if (shadow := self.shadow(tensor)).fake is None:
+            storage, (sizes, strides, offset), dtype, device, conj, neg = shadow.ref
+            self._is_paused = True
+            with torch.inference_mode(False):
+                fake = torch.empty_strided(sizes, strides, dtype=dtype, device=device)  # type: ignore[arg-type]
+                shadow.fake = compat.with_lazy_bits(fake, conj, neg).requires_grad_(shadow.requires_grad)
+            self._is_paused = False
+            self._shadows[id(fake)] = shadow
+            keeper = compat.StorageWeakRef(fake.untyped_storage())
+            self._storages[compat.storage_identity(fake)] = storage, -offset * dtype.itemsize, keeper
+        return shadow.fake
 
-    def holder(self, fake: torch.Tensor) -> torch.Tensor:
-        """What the function gets for a result."""
-        if not compat.is_fake(fake):
-            if id(fake) not in self._shadows and id(fake) not in self._real.sources:
-                raise Unsupported(f"it makes a {type(fake).__name__}")
-            return fake
-        if id(fake) not in self._holders:
-            handle = self._holders[id(fake)] = compat.EMPTY_STRIDED["cpu"]((0,), (1,), torch.uint8)
-            self._shadows[id(handle)] = handle, fake
-        return self._holders[id(fake)]
+    def held(self, result: torch.Tensor) -> torch.Tensor:
+        """What the function gets in place of a tensor that PyTorch returns."""
+        if not compat.is_fake(result):
+            if id(result) not in self._shadows and id(result) not in self._real.sources:
+                raise Unsupported(f"it makes a {type(result).__name__}")
+            return result
+        ref = self.describe(result)
+        kind = self.kind_of(ref, result.requires_grad)
+        shadow = self._shadows.get(id(result)) or self.new_handle(ref, result.requires_grad, kind)
+        shadow.ref, shadow.requires_grad, shadow.kind = ref, result.requires_grad, kind  # `unsqueeze_` changes them
+        shadow.fake, self._shadows[id(result)] = result, shadow
+        return shadow.held
 
     def use(self, tensor: torch.Tensor) -> TensorRef:
-        ref = self.describe(self.shadow(tensor))
-        return self.convert(ref) if self._is_finished else ref
+        if not self._is_finished:
+            return self.describe(self.fake(tensor))
+        ref = self.shadow(tensor).ref
+        self._take_as_input(ref.storage)
+        return self._leaf(ref)
+
+    def _take_as_input(self, storage: int) -> None:
+        if shadow := self._outside.pop(storage, None):
+            source = self._real.sources.get(id(shadow.held))
+            if source is None or source.tensor() is not shadow.held:
+                raise Unsupported("it uses a tensor that the real run did not use")
+            self.trace.inputs.append(ref := self._leaf(shadow.ref))
+            self.sources[id(shadow.held)] = source._replace(ref=ref)
 
     def capture(self, tensor: torch.Tensor) -> None:
-        """Each tensor from outside is an input of its own, even if it shares a storage with another."""
-        original = self._holders.get(id(tensor))
-        if (source := self._real.sources.get(id(original))) is None or source.tensor() is not original:
-            raise Unsupported("it uses a tensor that the real run did not use")
-        ref = self.add_input(tensor)
-        if self._is_finished:
-            ref = self.trace.inputs[-1] = self.convert(ref)
-        self.sources[id(original)] = source._replace(ref=ref)
-        self._inputs.add(ref.storage)
+        raise Unsupported("it uses a tensor that no op made")
+
+    def check_written(self, refs: list[TensorRef]) -> None:
+        """The real run has shown that."""
 
     def describe(self, tensor: torch.Tensor, fresh: bool = False) -> TensorRef:
         return Recorder.describe(self, tensor, fresh)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.is_paused or op.namespace in ("prim", "profiler"):
+        if self._is_paused or op.namespace in ("prim", "profiler"):
             return op(*args, **(kwargs or {}))
         if any(map(is_wrapper, types)):
             return NotImplemented
@@ -99,7 +142,7 @@ class ShadowObserver(Observer):
             raise Abandoned(f"it runs {op} from C++ code ({caller_line()})")
         with compat.without_torch_function():
             if op is not torch.ops.aten.lift_fresh.default:
-                args, kwargs = replaced((tuple(args), kwargs), torch.Tensor, self.shadow)
+                args, kwargs = replaced((tuple(args), kwargs), torch.Tensor, self.fake)
             result = Recorder.__torch_dispatch__(self, op, (), args, kwargs)
         if self.problem:
             raise Abandoned(self.problem)
@@ -109,6 +152,12 @@ class ShadowObserver(Observer):
         if self._pending and self._pending[-1].call.op is op and traits_of(op).returns_values:
             return self._pending.pop().value
         return with_eager_strides(op, args, kwargs, op(*args, **kwargs))
+
+    def add(self, call: Call) -> None:
+        """Record a call without running it."""
+        self.trace.calls.append(call)
+        if traits_of(call.op).writes:
+            self.written.update(ref.storage for ref in tensor_refs(written_arguments(*call[:3])))
 
     def read_listed(self, fake: torch.Tensor) -> Any:
         """`tolist`. The length of a list is a plain number."""
@@ -121,15 +170,23 @@ class ShadowObserver(Observer):
 
     def finish(self, sizes: list[Any]) -> None:
         """Leave PyTorch's symbolic numbers behind. The symbols become the first inputs."""
-        trace, convert = self.trace, self.convert
 
         def converted(call: Call) -> Call:
-            return Call._make((call.op, *map_leaves(convert, call[1:4]), call.source))
+            for ref in tensor_refs((call.args, call.kwargs)):
+                self._take_as_input(ref.storage)
+            return Call._make((call.op, *map_leaves(self._leaf, call[1:4]), call.source))
 
-        trace.inputs, trace.calls = [*sizes, *map(convert, trace.inputs)], list(map(converted, trace.calls))
+        self.trace.inputs = [*sizes]
+        self.trace.calls = list(map(converted, self.trace.calls))
         self.reads = [read._replace(call=converted(read.call)) for read in self.reads]
-        self.sources = {key: source._replace(ref=convert(source.ref)) for key, source in self.sources.items()}
         self._is_finished = True
+
+    def _leaf(self, leaf: Any) -> Any:
+        if type(leaf) is not TensorRef:
+            return self._convert(leaf)
+        if id(leaf.layout) not in self._converted:
+            self._converted[id(leaf.layout)] = leaf.layout, self._convert(leaf).layout
+        return TensorRef(leaf.storage, self._converted[id(leaf.layout)][1], *leaf[2:])
 
 
 compat.hide_from_dynamo(ShadowObserver.__torch_dispatch__)
@@ -146,73 +203,3 @@ def replaced(tree: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
     if kind is slice:
         return slice(*replaced((tree.start, tree.stop, tree.step), kinds, change))
     return {key: replaced(item, kinds, change) for key, item in tree.items()} if kind is dict else tree
-
-
-class Shadows(FunctionWatcher):
-    """Calls each function on the shadows, and checks that the real run made the same call."""
-
-    def __init__(self, observer: ShadowObserver, symbols: Symbols, script: Transcript, real: Transcript) -> None:
-        super().__init__()
-        self._observer, self._symbols, self._script, self._real = observer, symbols, script, real
-
-    def observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        observer = self._observer
-        if name in TEXTS and observer.follower.is_printing():
-            return ""
-        observer.follower.pause()
-        observer.is_in_function = True
-        try:
-            return self._observe(func, name, args, kwargs)
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise Abandoned(f"{name} fails on symbolic sizes, with {reason!r} ({caller_line()})") from error
-        finally:
-            observer.is_in_function = False
-            observer.follower.resume()
-
-    def _observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        observer, steps = self._observer, self._observer.steps
-        with compat.without_torch_function():
-            operands, keywords = replaced((args, kwargs), (torch.Tensor, Symbolic), self._inward)
-        with _outside_inference_mode() if torch.is_inference_mode_enabled() and name[:5] != "_set_" else nullcontext():
-            result = self._call(func, name, operands, keywords)
-        with compat.without_torch_function():
-            if not (tensors_in(result) or observer.steps != steps):
-                return replaced(result, _SYMBOLIC, self._symbols.shown)
-            real = self._real.entries[len(self._script.entries)]
-            layouts = iter(real.made)
-            result = replaced(result, torch.Tensor, lambda x: observer.holder(_laid_out(x, next(layouts, None))))
-            entry = self._script.add(name, args, kwargs, tensors_in(result), observer.shadow)
-        if not entry.matches(real, present_value):
-            raise Abandoned(f"its call to {name} is not the real run's ({entry.source})")
-        return result
-
-    def _inward(self, leaf: Any) -> Any:
-        return unwrapped(leaf) if isinstance(leaf, Symbolic) else self._observer.shadow(leaf)
-
-    def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name == "tolist":
-            return self._observer.read_listed(args[0])
-        if name == "storage_offset":
-            self._observer.absolute.add(self._observer.use(args[0]).storage)
-        if func in (torch.tensor, torch.as_tensor) and any(isinstance(x, _SYMBOLIC) for x in leaves(args)):
-            return shapes.tensor_from_numbers(*args, **kwargs)
-        return func(*args, **kwargs)
-
-
-@contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    """In inference mode, ops would reach the recorder whole, and their C++ code needs concrete sizes."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-def present_value(number: Any) -> Any:
-    return number.value if isinstance(number, Symbolic) else int(number.node.hint)
-
-
-def _laid_out(fake: torch.Tensor, real: Any) -> torch.Tensor:
-    """A new tensor, with its dimensions in the order in memory that the real run's had."""
-    if real is None or real.shares_with is not None or len(real.sizes) < 2 or not compat.is_fake(fake):
-        return fake
-    return in_order(fake, Layout(real.sizes, real.strides).order)

@@ -24,7 +24,7 @@ class Symbols:
     """The symbols of one rehearsal. PyTorch follows arithmetic on ints. All else is kept as Python source."""
 
     def __init__(self) -> None:
-        self.environment = shapes.new_environment()
+        self.environment = shapes.Environment()
         self.convert = Converter(self.environment)
         self.given: list[torch.SymInt] = []  # those that a call's arguments give
         self.derived: list[torch.SymInt] = []

@@ -60,21 +60,19 @@ class Transcript:
         self._labels: dict[int, Any] = {id(tensor): name for name, tensor in situation.named_tensors().items()}
         self._count = 0
 
-    def add(self, name: str, args: Any, kwargs: Any, results: list[torch.Tensor], seen: Any = lambda x: x) -> Entry:
-        """`seen` gives the tensor whose layout counts for one that the function holds."""
+    def add(self, name: str, args: Any, kwargs: Any, results: list[torch.Tensor], describe: Any = None) -> Entry:
+        """`describe` gives the storage, dtype, sizes and strides of a tensor, or None if it is no plain one."""
         operands: list[Any] = []
         tensors: list[torch.Tensor] = []
         self._flatten((args, tuple(kwargs.items())), operands, tensors)
-        storages, made = [_storage(seen(x)) for x in tensors], []
+        describe, made = describe or _describe, []
+        storages = [described and described[0] for described in map(describe, tensors)]
         for result in results:
             if not any(result is x for x in tensors):
                 self._labels[id(result)] = self._count = self._count + 1
-            label, x = self._label(result), seen(result)
-            if (storage := _storage(x)) is None:
-                made.append(Made(label, x.dtype, None, (), ()))
-            else:
-                shares_with = storages.index(storage) if storage in storages else None
-                made.append(Made(label, x.dtype, shares_with, tuple(x.shape), x.stride()))
+            storage, dtype, sizes, strides = describe(result) or (-1, result.dtype, (), ())
+            shares_with = storages.index(storage) if storage in storages else None
+            made.append(Made(self._label(result), dtype, shares_with, sizes, strides))
         self.entries.append(entry := Entry(name, operands, made, caller_line()))
         return entry
 
@@ -109,8 +107,10 @@ class Transcript:
             operands.append(repr(x) if category(type(x)) is Category.VALUE else type(x))
 
 
-def _storage(x: torch.Tensor) -> int | None:
-    return compat.storage_identity(x) if x.layout is torch.strided and not compat.is_subclass(x) else None
+def _describe(x: torch.Tensor) -> tuple[Any, ...] | None:
+    if x.layout is not torch.strided or compat.is_subclass(x):
+        return None
+    return compat.storage_identity(x), x.dtype, tuple(x.shape), x.stride()
 
 
 class _EndWalk(Walk):
