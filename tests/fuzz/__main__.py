@@ -15,16 +15,17 @@ import fusewright
 from fusewright import devices
 from fusewright.devices.cuda.device import CudaDevice
 from tests.emulation import EmulatedCard
+from tests.fuzz import stateful
 from tests.fuzz.checking_device import CheckingDevice
 from tests.fuzz.compare import compare, interpreted, recorded, shrink, through_dynamo
 from tests.fuzz.generator import generate
 
-WAYS = ("interpreter", "checking", "cpu", "emulated", "cuda")
+WAYS = ("interpreter", "checking", "cpu", "emulated", "cuda", "jit", "jit-cpu")
 # Of the compiled programs, one in this many goes through Dynamo with symbolic sizes, and is called twice.
 SYMBOLIC_EVERY = 16
 # Schedulers choose otherwise for a card that small programs fill, and for one that they do not.
 MULTIPROCESSORS = (4, 132)
-REPORT_EVERY = 100
+REPORT_EVERY = 50
 
 
 @cache
@@ -37,10 +38,14 @@ def checker(way, number):
     device = "cuda" if way == "cuda" else "cpu"
     if way == "interpreter":
         return lambda program: compare(program, interpreted)
-    if way == "checking":
+    if way == "jit-cpu":
+        return stateful.compare_through_jit
+    if way in ("checking", "jit"):
 
         def check(program):
             with CheckingDevice(packs=number % 2, parts=1 + number % 3, prologues=number % 5).installed() as checking:
+                if way == "jit":
+                    return stateful.compare_through_jit(program, checking)
                 return compare(program, recorded, checker=checking)
 
         return check
@@ -58,7 +63,8 @@ def checker(way, number):
 def run(way, first, count):
     tally, number = Counter(same=0, different=0), first
     while tally.total() < count:
-        program, check = generate(f"{way}{number}"), checker(way, number)
+        write = stateful.generate_stateful if way.startswith("jit") else generate
+        program, check = write(f"{way}{number}"), checker(way, number)
         try:
             if not check(program):  # eager defines no result
                 number += 1
@@ -78,6 +84,8 @@ def run(way, first, count):
         if tally.total() % REPORT_EVERY == 0 or tally.total() == count:
             launches = fusewright.stats().kernel_launches
             print(f"{way}: {tally['same']} same, {tally['different']} different, {launches} launches, next {number}")
+            if calls := stateful.tally["calls"]:
+                print(f"Of {calls} calls, {stateful.tally['general']} ran a program for many sizes.")
     return tally["different"]
 
 

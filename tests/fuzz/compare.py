@@ -50,6 +50,14 @@ def _identical(a, b):
     return (a.dtype, a.stride()) == (b.dtype, b.stride()) and torch.equal(a, b)
 
 
+def assert_alike(results, args, expected_results, expected_args):
+    outcomes = ((results, args), (expected_results, expected_args))
+    ours, theirs = ([*made, *given, *map(_memory, given)] for made, given in outcomes)
+    if len(ours) != len(theirs) or not all(map(_identical, ours, theirs)):
+        assert_same(ours, theirs, exact=True)  # slower, but it allows for NaN, and explains
+    assert _sharing([*args, *results]) == _sharing([*expected_args, *expected_results]), "other tensors share memory"
+
+
 def compare(program, way, device="cpu", checker=None):
     """Gives the number of calls that eager defines."""
     run, compared = way(program.function()), 0
@@ -58,11 +66,7 @@ def compare(program, way, device="cpu", checker=None):
             args = program.arguments(call, device)
             if checker:
                 checker.storages = [x.untyped_storage() for x in args]
-            results = run(*args)
-            ours, theirs = ([*made, *given, *map(_memory, given)] for made, given in ((results, args), expected))
-            if len(ours) != len(theirs) or not all(map(_identical, ours, theirs)):
-                assert_same(ours, theirs, exact=True)  # slower, but it allows for NaN, and explains
-            assert _sharing([*args, *results]) == _sharing([*expected[1], *expected[0]]), "other tensors share memory"
+            assert_alike(run(*args), args, *expected)
             compared += 1
     return compared
 

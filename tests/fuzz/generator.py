@@ -28,16 +28,16 @@ def programs(statements=14, salt=""):
     return strategies.integers(0, 2**48).map(lambda seed: generate(f"{salt}{seed}", statements))
 
 
-def generate(seed, statements=14):
-    return _Writer(random.Random(seed)).program(statements)
+def generate(seed, statements=14, calls=CALLS):
+    return _Writer(random.Random(seed), calls).program(statements)
 
 
 class _Writer:
     """A size here is a tuple, with one value for each call."""
 
-    def __init__(self, rng):
-        self.rng, self.choice = rng, rng.choice
-        self.scopes = [dict(NAMES) for _ in range(CALLS)]
+    def __init__(self, rng, calls):
+        self.rng, self.choice, self.calls = rng, rng.choice, calls
+        self.scopes = [dict(NAMES) for _ in range(self.calls)]
         self.inputs, self.names = [], []
         self.is_long = self.chance(0.25)
         self.dtype = torch.float32 if self.chance(0.25 if self.is_long else 0.75) else self.choice(DTYPES)
@@ -70,7 +70,7 @@ class _Writer:
         share = self.choice([0, 0.1, 0.4])
         unused = [name for name in self.names if sum(f"{name}." in s or f"{name}," in s for s in statements) == 0]
         results = [name for name in self.names if self.chance(0.8 if name in unused else share)] or self.names[-1:]
-        return Program(tuple(self.inputs), tuple(aliases), tuple(statements), tuple(results), CALLS)
+        return Program(tuple(self.inputs), tuple(aliases), tuple(statements), tuple(results), self.calls)
 
     def run(self, statement, name):
         try:
@@ -89,8 +89,8 @@ class _Writer:
 
     def new_size(self):
         usual = LONG_SIZES if self.is_long else SIZES
-        sizes = [self.choice(RARE_SIZES if self.chance(0.1) else usual) for _ in range(CALLS)]
-        return (sizes[0],) * CALLS if self.chance(0.3) else tuple(sizes)
+        sizes = [self.choice(RARE_SIZES if self.chance(0.2 / self.calls) else usual) for _ in range(self.calls)]
+        return (sizes[0],) * self.calls if self.chance(0.3) else tuple(sizes)
 
     def pick(self):
         return self.choice(self.names[-2:] if self.chance(0.55) else self.names)
@@ -110,7 +110,7 @@ class _Writer:
 
     def input(self, shape, dtype=None, kind="plain", bounds=()):
         dtype = dtype or (self.dtype if self.chance(0.9) else self.choice(DTYPES))
-        shapes = tuple(tuple(size[call] for size in shape) for call in range(CALLS))
+        shapes = tuple(tuple(size[call] for size in shape) for call in range(self.calls))
         if max(map(math.prod, shapes)) > MAX_ELEMENTS:
             return self.input(shape[1:], dtype, kind, bounds)
         order = self.rng.sample(range(len(shape)), len(shape)) if self.chance(0.3) else range(len(shape))
@@ -128,7 +128,9 @@ class _Writer:
         for name in self.names:
             other = self.shape(name)
             pairs = zip(reversed(other), reversed(shape), strict=False)
-            if other == shape or (broadcasts and len(other) <= len(shape) and all(a in (b, (1, 1)) for a, b in pairs)):
+            if other == shape or (
+                broadcasts and len(other) <= len(shape) and all(a in (b, (1,) * self.calls) for a, b in pairs)
+            ):
                 found += [name] * (1 if name == x else 3)
             if len(other) > 1 and sorted(other) == sorted(shape):
                 left = self.rng.sample(range(len(other)), len(other))
@@ -138,7 +140,9 @@ class _Writer:
                 found.append(f"{name}.reshape({x}.shape)")
         if not found or self.chance(self.novelty):
             dtype = self.values(x)[0].dtype if self.chance(0.9) else None
-            return self.input([(1,) * CALLS if broadcasts and self.chance(0.25) else size for size in shape], dtype)
+            return self.input(
+                [(1,) * self.calls if broadcasts and self.chance(0.25) else size for size in shape], dtype
+            )
         other = self.choice(found)
         if self.chance(0.25) and self.shape(other):
             dim = self.dim(other)
@@ -265,7 +269,9 @@ class _Writer:
         x = self.view(x) if self.chance(0.2) else x
         dim, shape = self.dim(x), self.shape(x)
         bounds, colons, suffix = shape[dim], ":, " * dim, self.choice(["", "_", "_"])
-        few = tuple(min(bound, size) for bound, size in zip(bounds, self.choice([*self.sizes, (1, 1)]), strict=True))
+        few = tuple(
+            min(bound, size) for bound, size in zip(bounds, self.choice([*self.sizes, (1,) * self.calls]), strict=True)
+        )
 
         def index(sizes, kind="index"):
             return self.input(sizes, torch.int64, kind, bounds)
@@ -304,7 +310,7 @@ class _Writer:
         shape, dtype = self.shape(x), self.values(x)[0].dtype
         if len(shape) > 1 and self.chance(0.3):
             return f"{x}.matmul({self.exactly_like(x)}.mT)"
-        other = self.choice([*self.sizes, (1, 1), (16, 16)])
+        other = self.choice([*self.sizes, (1,) * self.calls, (16,) * self.calls])
         if len(shape) > 1 and self.chance(0.25):
             return f"{self.input([other, shape[-2]], dtype)}.matmul({x})"
         weight = self.input([other, shape[-1]], dtype)

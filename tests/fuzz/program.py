@@ -14,7 +14,7 @@ def accumulate_(total: torch.Tensor, term: torch.Tensor) -> None:
     total.add_(term)
 
 
-NAMES = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten, "inf": math.inf}
+NAMES = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten, "inf": math.inf, "math": math}
 REJECTIONS = (Undefined, RuntimeError, IndexError, ValueError, TypeError, NameError, ZeroDivisionError)
 
 
@@ -64,9 +64,9 @@ class Program(NamedTuple):
         body = [*self.statements, f"return ({' '.join(f'{result},' for result in self.results)})"]
         return "\n    ".join([f"def program({', '.join(parameters)}):", *body])
 
-    def function(self):
+    def function(self, *first_parameters):
         names = dict(NAMES)
-        exec(self.source, names)
+        exec(self.source.replace("(", "(" + "".join(f"{name}, " for name in first_parameters), 1), names)
         return names["program"]
 
     def arguments(self, call, device="cpu"):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.fuzz import stateful
 from tests.fuzz.checking_device import CheckingDevice
 from tests.fuzz.compare import compare, compare_gradients, fuzz, interpreted, recorded, through_dynamo
 
@@ -41,3 +42,12 @@ def test_gradients():
 
 def test_compiled_with_symbolic_sizes(target):
     fuzz(lambda program: compare(program, through_dynamo, target), 2, statements=8, salt=target)
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 46), marks=pytest.mark.slow)])
+def test_through_jit_with_branches_and_state(seeds):
+    before = stateful.tally["general"]
+    with CheckingDevice().installed() as device:
+        for seed in seeds:
+            stateful.compare_through_jit(stateful.generate_stateful(f"test{seed}"), device)
+    assert stateful.tally["general"] > before

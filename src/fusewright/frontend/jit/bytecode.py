@@ -3,6 +3,7 @@
 import builtins
 import dis
 import enum
+import importlib.metadata
 import os
 import site
 import sys
@@ -43,7 +44,20 @@ def author_of(path: str) -> Author:
         return Author.FRAMEWORK
     if path.startswith(_INSTALLED):
         return Author.LIBRARY
-    return Author.PYTHON if path.startswith(_STANDARD) else Author.USER
+    if path.startswith(_STANDARD):
+        return Author.PYTHON
+    return Author.LIBRARY if path.startswith(_installed_elsewhere(*sys.path)) else Author.USER
+
+
+@lru_cache(maxsize=4)
+def _installed_elsewhere(*folders: Any) -> tuple[str, ...]:
+    """The packages that an installer has put into other folders on the path, as `pip install --target` does."""
+    others = [str(folder) for folder in folders if not os.path.join(folder, "").startswith((*_INSTALLED, *_STANDARD))]
+    records = [(each, each.read_text("RECORD") or "") for each in importlib.metadata.distributions(path=others)]
+    tops = {
+        (each, line.partition("/")[0]) for each, record in records for line in record.splitlines() if ".py," in line
+    }
+    return tuple(os.path.join(str(each.locate_file(top)), "") for each, top in tops)
 
 
 def author_of_code(code: CodeType, space: dict[str, Any]) -> Author:

@@ -83,7 +83,10 @@ class Director(FunctionWatcher):
 
     def _key(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], operands: list[Shadow]) -> Any:
         """All that the ops of a call depend on, or None if that cannot be told. It fills `operands`."""
-        modes = torch.is_grad_enabled(), *(torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in _AUTOCAST)
+        modes = (
+            torch.is_grad_enabled(),
+            *(torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in _AUTOCAST),
+        )
         parts: list[Any] = [func, caller_line(), modes]
         pending, storages = [(args, tuple(kwargs.items()))], dict[int, int]()
         while pending:
@@ -134,7 +137,11 @@ class Director(FunctionWatcher):
             result = replaced(result, _SYMBOLIC, self._symbols.shown)
             if name.endswith("__set__"):
                 observer.held(args[0])
-            is_plain = (reads, constants, kinds) == (len(observer.reads), len(trace.constants), [x.kind for x in operands])
+            is_plain = (reads, constants, kinds) == (
+                len(observer.reads),
+                len(trace.constants),
+                [x.kind for x in operands],
+            )
             if key and is_plain and self._precedents is not None and (operands or tensors_in(result)):
                 self._keep(self._precedents, key, operands, trace.calls[start:], first_storage, result)
         return result
@@ -148,7 +155,9 @@ class Director(FunctionWatcher):
         used = [*tensor_refs([call[1:4] for call in calls]), *(each.ref for each in shadows)]
         has_history = torch.is_grad_enabled() and any(each.requires_grad for each in shadows)
         if not has_history and {ref.storage for ref in used} <= {*made, *(each.ref.storage for each in operands)}:
-            copies = {id(each): Shadow(each.held, each.ref, each.requires_grad, each.kind) for each in (*operands, *shadows)}
+            copies = {
+                id(each): Shadow(each.held, each.ref, each.requires_grad, each.kind) for each in (*operands, *shadows)
+            }
             kept = replaced(result, torch.Tensor, lambda x: copies[id(self._observer.shadow(x))])
             table[key] = Precedent([copies[id(each)] for each in operands], calls, list(made), kept)
 
