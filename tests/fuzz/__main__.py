@@ -25,7 +25,7 @@ WAYS = ("interpreter", "checking", "cpu", "emulated", "cuda", "jit", "jit-cpu")
 SYMBOLIC_EVERY = 16
 # Schedulers choose otherwise for a card that small programs fill, and for one that they do not.
 MULTIPROCESSORS = (4, 132)
-REPORT_EVERY = 50
+REPORT_EVERY = 25
 
 
 @cache

@@ -1,6 +1,7 @@
 """Assignments that a function makes to Python objects are made again after each compiled call."""
 
 import copy
+import io
 from collections import deque
 from types import SimpleNamespace
 
@@ -57,6 +58,22 @@ def test_keys_added_to_an_argument(compiled):
         assert (f(features) if number < 2 else compiled(f, features)) is features
         assert list(features) == ["x", "hidden", "kind"] and features["kind"] == "mean"
         assert_close(features["hidden"], features["x"].sin())
+
+
+def test_unused_objects_in_an_argument_are_no_part_of_its_signature(compiled):
+    """A tokenizer's output is such an argument."""
+
+    def fn(batch, peek=False):
+        if peek:
+            return batch.x + len(batch.cursors[0].read())
+        return batch.x + 1
+
+    f = jit(fn)
+    for length in range(2, 7):
+        batch = SimpleNamespace(x=torch.randn(length), cursors=[io.BytesIO(b"abc") for _ in range(length)])
+        assert_close(f(batch) if length < 4 else compiled(f, batch), batch.x + 1)
+    with pytest.warns(FusewrightWarning, match="BytesIO"):
+        assert_close(f(batch, True), batch.x + 3)
 
 
 def test_containers_of_an_argument(compiled):

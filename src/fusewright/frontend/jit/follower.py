@@ -5,7 +5,7 @@ import ctypes
 import dis
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -43,13 +43,15 @@ class Executed(NamedTuple):
     space: dict[str, Any]  # its globals
     author: Author
     package: str
-    lines: set[int]  # only for the user's code
+    lines: set[int] | None  # those that ran, if they were followed
 
 
 class Follower:
     """A context that takes the place of this thread's trace function, and so of a debugger's."""
 
-    def __init__(self, refuse: Callable[[Obstacle], None]) -> None:
+    def __init__(self, refuse: Callable[[Obstacle], None], sealed_names: Collection[str]) -> None:
+        """It notes the lines of the user's code, and of library functions that mention one of the `sealed_names`."""
+        self._sealed_names = frozenset(sealed_names)
         self.executed: dict[int, Executed] = {}  # by the code's id
         self.reads_environment = False
         self._refuse = refuse
@@ -81,11 +83,15 @@ class Follower:
         code = frame.f_code
         if (entry := self.executed.get(id(code))) is None:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            entry = Executed(code, frame.f_globals, author_of_code(code, frame.f_globals), package, set())
+            author = author_of_code(code, frame.f_globals)
+            by_line = author is Author.USER or (
+                author is Author.LIBRARY and not self._sealed_names.isdisjoint(code.co_names)
+            )
+            entry = Executed(code, frame.f_globals, author, package, set() if by_line else None)
             self.executed[id(code)] = entry
         if code.co_name in ("__enter__", "__exit__") and code.co_argcount:
             self._note_context(frame, entry)
-        if entry.author is Author.USER:
+        if entry.lines is not None:
             return self._on_line
         if entry.author is Author.PYTHON and self._enters_standard_library(frame, entry):
             self._quiet, frame.f_trace_lines = frame, False
@@ -93,7 +99,7 @@ class Follower:
         return None
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        if entry := self.executed.get(id(frame.f_code)):
+        if (entry := self.executed.get(id(frame.f_code))) and entry.lines is not None:
             entry.lines.add(frame.f_lineno)
         return self._on_line
 

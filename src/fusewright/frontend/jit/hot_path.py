@@ -21,6 +21,7 @@ from fusewright.frontend.jit.structure import (
     Plain,
     Same,
     TensorKind,
+    Unread,
     attribute_names,
     buffer_token,
     category,
@@ -207,6 +208,8 @@ class HotPath:
         children: list[str] = []
         if type(token) is Same:
             self._miss_if(f"{name} is not v{token.position}")
+        elif type(token) is Unread:
+            self._miss_if(f"{name} is MISS")
         elif type(token) is Identity:
             self._miss_if(f"{name} is not {self._bind(token.get)}() or {name} is None")
         elif self._generality and position in self._generality.ints:

@@ -1,22 +1,29 @@
 """Under a recording, a higher-order op is the Python that defines it: `cond` is an `if`, and `while_loop` a loop.
 
 So what its functions read from closures is seen like anything else, and a predicate is checked on each call.
+Likewise a collective of `torch.distributed` is its functional form, which a program can call.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from fusewright.compat import higher_order
+from fusewright import compat
+from fusewright.compat import collectives, higher_order
 
 _INLINED = ("cond", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
 
 
-def is_inlined(op: Any) -> bool:
-    return op.name() in _INLINED
+def definition_of(func: Any) -> Callable[..., Any] | None:
+    """What a recording runs in place of a function."""
+    if isinstance(func, compat.HigherOrderOperator):
+        return partial(_run_inline, func) if func.name() in _INLINED else None
+    return collectives.functional_form(func)
 
 
-def run_inline(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_inline(op: Any, *args: Any, **kwargs: Any) -> Any:
     higher_order.forgive_skipped_frames()
     run = higher_order.definition(op)
     if op.name() != "flex_attention" or not torch.is_autocast_enabled(kind := args[0].device.type):

@@ -1,12 +1,13 @@
 """The dispatch mode under which a recording runs."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from fusewright import compat
+from fusewright.compat import collectives
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.follower import Follower
 from fusewright.frontend.jit.obstacle import Obstacle, Remedy
@@ -64,7 +65,7 @@ class Observer(Recorder):
     supports_higher_order_operators = True
     is_rehearsal = False
 
-    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+    def __init__(self, generators: Sequence[torch.Generator], sealed_names: Collection[str] = ()) -> None:
         super().__init__()
         self.obstacle: Obstacle | None = None
         self.reads: list[Read] = []
@@ -73,7 +74,7 @@ class Observer(Recorder):
         self.reads_strides = False
         self.is_copying = False  # within `torch.tensor`, which shares no memory with its argument
         self.reseeded: str | None = None
-        self.follower = Follower(lambda obstacle: self.refuse(*obstacle))
+        self.follower = Follower(lambda obstacle: self.refuse(*obstacle), sealed_names)
         self.is_in_function = False  # whether the sentry has seen the call that the ops now come from
         self.functions: list[str] = []  # the names of those calls
         self._inputs: set[int] = set()
@@ -184,6 +185,9 @@ class Observer(Recorder):
         return result
 
     def _observe(self, op: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.name() == collectives.DEFERS_WAIT:
+            with self:
+                return collectives.wait(args[0])
         is_random = traits.is_random and argument(op, args, kwargs, "dropout_p") != 0
         if is_random and not all(map(torch.equal, self._random_states, self._read_random_states())):
             self.reseeded = caller_line()

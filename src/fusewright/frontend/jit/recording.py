@@ -115,7 +115,9 @@ def record(
         opaque = [*situation.arguments.opaque, *(x.get() for each in watched for x in each.snapshot.opaque)]
         before, watched_before = ArgumentState(situation), [WatchedState(each.snapshot) for each in watched]
         transcript = Transcript(situation) if transcribes else None
-    observer, finder = Observer(torch_generators(opaque)), _ModuleFinder(situation)
+    findings = [situation.arguments.findings, *(each.snapshot.findings for each in watched)]
+    sealed_names = {name for each in findings for name, _, _ in each.sealed if name}
+    observer, finder = Observer(torch_generators(opaque), sealed_names), _ModuleFinder(situation)
     streams, had_numpy_random = Streams(opaque, closely=has_doubts), "numpy.random" in sys.modules
     hook, sentry = torch.nn.modules.module.register_module_forward_pre_hook, Sentry(observer, transcript)
     with streams, recording_thread(), hook(finder), sentry, observer, observer.follower:

@@ -1,6 +1,7 @@
 """A function mode for the ways to a tensor's memory that go around the dispatcher."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,20 +10,23 @@ from torch.overrides import TorchFunctionMode
 from fusewright import compat
 from fusewright.compat import higher_order
 from fusewright.errors import Unsupported
-from fusewright.frontend.jit.inlining import is_inlined, run_inline
+from fusewright.frontend.jit.inlining import definition_of
 from fusewright.frontend.jit.observer import Observer
 from fusewright.frontend.jit.obstacle import Remedy
 from fusewright.frontend.jit.structure import is_plain_tensor
 from fusewright.frontend.jit.transcript import Transcript, tensors_in
+
+_DEFINED_IN_PYTHON = (compat.HigherOrderOperator, FunctionType)
 
 
 class FunctionWatcher(TorchFunctionMode):
     """Passes each call of one of PyTorch's functions to `observe`, with a name for it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, compat.HigherOrderOperator) and is_inlined(func):
+        if isinstance(func, _DEFINED_IN_PYTHON) and (definition := definition_of(func)):
             with self:
-                return run_inline(func, args, kwargs or {})
+                if (result := definition(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
         if higher_order.count_a_frame():  # the function calls one that was given to `torch.compile`
             higher_order.forgive_skipped_frames()
         name = getattr(func, "__name__", "")

@@ -25,6 +25,7 @@ from fusewright.frontend.jit.structure import (
     category_of,
     is_wrapper,
     is_written_in_c,
+    slots_of,
     split,
     value_token,
 )
@@ -66,6 +67,10 @@ class Members:
 def _needs_gradients(tensor: Callable[[], Any]) -> bool:
     """Reading a subclass's flag runs its Python code, so inference leaves it unread."""
     return torch.is_grad_enabled() and getattr(tensor(), "requires_grad", False)
+
+
+def _slot(tensor: Callable[[], Any], name: str) -> Any:
+    return getattr(tensor(), name, ABSENT)
 
 
 def _is_large(value: Any) -> bool:
@@ -159,6 +164,9 @@ class StateWalk(Walk):
                 self.dicts.append(vars(value))
             super().visit_new(value, group, depth, name)
 
+    def visit_attribute(self, value: Any, depth: int, name: str) -> None:
+        self.visit(value, depth, name)
+
     def visit_class(self, kind: type) -> None:
         self._note_class(kind)
 
@@ -175,6 +183,9 @@ class StateWalk(Walk):
             attributes["training"] = owner.training
             self.bindings.append(partial(getattr, weakref.proxy(owner), "training"))
         if isinstance(owner, torch.Tensor):
+            for name in slots_of(kind):
+                self.bindings.append(partial(_slot, weakref.ref(owner), name))
+                attributes[name] = self.bindings[-1]()
             attributes["shape"] = repr((owner.shape, owner.stride(), owner.dtype, owner.device))
             self.bindings.append(partial(_needs_gradients, weakref.ref(owner)))
             attributes["requires_grad"] = self.bindings[-1]()

@@ -76,6 +76,12 @@ class Same(NamedTuple):
     position: int
 
 
+class Unread(NamedTuple):
+    """An attribute that holds only objects which cannot be looked into. A run that uses its name is not compiled."""
+
+    name: str
+
+
 class Identity:
     """Equal only for one and the same living object, which it holds weakly if it can."""
 
@@ -142,7 +148,7 @@ def category(kind: type) -> Category:
         return Category.OPAQUE
     if any(map(is_written_in_c, kind.__mro__[:-1])):  # its attributes may not be all of its state
         return Category.OPAQUE
-    if _slots(kind):
+    if slots_of(kind):
         return Category.CONTAINER
     return Category.OBJECT if kind.__dictoffset__ and kind.__weakrefoffset__ else Category.OPAQUE
 
@@ -154,7 +160,7 @@ def category_of(value: Any) -> Category:
 
 
 @_for_each_type
-def _slots(kind: type) -> tuple[str, ...]:
+def slots_of(kind: type) -> tuple[str, ...]:
     declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return tuple(n for base in declaring for n, v in vars(base).items() if isinstance(v, types.MemberDescriptorType))
 
@@ -188,8 +194,8 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
 
 @_for_each_type
 def is_wrapper(kind: type) -> bool:
-    """Whether it is a tensor subclass that works on the plain tensors in its `__dict__`, as a quantised weight does."""
-    return issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_flatten__") and not _slots(kind)
+    """Whether it is a tensor subclass that works on the plain tensors in its attributes, as a `DTensor` does."""
+    return issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_flatten__")
 
 
 def tensor_kind(tensor: torch.Tensor) -> TensorKind:
@@ -230,7 +236,7 @@ def split(value: Any) -> tuple[Branch, list[Any]]:
         attributes = {"__self__": owner, "__name__": value.__name__}
     if not attributes and kind.__module__ != "weakref" and kind is not weakref.WeakSet:
         attributes = dict(vars(value)) if kind.__dictoffset__ else {}
-        attributes.update((name, getattr(value, name)) for name in _slots(kind) if hasattr(value, name))
+        attributes.update((name, getattr(value, name)) for name in slots_of(kind) if hasattr(value, name))
     return Branch(kind, len(items), keys, tuple(attributes)), [*items, *attributes.values()]
 
 
@@ -274,9 +280,14 @@ class Findings:
         elif kind is types.BuiltinFunctionType and not opaque.is_harmless(value):
             is_clock = value.__module__ == "time" and value.__name__ != "sleep"
             self.seal(name, CLOCK if is_clock else f"the C function {value.__qualname__}", is_clock)
-        elif kind is not types.FunctionType and category(kind) is not Category.MODULE and not opaque.is_harmless(value):
+        elif _is_sealed(value):
             words = f"an iterator of type {kind.__name__}" if isinstance(value, Iterator) else f"a {kind.__name__}"
             self.seal(name, words, isinstance(value, io.IOBase))
+
+
+def _is_sealed(value: Any) -> bool:
+    kind = type(value)
+    return kind is not types.FunctionType and category(kind) is not Category.MODULE and not opaque.is_harmless(value)
 
 
 class Walk:
@@ -325,13 +336,24 @@ class Walk:
                 self.visit_class(branch.kind)
             own = () if has_own_parts(value) else branch.attributes
             for index, child in enumerate(children, -branch.length):
-                self.visit(child, depth, own[index] if own and index >= 0 else name)
+                if own and index >= 0:
+                    self.visit_attribute(child, depth, own[index])
+                else:
+                    self.visit(child, depth, name)
         elif group is Category.BUFFER and (token := buffer_token(value)):
             self.emit(token, value)
         elif group in (Category.MODULE, Category.OPAQUE) and not issubclass(type(value), Iterator):
             self.visit_opaque(value, name)
         else:
             self.visit_unreadable(value, name)
+
+    def visit_attribute(self, value: Any, depth: int, name: str) -> None:
+        """Objects that are sealed and unused must not make a new signature. A tokenizer's output has new ones."""
+        items = value if type(value) in (list, tuple) and value else [value]
+        if not all(category_of(x) is Category.OPAQUE and _is_sealed(x) for x in items):
+            return self.visit(value, depth, name)
+        self.findings.note(items[0], name)
+        return self.emit(Unread(name), value)
 
     def visit_class(self, kind: type) -> None:
         self.findings.classes.add(kind)

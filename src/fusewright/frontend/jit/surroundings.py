@@ -29,9 +29,12 @@ class Usage:
         self.printed: set[str] = set()  # those that are used only within a `print`
         self.optional: set[str] = set()  # strings that may name an attribute
         self.pairs: set[tuple[str, str]] = set()
-        for code, _, author, _, _ in entries:
+        for code, _, author, _, lines in entries:
             self.names.add(code.co_name)
-            if author is not Author.USER and author is not Author.PYTHON:
+            if author is Author.LIBRARY and lines is not None:
+                by_line = names_of(code).by_line
+                self.names.update(*(by_line[line] for line in lines & by_line.keys()))
+            elif author is not Author.USER and author is not Author.PYTHON:
                 self.names.update(spelled_names(code), code.co_freevars)
         for entry in self.own:
             self._add_lines(entry)
@@ -46,7 +49,7 @@ class Usage:
         names, code = names_of(entry.code), entry.code
         self.pairs |= names.pairs
         self.optional.update(set(spelled_names(code)) - set(code.co_names))
-        for line in entry.lines & names.by_line.keys():
+        for line in (entry.lines or set()) & names.by_line.keys():
             if line in names.printing_lines:
                 self.printed |= names.by_line[line]
             else:
