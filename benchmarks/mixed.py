@@ -1,6 +1,6 @@
 """Pretrained models at ever new shapes on the CPU, as a user calls them: `python -m benchmarks.mixed embed|decode`.
 
-`embed` needs `pip install sentence-transformers onnxruntime`. The peers take turns, request by request.
+`embed` needs `pip install sentence-transformers onnxruntime`. The peers take turns.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import transformers
 
 import fusewright
 
-REQUESTS, TOKENS = 60, 100
+REQUESTS, TURN, TOKENS = 60, 15, 100
 WORDS = "a compiler fuses small kernels so that people who wait for an answer get it sooner".split()  # noqa: SIM905
 
 
@@ -32,12 +32,8 @@ def onnx_encoder(tokenizer: Any) -> Callable[[list[str]], Any]:
     import huggingface_hub
     import onnxruntime
 
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    # Its threads would otherwise go on spinning during the next peer's turn.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
     path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    session = onnxruntime.InferenceSession(path, settings)
+    session = onnxruntime.InferenceSession(path)
 
     def encode(texts: list[str]) -> Any:
         inputs = dict(tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="np"))
@@ -56,11 +52,12 @@ def embed() -> None:
     peers = {"eager": model.encode, "onnxruntime": onnx_encoder(model.tokenizer), "jit": fusewright.jit(model).encode}
     for name in ("first", "second"):
         seconds, error = dict.fromkeys(peers, 0.0), 0.0
-        for texts in requests:
+        for start in range(0, REQUESTS, TURN):
             results = {}
             for peer in rng.sample(list(peers), len(peers)):
-                spent, results[peer] = timed(peers[peer], texts)
-                seconds[peer] += spent
+                time.sleep(0.25)  # until the last peer's threads have stopped spinning
+                spent, embeddings = zip(*(timed(peers[peer], x) for x in requests[start : start + TURN]), strict=True)
+                seconds[peer], results[peer] = seconds[peer] + sum(spent), np.concatenate(embeddings)
             error = max(error, *(abs(result - results["eager"]).max() for result in results.values()))
         print(f"{name} pass:", *(f"{peer} {spent:.2f} s," for peer, spent in seconds.items()), f"error {error:.1e}")
 

@@ -50,6 +50,7 @@ GENERAL = {
     "len": lambda x: x + torch.arange(len(x))[:, None],
     "float arithmetic": lambda x: x * x.size(0) ** -0.5 + 1 / x.numel(),
     "rounded up": lambda x: F.pad(x, (0, 0, 0, math.ceil(len(x) / 3) * 4)).sin(),
+    "remainder": lambda x: x + abs(4 - 64 * len(x)) % 50 + (len(x) - 20) // 3,
     "isinstance": lambda x: x * (2 if isinstance(x.shape[0], int) else 3),
     "sizes returned": lambda x: (x + 1, x.shape, {"rows": x.shape[0] * 2, "share": x.shape[0] / 7}),
     "size in a tensor": lambda x: x / torch.tensor(x.shape[0]),

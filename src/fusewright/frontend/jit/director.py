@@ -88,7 +88,8 @@ class Director(FunctionWatcher):
             *(torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in _AUTOCAST),
         )
         parts: list[Any] = [func, caller_line(), modes]
-        pending, storages = [(args, tuple(kwargs.items()))], dict[int, int]()
+        pending: list[Any] = [args, tuple(kwargs.items())]
+        storages: dict[int, int] = {}
         while pending:
             if isinstance(x := pending.pop(), list | tuple | slice):
                 pending += (items := (x.start, x.stop, x.step) if isinstance(x, slice) else x)

@@ -56,7 +56,7 @@ class ShadowObserver(Observer):
 
     def new_storage(self) -> int:
         number = len(self._storages)
-        self._storages[-1 - number] = number, 0, None
+        self._storages[-1 - number] = number, 0, None  # type: ignore[assignment]
         return number
 
     def kind_of(self, ref: TensorRef, requires_grad: bool) -> int:

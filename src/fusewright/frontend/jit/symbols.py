@@ -4,12 +4,14 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from fusewright import compat
 from fusewright.compat import shapes
+from fusewright.errors import Unsupported
 from fusewright.frontend.jit.conditions import SizeConditions
 from fusewright.frontend.jit.structure import Symbolic
 from fusewright.frontend.recorder import caller_line
@@ -18,6 +20,7 @@ from fusewright.ir.sizes import Expr
 
 # PyTorch has no symbols for 0 and 1, which change what broadcasting and strides mean.
 LOWEST = 2
+_TRIALS = 8
 
 
 class Symbols:
@@ -90,6 +93,16 @@ class Symbols:
         self.require(f"repr({source}) == {repr(value)!r}")
         return value
 
+    def are_equal(self, a: str, b: str) -> bool:
+        """Whether two sources agree at the present sizes and some others. PyTorch simplifies some remainders wrongly."""
+        sizes = (*self.given, *self.derived)
+        for step in range(_TRIALS):
+            names = {self.name(x): int(x.node.hint) + step * (step + at) for at, x in enumerate(sizes)}
+            with suppress(ZeroDivisionError):
+                if not eval(f"({a}) == ({b})", dict(shapes.FUNCTIONS), names):
+                    return False
+        return True
+
     def conditions(self) -> SizeConditions:
         required = dict.fromkeys([*shapes.conditions(self.environment), *self._required])
         given, derived = ([*map(self.name, sizes)] for sizes in (self.given, self.derived))
@@ -125,13 +138,21 @@ def _apply(symbols: Symbols, function: Any, pattern: str, *operands: Any) -> Any
 
 def _on_numbers(symbols: Symbols, function: Any, pattern: str, operands: tuple[Any, ...]) -> Any:
     value, theirs = function(*map(_value, operands)), [int(x) if type(x) is bool else unwrapped(x) for x in operands]
+    source = pattern.format(*map(_source, operands))
     if all(isinstance(x, int) for x in operands):
+        if function is operator.abs:
+            return operands[0] if operands[0] >= 0 else -operands[0]
         if function in _DIVISIONS:
-            bool(theirs[1] != 0)
+            bool(operands[1] != 0)
         if function in _EXACT or (function is operator.pow and type(theirs[1]) is int and 0 <= theirs[1] <= 8):
             result = function(*theirs)
-            return symbols.shown(result) if isinstance(result, torch.SymInt | torch.SymBool) else result
-    source = pattern.format(*map(_source, operands))
+            if type(value) is bool:
+                if bool(result) != value:
+                    raise Unsupported(f"PyTorch misjudges {source}")
+                symbols.require(source if value else f"not {source}")
+                return value
+            if function not in _DIVISIONS or symbols.are_equal(source, _source(result)):
+                return symbols.shown(result) if isinstance(result, torch.SymInt) else result
     if function not in _IN_KERNELS:
         return symbols.computed(value, source)
     return symbols.computed(value, source, lambda: function(*map(torch.sym_float, theirs)))
@@ -147,10 +168,10 @@ _UNARY = {
     "invert": (operator.invert, "~{}"),
 }
 _DIVISIONS = (operator.floordiv, operator.mod)
-_RING = (operator.add, operator.sub, operator.mul, operator.neg, operator.abs)
+_RING = (operator.add, operator.sub, operator.mul, operator.neg)
 _EXACT = (*_RING, *_DIVISIONS, *(getattr(operator, name) for name in _COMPARISONS))
 # A kernel can compute these on floats.
-_IN_KERNELS = (*_RING, operator.truediv, operator.pow)
+_IN_KERNELS = (*_RING, operator.abs, operator.truediv, operator.pow)
 
 
 class _Number(Symbolic):
