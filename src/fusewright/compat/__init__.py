@@ -19,6 +19,7 @@ reinterpret = _guards._reinterpret_tensor
 # (sizes, strides, dtype) -> a new tensor on the current device, without the dispatcher
 EMPTY_STRIDED = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 increment_versions = _C._increment_version
+require = torch._check  # raises unless a condition holds, and lets a tracer assume it
 without_autocast = _C._DisableAutocast
 without_autograd = _C._AutoDispatchBelowADInplaceOrView
 without_torch_function = _C.DisableTorchFunction
@@ -108,6 +109,17 @@ def default_device_modes() -> tuple[torch.device, ...] | None:
     if any(type(mode).__module__ != "torch.utils._device" for mode in modes):
         return None
     return tuple(mode.device for mode in modes)
+
+
+def name_default_device(graph: torch.fx.Graph) -> None:
+    """Dynamo 2.11 leaves a default device to a function mode, which is not active while a back end runs the graph."""
+    from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as outer
+    from torch.utils._device import DeviceContext, _device_constructors
+
+    for mode in (mode for mode in reversed(outer.stack) if isinstance(mode, DeviceContext)):
+        for node in graph.nodes:
+            if node.op == "call_function" and node.target in _device_constructors() and not node.kwargs.get("device"):
+                node.update_kwarg("device", mode.device)
 
 
 def forward_ad_level() -> int:

@@ -48,7 +48,7 @@ def partition_keeping_draws(
     _pin_backward_draws(joint)
     for node in _anchors(joint):
         private.pin_to_its_pass(node)
-        node.meta.setdefault("val", None)  # PyTorch 2.11 asks for it under a memory budget
+        node.meta.update(val=())  # PyTorch 2.11 asks for its size under a memory budget
     while True:
         forward, backward = partition(joint)
         repeated = [forward_draws.pop(node.name) for node in _draws(backward) if node.name in forward_draws]

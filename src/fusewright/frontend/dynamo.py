@@ -36,6 +36,7 @@ def backend(
     if compat.forward_ad_level() >= 0:  # Dynamo's examples do not show which arguments have tangents
         _warn_uncompiled(Unsupported("it is called under forward-mode differentiation"))
         return module.forward
+    compat.name_default_device(module.graph)
     if needs_autograd(module):
         return compile_both_passes(partial(_compile, options=settings, functional=True), module, inputs)
     placeholders = module.graph.find_nodes(op="placeholder")

@@ -14,6 +14,7 @@ from fusewright.errors import Unsupported
 from fusewright.frontend.foreach import unrolled
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import INTEGERS
 from fusewright.lower.schema import changes_layout_only
 from fusewright.lower.trace import Call, TensorRef, Trace
 
@@ -66,6 +67,26 @@ _BY_OFFSET: dict[Any, Callable[..., torch.Tensor]] = {
     aten.as_strided_copy.default: _as_strided_copy,
     aten.as_strided_scatter.default: _as_strided_scatter,
 }
+
+
+def _has_elements(x: torch.Tensor) -> bool:
+    """False if that depends on data."""
+    count: Any = x.numel()
+    return (isinstance(count, int) or count.node.has_hint()) and bool(count > 0)
+
+
+def _are_countable(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: Any = 0) -> bool:
+    fits = weights is None or (weights.shape == x.shape and weights.dtype in (torch.float32, torch.float64))
+    return fits and x.ndim == 1 and x.dtype in INTEGERS and _has_elements(x) and minlength >= 0
+
+
+def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: Any = 0) -> torch.Tensor:
+    """Only the length of the result has to reach the host. The counting is then work like any other."""
+    bins = x.long()
+    length: Any = torch.where(bins.amin() < 0, -1, (bins.amax() + 1).clamp(min=minlength)).item()
+    compat.require(length >= max(minlength, 1), lambda: "bincount only supports 1-d non-negative integral inputs.")
+    terms = torch.ones_like(bins) if weights is None else weights
+    return terms.new_zeros(length).index_add_(0, bins, terms)
 
 
 class Recorder(compat.DispatchMode):
@@ -127,6 +148,9 @@ class Recorder(compat.DispatchMode):
         if definition := _BY_OFFSET.get(op) or unrolled(op):
             with self:
                 return definition(*args, **kwargs)
+        if op is aten.bincount.default and _are_countable(*args, **kwargs):
+            with self:
+                return _bincount(*args, **kwargs)
         if op is aten.lift_fresh.default:
             return self._lift(args[0])
         try:
