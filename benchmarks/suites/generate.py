@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections import defaultdict
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -99,6 +100,43 @@ class GenerateTrial(Trial):
         return accuracy.judge(actual, eager, reference)
 
 
+class ExpertsTrial(GenerateTrial):
+    """Also finds the bytes that a decode step must read, with only those experts that some row chooses."""
+
+    def __init__(self, name: str, rows: int, peer: str, settings: Settings) -> None:
+        self.rows = rows
+        super().__init__(name, peer, settings)
+
+    def prompt(self, length: int) -> dict[str, Tensor]:
+        ids = random_tokens(self.model, self.rows, length)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def step_bytes(self) -> float:
+        """The choices are those of eager, for the last tokens of a text that the peer has generated."""
+        model, config, tokens = self.model, self.model.config, self.settings.new_tokens
+        text = self.compiled.generate(**self.prompt(self.length), **SAMPLING, **self.how, max_new_tokens=tokens)
+        chosen: list[float] = []
+
+        def count(module: Any, args: Any) -> None:
+            steps = args[1].unflatten(0, (self.rows, -1))[:, -tokens:].unbind(1)
+            share = statistics.mean(step.unique().numel() for step in steps) / module.num_experts
+            chosen.append((1 - share) * sum(weight.nbytes for weight in module.parameters()))
+
+        with ExitStack() as hooks:
+            for path, module in model.named_modules():
+                if path.endswith(".experts"):
+                    hooks.enter_context(module.register_forward_pre_hook(count))
+            model(text, logits_to_keep=1, use_cache=False)
+        unread = sum(chosen) + (0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes)
+        head = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+        of_a_token = 2 * config.num_hidden_layers * config.num_key_value_heads * head * self.settings.dtype.itemsize
+        cache = self.rows * (self.length + tokens / 2) * of_a_token
+        return sum(weight.nbytes for weight in model.parameters()) - unread + cache
+
+    def observe(self) -> Cell:
+        return super().observe() | {"floor_ms": 1e3 * self.step_bytes() / measure.copy_bandwidth(self.settings)}
+
+
 class BatchTrial(GenerateTrial):
     """Each round has other requests. The peer `eager` is the `generate_batch` of `transformers`."""
 
@@ -151,16 +189,21 @@ def suite(settings: Settings) -> Suite:
             ("qwen3-0.6b", 4, settings.cuda),
             ("gemma-3-1b", 5, settings.cuda),
             ("llama-3.1-8b", 22, False),
+            ("qwen3.5-0.8b", 5, False),
             ("smollm2-135m", 2, not settings.cuda),
         ]
     ]
     workloads += [
         Workload("long-context", partial(GenerateTrial, "llama-3.1-8b", length=16000), 28, False),
         Workload("batch", partial(BatchTrial, "qwen3-0.6b"), 70, False),
+        Workload("qwen3-30b-a3b", partial(ExpertsTrial, "qwen3-30b-a3b", 1), 70, False),
+        Workload("qwen3-30b-a3b-batch-16", partial(ExpertsTrial, "qwen3-30b-a3b", 16), 75, False),
+        Workload("qwen3-moe-64", partial(ExpertsTrial, "qwen3-moe-64", 1), 3, False),
     ]
     metrics = [
         Metric("time", "ms a token", spec.RIVALS),
         Metric("streamed_ms", "ms a token with a streamer", spec.RIVALS),
+        Metric("floor_ms", "ms that reading the chosen experts and all else once would take"),
         Metric("tokens_a_second", "tokens a second"),
         Metric("first_token_ms", "ms to the first token", spec.RIVALS),
         Metric("first_call_s", "warm-up, s", spec.INDUCTOR),
