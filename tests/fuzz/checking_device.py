@@ -81,9 +81,6 @@ class CheckingDevice:
     def takes_prologue(self, product, side):
         return self.prologues
 
-    def repeats_folds(self, points):
-        return self.prologues
-
     def pack(self, kernel):
         return "all" if self.packs else None
 

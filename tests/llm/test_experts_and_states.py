@@ -1,7 +1,12 @@
 """A decode step of a mixture of experts or of a hybrid model calls no fallback, and gives `transformers`' tokens."""
 
+import copy
+from functools import partial
+from inspect import signature
+
 import pytest
 import torch
+import transformers
 
 import fusewright
 from tests.frontend.door import steps_of
@@ -11,7 +16,7 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
     "mixtral": {},
     "deepseek_v3": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2},
-    "gpt_oss": {},
+    "gpt_oss": {"layer_types": ["full_attention"] * 2},  # a sliding cache counts in Python, which `jit` cannot follow
     "qwen3_next": {
         "num_experts": 8,
         "num_experts_per_tok": 2,
@@ -28,20 +33,35 @@ FAMILIES = {
 }
 
 
-def calls_of_a_decode_step(jitted, rows, device):
-    """A further token is one more decode step, with its greedy choice."""
-    arguments = prompts(*[5] * rows, device=device)
-    (_, _, fewer), (_, _, more) = (
-        steps_of(lambda n: jitted.generate(**arguments, max_new_tokens=n), n) for n in (4, 5)
-    )
-    return more - fewer
+# The engine leaves Jamba to the loop of `transformers`, since its layers cannot take a prompt in pieces.
+ON_THE_ENGINE = ["qwen3_moe", "qwen3_next", "mamba2"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_decode_step_has_no_fallback(family, device):
+@pytest.mark.parametrize("family", ON_THE_ENGINE)
+def test_a_further_token_of_generate_costs_no_fallback(family, device):
     model = tiny(family, device, **FAMILIES[family])
-    jitted = fusewright.jit(model)
-    with torch.no_grad():
-        assert_generates_alike(model, jitted, **prompts(5, device=device), max_new_tokens=12)
-        assert calls_of_a_decode_step(jitted, 1, device) == 0, fusewright.last_run(jitted.generate).fallbacks
+    jitted, arguments = fusewright.jit(model), prompts(5, device=device)
+    assert_generates_alike(model, jitted, **arguments, max_new_tokens=12)
+    fewer, more = (steps_of(partial(jitted.generate, **arguments, max_new_tokens=count))[2] for count in (4, 5))
+    assert fewer == more
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("door", ["jit", "dynamo"])
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_decode_step_has_no_fallback(family, door, device, fresh_dynamo):
+    model = tiny(family, device, **FAMILIES[family])
+    name = next(x for x in ("cache", "past_key_values", "cache_params") if x in signature(model.forward).parameters)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+    token = model(prompts(3, device=device)["input_ids"], **{name: cache}).logits[:, -1:].argmax(-1)
+    other = copy.deepcopy(cache)
+    step = fusewright.jit(model, strict=True) if door == "jit" else torch.compile(model, backend="fusewright")
+    for _ in range(5):
+        got, launches, fallbacks = steps_of(partial(step, token, **{name: cache}))
+        want = model(token, **{name: other}).logits
+        torch.testing.assert_close(got.logits, want, rtol=1e-3, atol=1e-3)
+        token = want.argmax(-1)
+        assert torch.equal(got.logits.argmax(-1), token)
+    assert launches and not fallbacks, fusewright.last_run(step).fallbacks

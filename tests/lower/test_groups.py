@@ -100,7 +100,7 @@ def test_an_expert_that_does_not_exist_is_an_error():
 
 
 def test_the_count_of_rows_may_vary(fresh_dynamo):
-    compiled, weights = torch.compile(torch._grouped_mm, backend="fusewright", dynamic=True), matrices("cpu", 8, 32, 64)
+    compiled, weights = torch.compile(torch._grouped_mm, backend="fusewright"), matrices("cpu", 8, 32, 64)
     for each in (3, 1, 5):
         args = matrices("cpu", 8 * each, 64), weights.mT, ends_of([each] * 8, "cpu")
         got, _, fallbacks = steps_of(compiled, *args)
@@ -118,6 +118,23 @@ def test_experts_train(fresh_dynamo):
 def test_histogram(target, count, bins, low, high):
     x = torch.cat([torch.linspace(low, high, bins + 1), torch.randn(count) * high, torch.tensor([torch.nan])])
     assert_matches_eager(lambda x: torch.histc(x, bins, low, high), x.to(target), exact=True)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("door", ["jit", "dynamo"])
+def test_bincount_reads_only_its_length_back(door, weighted, device, fresh_dynamo):
+    def fn(x, weights):
+        return torch.bincount(x, weights if weighted else None, minlength=8).cumsum(0)
+
+    compiled = fusewright.jit(fn) if door == "jit" else torch.compile(fn, backend="fusewright", fullgraph=True)
+    weights = torch.arange(20.0, device=device)
+    for high in (8, 3, 5, 8, 30, 4):
+        x = torch.randint(high, (20,), device=device)
+        assert_same(compiled(x, weights), fn(x, weights))
+    assert not any("bincount" in call.name for call in fusewright.explain(compiled, x, weights).fallbacks)
+    assert steps_of(compiled, x, weights)[1]
+    with pytest.raises(RuntimeError):
+        compiled(x - 4, weights)
 
 
 @pytest.mark.parametrize(

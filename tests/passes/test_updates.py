@@ -78,11 +78,6 @@ def test_slots_that_may_be_equal_are_all_read_before_any_is_written(target):
     assert_matches_eager(fn, states, slots, *inputs, **CLOSE)
 
 
-def test_a_small_kernel_takes_in_the_norms_of_its_vectors(gpu):
-    args = [torch.randn(sizes, device=gpu) for sizes in [(4, 32, 32), *[(4, 32)] * 3]]
-    assert_matches_eager(delta_rule, *args, kernels=1, **CLOSE)
-
-
 def test_a_convolution_over_a_state_is_the_epilogue_of_the_projection(target):
     def fn(x, weight, state, taps):
         joined = torch.cat([state, F.linear(x, weight)[..., None]], -1)

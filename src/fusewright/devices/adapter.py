@@ -143,9 +143,6 @@ class Adapter:
     def takes_prologue(self, product: Node, side: int) -> bool:
         return not self.base or self.base.takes_prologue(product, side)
 
-    def repeats_folds(self, points: int) -> bool:
-        return False
-
     def pack(self, kernel: Kernel) -> str | None:
         return self.base.pack(kernel) if self.base and not self.plugin.schedulers else None
 

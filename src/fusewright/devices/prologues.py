@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from fusewright.ir.graph import Node
 from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.product import Product
 
 # How many nodes to look through.
 SEARCH = 16
@@ -16,5 +17,16 @@ def may_follow(node: Node, ops: Container[str]) -> bool:
         if found.op in ops or len(pending) > SEARCH:
             return True
         if found.op in ELEMENTWISE or found.op == "concat":
+            pending += [arg.node for arg in found.args if arg.node not in pending]
+    return False
+
+
+def follows_groups(node: Node) -> bool:
+    """Whether `node` is elementwise work on a product in groups, of which it could be the epilogue."""
+    pending = [node]
+    for found in pending:
+        if found.op == "matmul" and Product.of(found).groups:
+            return True
+        if found.op in ELEMENTWISE and len(pending) < 4 * SEARCH:
             pending += [arg.node for arg in found.args if arg.node not in pending]
     return False

@@ -22,6 +22,7 @@ class Cost(NamedTuple):
     cheap: bool
     after_product: bool  # a product's only use, which belongs in its epilogue
     after_fold: bool
+    product_elements: int  # of a product that it is elementwise work on, whatever other uses that has; or else 0
 
     @property
     def after_isolated(self) -> bool:
@@ -44,7 +45,10 @@ def estimate(graph: Graph) -> dict[Node, Cost]:
     costs: dict[Node, Cost] = {}
     for node in graph.nodes:
         if is_fold(node):
-            costs[node] = Cost(0, {node: hint(node.nbytes)}, False, node.op == "matmul", True)
+            is_product = node.op == "matmul"
+            costs[node] = Cost(
+                0, {node: hint(node.nbytes)}, False, is_product, True, is_product * hint(node.layout.numel)
+            )
         elif node.op in INLINABLE:
             instructions = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 0
             reads: dict[Node, int] = {}
@@ -65,7 +69,8 @@ def estimate(graph: Graph) -> dict[Node, Cost]:
                 reads = {node: sum(reads.values())}
             light = sum(reads.values()) <= CHEAP_READ_RATIO * hint(node.nbytes)
             cheap = light and instructions <= CHEAP_INSTRUCTIONS and not after_product
-            costs[node] = Cost(min(instructions, 1 << 20), reads, cheap, after_product, after_fold)
+            beside = max((costs[arg.node].product_elements for arg in node.args if arg.node in costs), default=0)
+            costs[node] = Cost(min(instructions, 1 << 20), reads, cheap, after_product, after_fold, beside)
     return costs
 
 

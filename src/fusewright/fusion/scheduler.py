@@ -19,9 +19,6 @@ class Limits(Protocol):
     def takes_prologue(self, product: Node, side: int) -> bool:
         """Whether operand `side` of a `matmul` node may be computed inside its kernel."""
 
-    def repeats_folds(self, points: int) -> bool:
-        """Whether a kernel this large may compute a reduction again for each point that reads it, to save a launch."""
-
     def pack(self, kernel: Kernel) -> str | None:
         """Independent kernels that get the same name here are offered for one launch. None keeps a kernel alone."""
 

@@ -119,8 +119,8 @@ class Segment:
         if self.folded:
             if fold.op == "matmul":
                 fits = self.has_product and not others and not place.prologue
-            else:  # in a product only the prologue, such as a norm, is worth folding again for every block of outputs
-                fits = bool(place.prologue) or not self.has_product
+            else:  # only a product's prologue, such as a norm, is worth folding again for every block of outputs
+                fits = bool(place.prologue) if self.has_product else not others
             axes = self.inner if fits else None
         elif others:
             axes = None if fold.op == "matmul" or self.accumulates else others
@@ -129,10 +129,6 @@ class Segment:
         if axes is None or product(axis.extent for axis in axes) != product(sizes.values()):
             return None
         return axes if unflatten(flattened(axes), list(sizes.values())) is not None else None
-
-    def repeats(self, place: Place) -> bool:
-        """Whether a fold at `place` would be computed alike at several outer points."""
-        return bool(self.folded) and not self.has_product and not axes_in(place.point).issuperset(self.outer)
 
     def _scanned_axes(self, scan: Node, place: Place) -> list[Axis] | None:
         """A scan needs the segment to visit each of its elements once, and in rising order."""

@@ -29,7 +29,7 @@ MAX_STORES = 12
 MAX_PLACES = 4
 # A costly node that is broadcast this widely, over a kernel long enough to hide another launch, is stored first.
 WIDE_BROADCAST, LONG_KERNEL = 8, 1 << 20
-MAX_PROLOGUE_INSTRUCTIONS = 40
+MAX_PROLOGUE_INSTRUCTIONS, FREE_INSTRUCTIONS = 40, 4
 # How many nodes to look through for an operand that another segment reads too.
 SIBLING_SEARCH = 8
 _PRODUCT_AGAIN = "it comes from a product, which would be computed more than once"
@@ -211,21 +211,17 @@ class _Segmenter:
             return self.no("it would be computed in too many places")
         if all(place.prologue for place in places):
             return cost.instructions <= MAX_PROLOGUE_INSTRUCTIONS or self.no("it costs too much inside a product")
+        widely = any(x.segment.points >= WIDE_BROADCAST * elements and not x.segment.has_product for x in places)
+        if widely and cost.product_elements == elements and cost.instructions > FREE_INSTRUCTIONS:
+            return self.no("it is broadcast widely, and costs nothing in the epilogue of a product")
         if cost.cheap:
             return True
         home = next(iter(places)).segment
         if any(place.segment is not home for place in places):
             return self.no("several kernels read it, and computing it again costs more")
-        if self.could_be_an_epilogue(node) and home.points >= WIDE_BROADCAST * elements and not home.has_product:
-            return self.no("it is broadcast widely, and costs nothing in the epilogue of a product")
         repeated = home.points >= max(LONG_KERNEL, WIDE_BROADCAST * elements) and not home.has_product
         cheap = cost.instructions <= CHEAP_INSTRUCTIONS or cost.after_fold or cost.after_logsumexp
         return not repeated or cheap or self.no("it is costly, and broadcast widely")
-
-    def could_be_an_epilogue(self, node: Node) -> bool:
-        """Whether a product with as many elements is stored for it, because it has other readers too."""
-        near = (read for read in self.costs[node].reads if read in self.costs and self.costs[read].after_product)
-        return not self.costs[node].after_fold and any(read.layout.numel == node.layout.numel for read in near)
 
     def admits(self, node: Node, places: dict[Place, list[Use]]) -> bool:
         if is_fold(node) and node.op != "matmul" and len({place.segment for place in places}) < len(places):
@@ -245,8 +241,7 @@ class _Segmenter:
             blocked = blocked or (home.has_product and (home.isolated or cost.after_isolated))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
-        repeated = is_fold(node) and home.repeats(place) and not self.limits(node.device).repeats_folds(home.points)
-        if repeated or (is_fold(node) and home.inner_axes_for(node, place) is None):
+        if is_fold(node) and home.inner_axes_for(node, place) is None:
             return self.no("it is reduced over other axes than the kernel that reads it has")
         operands = node.args[1:] if node.op == "scatter" else node.args
         in_time = all(self.reads_in_time(node, arg, place) for arg in operands if arg.node in self.overwrites)

@@ -12,6 +12,7 @@ from fusewright.compat import modules
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.state_walk import OwnHook
 from fusewright.llm.attention import IMPLEMENTATION, blank_padding
+from fusewright.llm.experts import adopt_experts
 
 
 def private_view(model: Any) -> Any:
@@ -28,6 +29,7 @@ def private_view(model: Any) -> Any:
                 if isinstance(value, PreTrainedConfig):
                     config = vars(view)[name] = copy.deepcopy(value, configs)
                     config._attn_implementation = IMPLEMENTATION
+                    adopt_experts(config)
             if isinstance(module, PreTrainedModel):  # a step has no padding, and the check would wait for the GPU
                 vars(view)["warn_if_padding_and_no_attention_mask"] = _nothing
             _fix_rope(view)

@@ -34,7 +34,7 @@ def counted(action: Action) -> Action:
         for index in {choosing_index(kernel, load) for load in kernel.find("load")} - {None}:
             assert index is not None and action.memories and isinstance(step, KernelStep)
             op = kernel.ops[index]
-            while op.kind in ("checked", "cast"):
+            while op.kind in ("checked", "cast", "minimum", "maximum"):  # none of them makes more values
                 op = kernel.ops[op.args[0]]
             if op.kind == "load" and not op.operands:
                 with compat.without_modes(), compat.without_torch_function():

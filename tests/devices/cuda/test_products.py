@@ -72,7 +72,7 @@ def test_gathered_experts_are_not_copied(gpu):
     def fn(x, experts, chosen):
         return torch.bmm(experts[chosen], x[:, :, None])
 
-    args = activations(gpu, 2, 128), weights(gpu, 5, 24, 128), torch.tensor([4, 1], device=gpu)
+    args = activations(gpu, 2, 128), weights(gpu, 8, 24, 128), torch.tensor([4, 1], device=gpu)
     assert_matches_eager(fn, *args, schedulers=["matvec"], **CLOSE)
 
 

@@ -69,9 +69,6 @@ class CpuDevice:
     def takes_prologue(self, product: Node, side: int) -> bool:
         return products.takes_prologue(product, side)
 
-    def repeats_folds(self, points: int) -> bool:
-        return False
-
     def pack(self, kernel: Kernel) -> str | None:
         return None
 

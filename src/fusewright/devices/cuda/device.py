@@ -80,9 +80,6 @@ class CudaDevice:
         parts = min(SPLIT_BLOCKS * self.card.multiprocessors, outputs * length // MIN_BLOCK_ELEMENTS) // blocks
         return parts if parts >= 4 and length > MAX_UNSPLIT_COLUMN else 1
 
-    def repeats_folds(self, points: int) -> bool:
-        return points <= MAX_PACKED_POINTS
-
     def pack(self, kernel: Kernel) -> str | None:
         if kernel.find("matmul"):
             return choice.family(kernel)

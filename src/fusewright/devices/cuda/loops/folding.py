@@ -4,12 +4,13 @@
 has them along an outer axis.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.loops.pointwise import write_shift
 from fusewright.devices.cuda.writing.body import Body
-from fusewright.devices.cuda.writing.lanes import accesses, choose_lanes, spans
+from fusewright.devices.cuda.writing.lanes import Lanes, accesses, choose_lanes, spans
 from fusewright.devices.cuda.writing.parts import MAX_STATIC_BYTES, Part, part
 from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import FOLDS, Kernel
@@ -24,7 +25,7 @@ KEPT_COST, MAX_KEPT_REGISTERS = 4, 32
 LIGHT_REGISTERS, LIGHT_THREADS = 32, 1024
 # A row is held only while its vectors take at most this many of a thread's registers.
 MAX_HELD_REGISTERS = 96
-STREAMED_VECTORS = 4
+STREAMED_VECTORS, MAX_EARLY_LOADS = 4, 8
 MAILBOX_BYTES = 8  # as in ptx.cuh
 
 
@@ -55,6 +56,8 @@ SPREAD_TEAMS = (
 )
 # Up to this many vectors, a row takes one round trip to memory with either kind of team.
 MAX_UNSPREAD_VECTORS = 256
+# With this many rounds, as `topk` has, a thread's own work is the time. A short row then goes to a whole warp.
+MANY_ROUNDS, MAX_SPREAD_ELEMENTS = 4, 16
 
 
 def choose_team(rows: Size, vectors: Size, sizes: Assumptions, card: Card) -> Team:
@@ -64,13 +67,22 @@ def choose_team(rows: Size, vectors: Size, sizes: Assumptions, card: Card) -> Te
     return next((team for team in teams if sizes.at_most(vectors, team.capacity)), largest)
 
 
+def _over_a_warp(lanes: Lanes, length: Size, sizes: Assumptions) -> tuple[Lanes, Team]:
+    each = sizes.bucket(ceil_div(length, 32), (1, 2, 4, 8, MAX_SPREAD_ELEMENTS))
+    width = min(lanes.width, each)
+    return lanes._replace(width=width), Team(32, each // width)
+
+
 def row(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if not kernel.inner:
         return Refusal("it has no reduction")
     rows, length = product(kernel.outer), product(kernel.inner)
     lanes = choose_lanes(kernel, len(kernel.extents) - 1, sizes, may_be_ragged=len(kernel.inner) == 1)
+    if len(kernel.rounds) >= MANY_ROUNDS and sizes.at_most(length, 32 * MAX_SPREAD_ELEMENTS) and not lanes.ragged:
+        lanes, team = _over_a_warp(lanes, length, sizes)
+    else:
+        team = choose_team(rows, length // lanes.width, sizes, card)
     body = Body(kernel, lanes, sizes)
-    team = choose_team(rows, length // lanes.width, sizes, card)
     if lanes.ragged:  # one thread for each point at the ends
         team = team._replace(threads=max(team.threads, 2 * lanes.width))
     while _row_bytes(kernel, team) > MAX_STATIC_BYTES:  # very many folds; a single warp needs no shared memory
@@ -142,8 +154,16 @@ def reduction(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         side_by_side = 32 if fits and sizes.at_most(32 * card.multiprocessors, groups) else 8
     body.getter("groups", groups)
     body.placer("place_outer", range(axis + 1))
-    _write_rounds(body, [at for at in body.streamed_loads() if kernel.is_inner(at)], [])
-    template = f"fw::folding<fw::ColumnTeam<{THREADS}, {side_by_side}>, {STREAMED_VECTORS}, false>"
+    loads = [at for at in body.streamed_loads() if kernel.is_inner(at)]
+    # Columns that are visited several times, as a recurrent state is, stay in registers with all that scales them.
+    is_revisited = len(kernel.rounds) + any(map(kernel.is_inner, kernel.stores)) > 1
+    holds = is_revisited and sizes.at_most(product(kernel.inner), THREADS // side_by_side * STREAMED_VECTORS)
+    factors = [at for at in kernel.find("load") if kernel.is_inner(at) and at not in body.varying]
+    held = [*loads, *(at for at in factors if not kernel.ops[at].operands)]
+    holds = holds and (len(loads) * lanes.width + len(factors)) * STREAMED_VECTORS <= MAX_HELD_REGISTERS
+    early = [at for at in kernel.find("load") if not kernel.is_inner(at) and not kernel.depths[at]]
+    _write_rounds(body, held if holds else loads, [], early if holds and len(early) <= MAX_EARLY_LOADS else ())
+    template = f"fw::folding<fw::ColumnTeam<{THREADS}, {side_by_side}>, {STREAMED_VECTORS}, {str(holds).lower()}>"
     made = part("reduction", template, body, ceil_div(groups, side_by_side), THREADS)
     return made._replace(header="folding.cuh", static_bytes=_column_bytes(kernel, lanes.width, side_by_side))
 
@@ -166,11 +186,14 @@ def _kept_between_rounds(body: Body) -> list[int]:
     return kept
 
 
-def _write_rounds(body: Body, loads: list[int], kept: list[int]) -> None:
-    """The members that `fw::folding` calls. `Row` holds the folds, and all else that the inner axes do not change."""
+def _write_rounds(body: Body, loads: list[int], kept: list[int], early: Sequence[int] = ()) -> None:
+    """The members that `fw::folding` calls. `Row` holds the folds, and all else that the inner axes do not change.
+
+    That includes the `early` loads, which a later round would otherwise wait for.
+    """
     kernel, ops, out = body.kernel, body.kernel.ops, body.out
     phases = _phases(kernel)
-    used = {at for roots in phases for at in roots} | {
+    used = {at for roots in (*phases, early) for at in roots} | {
         a for at, op in enumerate(ops) if kernel.is_inner(at) for a in op.operands
     }
     members = [

@@ -7,7 +7,7 @@ import torch
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products import skinny
 from fusewright.devices.cuda.products.tilings import why_not_tiled
-from fusewright.devices.prologues import may_follow
+from fusewright.devices.prologues import follows_groups, may_follow
 from fusewright.fusion.groups import sorts_rows
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.product import find_product
@@ -90,6 +90,8 @@ def takes_prologue(node: Node, side: int) -> bool:
     product = Product.of(node)
     if sorts_rows(product):
         return side in product.right.positions or not may_follow(node.args[side].node, FOLDS)
+    if product.groups and side in product.left.positions and follows_groups(node.args[side].node):
+        return False  # no block starts before it knows its matrix, so nothing hides an activation that each repeats
     lines, other_lines = map(hint, product.lines(side))
     if lines == 1:
         return True

@@ -100,7 +100,7 @@ FW_INLINE void matvec(const Body& body, u32 block) {
   typename Body::Matrix matrix[Chunks][Columns];
   const auto fetch_matrix = [&](auto phase, Index first) {
     vector.each_chunk(first, [&](int c, Index, const Point& at) {
-      FW_EACH(n, Columns) body.fetch(phase, matrix[c][n], column(at, n));
+      FW_EACH(n, Columns) body.fetch(phase, matrix[c][n], column(at, n), vector.row);
     });
   };
   const Point output = column(vector.tile, threadIdx.x);
@@ -111,8 +111,9 @@ FW_INLINE void matvec(const Body& body, u32 block) {
   fetch_matrix(Early{}, 0);
   if (finishes) body.fetch(Early{}, extra, output);
   wait_for_previous_kernel();
-  if constexpr (Holds) vector.fetch(Late{});
+  body.choose(vector.row, vector.tile);
   fetch_matrix(Late{}, 0);
+  if constexpr (Holds) vector.fetch(Late{});
   if (finishes) body.fetch(Late{}, extra, output);
 
   vector.reduce();
@@ -175,7 +176,7 @@ FW_INLINE void matvec_by_columns(const Body& body, u32 block) {
     }
   };
   const auto fetch_matrix = [&](auto phase, Index first) {
-    each_step(first, [&](int i, Index) { body.fetch(phase, matrix[i], mine); });
+    each_step(first, [&](int i, Index) { body.fetch(phase, matrix[i], mine, vector.row); });
   };
 
   if constexpr (Holds) vector.fetch(Early{});
@@ -184,6 +185,7 @@ FW_INLINE void matvec_by_columns(const Body& body, u32 block) {
   if constexpr (Blocks > 1) cluster_wait();  // every block has started
   wait_for_previous_kernel();
   if constexpr (Holds) vector.fetch(Late{});
+  body.choose(vector.row, vector.tile);
   fetch_matrix(Late{}, start);
   if (finishes) body.fetch(Late{}, extra, output);
 

@@ -12,8 +12,9 @@ from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import held_type, literal
-from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.product import find_product
+from fusewright.fusion.groups import row_indices
+from fusewright.fusion.kernel import FOLDS, Kernel
+from fusewright.fusion.product import ancestors, find_product
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import REDUCTIONS, identity
 from fusewright.ir.product import Product, Read
@@ -131,6 +132,13 @@ def _write_tiles(body: Body, found: Product, columns: int) -> Size:
     return product(extents)
 
 
+def _choices(kernel: Kernel, found: Product) -> list[int]:
+    """The indices that choose a tile's matrix, such as an expert's. They are loaded once, and not for each column."""
+    indices = row_indices(kernel, found.right.positions, frozenset(range(len(kernel.outer))) - {found.columns[-1]})
+    waits = [any(kernel.ops[at].kind in FOLDS for at in ancestors(kernel, [index])) for index in indices]
+    return [at for at, late in zip(indices, waits, strict=True) if not late]
+
+
 def _write_vector(body: Body, found: Product) -> dict[int, str]:
     """The members that `fw::VectorShare` calls. Gives the names of the reductions in `row`."""
     kernel, ops, out = body.kernel, body.kernel.ops, body.out
@@ -145,6 +153,8 @@ def _write_vector(body: Body, found: Product) -> dict[int, str]:
         for at in known:
             start = literal(repr(identity(ops[at].kind, ops[at].dtype)), ops[at].dtype)
             out.line(f"{held_type(ops[at].dtype)} v{at} = {start};")
+        for at in _choices(kernel, found):
+            out.line(f"fw::i64 v{at} = 0;")
     names = known | write_fetcher(body, "Vector", [*lefts, *(ops[at].args[0] for at in known)])
 
     for number, folds in enumerate(rounds):
@@ -165,7 +175,13 @@ def _write_vector(body: Body, found: Product) -> dict[int, str]:
 def _write_matrix(body: Body, found: Product, loads: list[Read], known: dict[int, str], x: str, total: str) -> None:
     """`x` and `total` spell a lane's element of a numbered vector, and its sum for a numbered product."""
     body.out.line(f"static constexpr int matrix_lanes = {body.lanes.width};")
-    held = write_fetcher(body, "Matrix", found.right.positions, [load.position for load in loads])
+    choices = _choices(body.kernel, found)
+    with body.method("void choose(Row& row, const Point& at)"):
+        names, _ = body.prepare(choices, {})
+        for at in choices:
+            body.out.line(f"row.v{at} = {names[at]};")
+    held = write_fetcher(body, "Matrix", found.right.positions, [load.position for load in loads], choices)
+    held |= {at: f"row.v{at}" for at in choices}
     lefts = list(dict.fromkeys(found.left.positions))
     body.out.line("\ntemplate <class Sums, class X>")
     with body.out.block(

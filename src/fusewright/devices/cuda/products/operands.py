@@ -16,29 +16,34 @@ def is_constant(kernel: Kernel, at: int) -> bool:
     return all(kernel.buffers[op.attr.buffer].constant if op.kind == "load" else op.kind not in FOLDS for op in ops)
 
 
-def write_fetcher(body: Body, name: str, roots: Iterable[int], streamed: Sequence[int] = ()) -> dict[int, str]:
+def write_fetcher(
+    body: Body, name: str, roots: Iterable[int], streamed: Sequence[int] = (), in_row: Sequence[int] | None = None
+) -> dict[int, str]:
     """Writes a struct with the loads that `roots` need, and `fetch` to fill it. Gives their names in `held`.
 
-    The `Early` half needs nothing from the previous kernel. The `streamed` loads are read once, and bypass L1.
+    The `Early` half needs nothing from the previous kernel. The `streamed` loads are read once, and bypass L1. With
+    `in_row`, `fetch` also takes a `Row`, which has those ops.
     """
     kernel, ops, width = body.kernel, body.kernel.ops, body.lanes.width
     loads = [
         at
-        for at in kernel.needed(roots)
+        for at in kernel.needed(roots, in_row or ())
         if ops[at].kind == "load"
         and body.varying.isdisjoint(ops[at].args)
         and all(ops[needed].kind not in FOLDS for needed in ancestors(kernel, [at]))
     ]
+    known, row = {at: f"row.v{at}" for at in in_row or ()}, "" if in_row is None else ", const Row& row"
     body.out.line()
     with body.out.block(f"struct {name}", ";"):
         for at in loads:
             body.out.line(f"fw::Pack<{C_TYPES[ops[at].dtype]}, {width if at in body.varying else 1}> v{at};")
     for phase in ("Early", "Late"):
-        with body.method(f"void fetch(fw::{phase}, {name}& held, const Point& at)"):
+        with body.method(f"void fetch(fw::{phase}, {name}& held, const Point& at{row})"):
             body.out.line(f"constexpr int V = {width};")
             for at in loads:
-                if is_constant(kernel, at) == (phase == "Early"):
-                    _write_load(body, at, at in streamed)
+                is_early = is_constant(kernel, at) and known.keys().isdisjoint(ancestors(kernel, [at]))
+                if is_early == (phase == "Early"):
+                    _write_load(body, at, at in streamed, known)
     return {at: f"fw::lane(held.v{at}, {'l' if at in body.varying else 0})" for at in loads}
 
 
@@ -50,14 +55,14 @@ def write_prefetcher(body: Body, name: str, loads: Iterable[int]) -> None:
                 body.out.line(f"fw::prefetch_l2({body.pointer(op, {}, False)});")
 
 
-def _write_load(body: Body, at: int, streamed: bool) -> None:
+def _write_load(body: Body, at: int, streamed: bool, known: Mapping[int, str]) -> None:
     op = body.kernel.ops[at]
     with body.out.block(""):
         if at in body.varying and not body.is_wide(op):
-            with body.compute(op.operands, {}) as names:
+            with body.compute(op.operands, known) as names:
                 body.out.line(f"held.v{at}.v[l] = {body.narrow_load(op, names, True)};")
             return
-        names, _ = body.prepare(op.operands, {})
+        names, _ = body.prepare(op.operands, known)
         if at not in body.varying:
             body.out.line(f"held.v{at}.v[0] = {body.narrow_load(op, names, False)};")
         elif streamed and op.mask is None and body.kernel.buffers[op.attr.buffer].constant:

@@ -221,19 +221,22 @@ class Body:
         self, loads: Sequence[int], known: Mapping[int, str], extra: Sequence[str] = (), row: str = ""
     ) -> dict[int, str]:
         """Writes the struct `Held` and the method `load` that fills it. Gives the names of the loads in `held`."""
-        ops = self.kernel.ops
+        ops, alike = self.kernel.ops, [at for at in loads if at not in self.varying]  # the same in every lane
         self.out.line()
         with self.out.block("template <int V> struct Held", ";"):
             for position in loads:
-                width = "2 * V" if self._pair(ops[position]) else "V"
+                width = "1" if position in alike else "2 * V" if self._pair(ops[position]) else "V"
                 self.out.line(f"fw::Pack<{C_TYPES[ops[position].dtype]}, {width}> v{position};")
             for line in extra:
                 self.out.line(line)
+        loads = [at for at in loads if at not in alike]
         wide = [position for position in loads if self.is_wide(ops[position]) or self._pair(ops[position])]
         with self.method(f"void load(Held<V>& held, const Point& at{row})", vector=True):
             names, later = self.prepare([arg for position in loads for arg in ops[position].operands], known)
             for position in wide:
                 self.out.line(f"held.v{position} = {self.wide_load(ops[position], names)};")
+            for position in alike:
+                self.out.line(f"held.v{position}.v[0] = {self.narrow_load(ops[position], names, False)};")
             # An aligned load whose mask has an edge within some vectors, as where a ragged row is padded.
             masked = [at for at in loads if at not in wide and ops[at].mask is not None and not ops[at].args]
             edged = [at for at in masked if is_wide(self.kernel, ops[at], self.lanes, self.sizes)]
@@ -251,7 +254,8 @@ class Body:
             for position in edged:
                 pointer = self.pointer(ops[position], names, False)
                 self.out.line(f"held.v{position} = fw::load_some({pointer}, wanted{position});")
-        return {position: self._lane(ops[position], f"held.v{position}") for position in loads}
+        names = {position: f"fw::lane(held.v{position}, 0)" for position in alike}
+        return names | {position: self._lane(ops[position], f"held.v{position}") for position in loads}
 
     def each_fold(self, number: int, folds: Sequence[int]) -> None:
         """The method through which a team combines the partial results of one round, which are in `row`."""
