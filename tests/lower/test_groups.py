@@ -91,6 +91,18 @@ def test_a_report_counts_only_the_experts_that_are_read(target, experts, tokens)
     assert weights <= sum(kernel.bytes_moved for kernel in report.kernels if kernel.flops > 4000) <= weights + rows
 
 
+@pytest.mark.parametrize(("along_depth", "products"), [(True, 2), (False, 1)])
+def test_interleaved_gates_are_fused_only_if_their_matrix_is_still_read_in_whole_vectors(along_depth, products):
+    def fn(rows, weights, ends):
+        both = torch._grouped_mm(rows, weights, ends)
+        return both[:, ::2].sigmoid() * both[:, 1::2]
+
+    weights = matrices("cpu", 3, 64, 32).mT
+    args = matrices("cpu", 9, 32), weights if along_depth else weights.contiguous(), ends_of([4, 2, 3], "cpu")
+    kernels = [kernel for step in compiled_trace(fn, *args)[0].program.stages[0].steps for kernel in step.kernels]
+    assert max(len(kernel.find("matmul")) for kernel in kernels) == products
+
+
 def test_an_expert_that_does_not_exist_is_an_error():
     x, chosen, *rest = layer("cpu", 9)
     run = compiled_trace(gathered_experts, x, chosen, *rest)[1]

@@ -19,7 +19,7 @@ from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import Size, hint, product, provably_le
-from fusewright.lower.origins import operands_of
+from fusewright.lower.origins import aligned, operands_of
 from fusewright.passes.updates import is_update, names_each_element_once
 
 # Compile time and register use grow faster than a kernel does.
@@ -241,6 +241,8 @@ class _Segmenter:
             blocked = blocked or (home.has_product and (home.isolated or cost.after_isolated))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
+        if node.op == "matmul" and _skips_in_memory(node, place.point):
+            return self.no("what reads it takes every other column, and those lie side by side in its operand")
         if is_fold(node) and home.inner_axes_for(node, place) is None:
             return self.no("it is reduced over other axes than the kernel that reads it has")
         operands = node.args[1:] if node.op == "scatter" else node.args
@@ -343,6 +345,16 @@ class _Segmenter:
 
 def _attention_of(result: Node) -> object:
     return result.args, result.attr
+
+
+def _skips_in_memory(product: Node, point: Point) -> bool:
+    """Whether computing a product at `point` steps over elements of an operand along its contiguous dimension."""
+    for operand in product.args:
+        source = aligned(operand, operand.node.args[0]) if operand.node.op == "gather" else operand
+        for index, size, stride in zip(point, *(operand if source is None else source).layout[:2], strict=True):
+            if stride == 1 and size != 1 and index.terms and all(scale != 1 for _, scale in index.terms):
+                return True
+    return False
 
 
 def _gathers_what_it_writes(node: Node, source: View, scatter: Node) -> bool:
