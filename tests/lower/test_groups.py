@@ -120,6 +120,15 @@ def test_the_count_of_rows_may_vary(fresh_dynamo):
         assert not fallbacks
 
 
+def test_jit_serves_any_count_of_rows_in_float32():
+    jitted, weights = fusewright.jit(torch._grouped_mm), matrices("cpu", 8, 32, 64, dtype=F32).mT
+    for each in (3, 3, 3, 4, 4, 4, 5):
+        args = torch.randn(8 * each, 64), weights, ends_of([each] * 8, "cpu")
+        got, launches, fallbacks = steps_of(jitted, *args)
+        assert_same(got, torch._grouped_mm(*args), **CLOSE[F32])
+    assert launches and not fallbacks
+
+
 def test_experts_train(fresh_dynamo):
     x, chosen, shares, *weights = layer("cpu", 12)
     args = x.requires_grad_(), chosen, shares.requires_grad_(), *(each.requires_grad_() for each in weights)

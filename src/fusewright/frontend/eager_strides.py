@@ -44,6 +44,16 @@ class _Zeros(NamedTuple):
     device: torch.device
 
 
+def run_on_fakes(op: Any, args: Any, kwargs: Any) -> Any:
+    """The result of a call, with eager's strides. Call this in a dispatch mode."""
+    if op is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3) and args[0].dtype == args[1].dtype:
+        rows, columns = args[0].shape[0], args[1].shape[2]
+        # Its fake kernel takes only bfloat16. Eager pads the rows of the result to 16 bytes.
+        if isinstance(columns, int) and columns * args[0].itemsize % 16 == 0:
+            return args[0].new_empty((rows, columns))
+    return with_eager_strides(op, args, kwargs, op(*args, **kwargs))
+
+
 def with_eager_strides(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """The result of a call on fake tensors, in which each tensor has eager's order of dimensions in memory.
 

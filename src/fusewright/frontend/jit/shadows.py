@@ -12,7 +12,7 @@ import torch
 from fusewright import compat
 from fusewright.compat import shapes
 from fusewright.errors import Unsupported
-from fusewright.frontend.eager_strides import with_eager_strides
+from fusewright.frontend.eager_strides import run_on_fakes
 from fusewright.frontend.jit.observer import Observer, Read
 from fusewright.frontend.jit.structure import is_wrapper
 from fusewright.frontend.jit.symbols import Symbols
@@ -151,7 +151,7 @@ class ShadowObserver(Observer):
     def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self._pending and self._pending[-1].call.op is op and traits_of(op).returns_values:
             return self._pending.pop().value
-        return with_eager_strides(op, args, kwargs, op(*args, **kwargs))
+        return run_on_fakes(op, args, kwargs)
 
     def add(self, call: Call) -> None:
         """Record a call without running it."""
