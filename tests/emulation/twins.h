@@ -64,6 +64,11 @@ template <class F, class... Words> u32 by_halves(F f, Words... words) {
 
 // Rounds twice, which makes no difference to a plain sum or product.
 inline u32 fma_bf16x2(u32 a, u32 b, u32 c) { return by_halves(fmaf, a, b, c); }
+inline u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  const auto half = [=](int shift) { return fmaf(from_f16(a >> shift), from_f16(b >> shift), from_f16(c >> shift)); };
+  return to_f16x2(half(0), half(16));
+}
+inline u32 and_xor(u32 a, u32 mask, u32 flips) { return a & mask ^ flips; }
 inline u32 max_bf16x2(u32 a, u32 b) { return by_halves(maximum, a, b); }
 
 }  // namespace fw

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from fusewright.fusion.kernel import Affine, Kernel, Op
+from fusewright.fusion.quantized import Quantized
 from fusewright.ir.primitives import ELEMENTWISE, compute_type
 from fusewright.ir.sizes import Size
 
@@ -63,6 +64,14 @@ def expression(kernel: Kernel, op: Op, operands: Sequence[str]) -> str:
     else:
         text = f"fw::{op.kind}({', '.join(operands)})"
     return f"fw::rounded<{C_TYPES[op.dtype]}>({text})" if narrow and op.kind not in _EXACT else text
+
+
+def decoder_traits(found: Quantized) -> str:
+    """The template arguments of each device's `fw::Decoder`."""
+    kind, bits, signed, offset, order, group = found.coding
+    has_zeros = any(weight.zero is not None for weight in found.weights)
+    digits = "".join(map(str, reversed(order)))
+    return f"fw::Code::{kind}, {bits}, {signed:d}, {offset}, 0x{digits}, {group or 0}, {has_zeros:d}"
 
 
 def kernel_name(scheduler: str, kernels: Sequence[Kernel]) -> str:

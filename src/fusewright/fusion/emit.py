@@ -212,8 +212,6 @@ def _coalesce(extents: list[Size], outer_count: int, ops: list[Op]) -> tuple[Sha
         if op.place is None:
             return op
         place = Affine(op.place.offset, (*([] if outer else [0]), *(op.place.strides[group[-1]] for group in groups)))
-        if op.kind in ("position", "inside"):
-            return op._replace(attr=place if op.kind == "position" else (place, op.attr[1]))
-        return op._replace(attr=op.attr._replace(place=place))
+        return op.at(place)
 
     return outer or (1,), inner, [merged(op) for op in ops]

@@ -91,6 +91,12 @@ class Op(NamedTuple):
             return self.attr.place
         return self.attr if self.kind == "position" else self.attr[0] if self.kind == "inside" else None
 
+    def at(self, place: Affine) -> Op:
+        """The same op in another place."""
+        if self.kind in ("position", "inside"):
+            return self._replace(attr=place if self.kind == "position" else (place, self.attr[1]))
+        return self._replace(attr=self.attr._replace(place=place))
+
 
 @dataclass(frozen=True)
 class Kernel:

@@ -18,6 +18,7 @@ from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, hint, product, provably_le
 from fusewright.lower.origins import aligned, operands_of
 from fusewright.passes.updates import is_update, names_each_element_once
@@ -72,6 +73,7 @@ class _Segmenter:
         # The results of one attention are placed together, when the turn of the first has come.
         self.attentions: dict[object, Node] = {_attention_of(x): x for x in reversed(graph.nodes) if x.op in ATTENTIONS}
         self.attention_uses: defaultdict[object, dict[Node, list[Use]]] = defaultdict(dict)
+        self.prologues: dict[tuple[Node, int], bool] = {}
 
     def run(self) -> list[Segment]:
         for node in reversed(self.graph.nodes):
@@ -207,6 +209,8 @@ class _Segmenter:
             return self.no("it belongs in the epilogue of an attention")
         if cost.cheap and cost.instructions <= 1 and len(places) <= 8 * MAX_PLACES:
             return True
+        if cost.cheap and not cost.reads and all(place.prologue for place in places):
+            return True  # the shifts that unpack the weights of every layer
         if len(places) > MAX_PLACES:
             return self.no("it would be computed in too many places")
         if all(place.prologue for place in places):
@@ -233,7 +237,7 @@ class _Segmenter:
         home, cost = place.segment, self.costs.get(node)
         if len(home.members) >= MAX_MEMBERS:
             return self.no("the kernel that reads it is full")
-        if place.prologue and (home.isolated or not self.limits(node.device).takes_prologue(*place.prologue)):
+        if place.prologue and not self.takes_prologue(home, *place.prologue):
             return self.no("the product that reads it takes its operand from memory")
         if cost and cost.after_product:
             blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
@@ -248,6 +252,12 @@ class _Segmenter:
         operands = node.args[1:] if node.op == "scatter" else node.args
         in_time = all(self.reads_in_time(node, arg, place) for arg in operands if arg.node in self.overwrites)
         return in_time or self.no("its operand is overwritten before it is read")
+
+    def takes_prologue(self, home: Segment, product: Node, side: int) -> bool:
+        if (product, side) not in self.prologues:
+            is_open = not home.isolated or Product.of(product).side(side).code_bits is not None
+            self.prologues[product, side] = is_open and self.limits(product.device).takes_prologue(product, side)
+        return self.prologues[product, side]
 
     def reads_in_time(self, node: Node, arg: View, place: Place) -> bool:
         """Whether a version that is overwritten later is still there when `node` reads it at `place`."""

@@ -29,7 +29,8 @@ class Node:
     layout: Layout
     device: torch.device
     source: str | None = None  # the user's file and line, which a node gets when it joins a graph
-    # Planning sets this on a `matmul` that must read its operands from memory, and be the only fold of its kernel.
+    # Planning sets this on a `matmul` that must be the only fold of its kernel, and read its operands from memory
+    # unless they are quantized.
     isolated: bool = False
 
     @property

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from fusewright.ir.graph import Node
-from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.graph import Node, View
+from fusewright.ir.primitives import ELEMENTWISE, FLOAT8S, INTEGERS
 from fusewright.ir.sizes import Shape, Size, hint, product
 
 # How many nodes to look through for the gather that an operand comes from.
 MAX_SEARCHED = 64
 # Sorting a row costs more than reading a smaller matrix again.
 MIN_GROUP_ELEMENTS = 64
+# The templates for quantized weights need the sum and its groups to be whole runs of this many elements.
+RUN = 32
 
 
 class Read(NamedTuple):
@@ -27,6 +29,20 @@ class Read(NamedTuple):
     axes: frozenset[int]  # along which it gives another element, through a stride or through a loaded index
 
 
+class Coding(NamedTuple):
+    """How a quantized operand is stored. An element is `(value + offset - zero) * scale`, where a code gives the value.
+
+    The codes lie side by side along the sum. The zero and the scale may be any function of the line and the group.
+    """
+
+    kind: Literal["integer", "e4m3", "table"]  # the code is its value, or is a float8, or picks one of 16 values
+    bits: int  # 4 or 8
+    signed: bool
+    offset: int
+    order: tuple[int, ...]  # for each code of a 32-bit word, from the lowest bits on, which of its elements that is
+    group: int | None  # how many neighbours along the sum share a zero and a scale, or None if all do
+
+
 class Side(NamedTuple):
     """The left or the right operands. Products that share a kernel, such as a gate's and an up's, have one each."""
 
@@ -35,6 +51,7 @@ class Side(NamedTuple):
     axes: frozenset[int]  # along which they vary
     reads: tuple[Read, ...]
     computed: bool  # false if each is multiplied just as it is stored
+    code_bits: int | None = None  # for planning: what an element takes in memory, if it seems to be quantized
 
 
 class Groups(NamedTuple):
@@ -73,7 +90,8 @@ class Product(NamedTuple):
             axes = frozenset(axis for axis, size in enumerate(sizes) if size != 1 and strides[axis] != 0)
             read = Read(position, dtype, offset, strides, axes)
             computed = operand.op in ELEMENTWISE or operand.op in ("gather", "concat")
-            sides.append(Side((position,), frozenset([dtype]), axes, (read,), computed))
+            bits = _code_bits(node.args[position])
+            sides.append(Side((position,), frozenset([dtype]), axes, (read,), computed, bits))
         found = Product.between(node.args[0].sizes, node.dims, *sides).oriented(lambda a, b: hint(a) <= hint(b))
         (position,) = found.right.positions
         is_small = hint(found.n) * hint(found.k) < MIN_GROUP_ELEMENTS
@@ -103,6 +121,14 @@ class Product(NamedTuple):
     def k(self) -> Size:
         return self.extent(self.depth)
 
+    def side(self, position: int) -> Side:
+        return self.left if position in self.left.positions else self.right
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the right side seems to be codes that lie along the sum, which a template can unpack in registers."""
+        return self.right.code_bits is not None and self.right.reads[0].strides[-1] == 1 and hint(self.k) % RUN == 0
+
     def lines(self, position: int) -> tuple[Size, Size]:
         """How many lines of the operand at this position meet one line of the other, and the other way round."""
         return (self.m, self.n) if position in self.left.positions else (self.n, self.m)
@@ -123,3 +149,26 @@ def _matrices_to_choose_from(operand: Node) -> Size | None:
         if (node.op in ELEMENTWISE or node.op == "gather") and len(pending) < MAX_SEARCHED:
             pending += [arg.node for arg in node.args if arg.node not in pending]
     return None
+
+
+def _code_bits(operand: View) -> int | None:
+    """The bits for each element in the largest tensor that the operand is computed from, if that may hold codes."""
+    nodes, sources = [operand.node], list[View]()
+    for node in nodes:
+        if len(nodes) > MAX_SEARCHED or node.op not in (*ELEMENTWISE, "concat", "gather"):
+            return None
+        for arg in node.args:
+            if node.op == "gather" and arg is node.args[0]:  # a choice of experts, or a table that codes index
+                sources += [node.whole] * (node.dtype in (*INTEGERS, *FLOAT8S))
+            elif arg.node.op not in (*ELEMENTWISE, "concat", "gather") or _elements(arg) * 8 < _elements(operand):
+                sources.append(arg)
+            elif arg.node not in nodes:
+                nodes.append(arg.node)
+    codes = max(sources, key=_elements, default=None)
+    if codes is None or codes.dtype not in (*INTEGERS, *FLOAT8S):
+        return None
+    return next((n for n in (4, 8) if 8 * codes.dtype.itemsize * _elements(codes) == n * _elements(operand)), None)
+
+
+def _elements(view: View) -> int:
+    return hint(product(size for size, stride in zip(*view.layout[:2], strict=True) if stride != 0))

@@ -15,6 +15,7 @@ from fusewright.devices.cpu.grouped import grouped
 from fusewright.devices.cpu.launcher import RUNNER, launcher
 from fusewright.devices.cpu.pointwise import pointwise
 from fusewright.devices.cpu.product import small_product
+from fusewright.devices.cpu.quantized import quantized_product
 from fusewright.devices.cpu.row import row
 from fusewright.devices.cpu.scan import scan
 from fusewright.devices.cpu.toolchain import CppToolchain
@@ -31,7 +32,17 @@ from fusewright.plan.target import Offer, Request
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
 # The first that accepts a kernel gets it.
-SCHEDULERS: tuple[Scheduler, ...] = (scan, grouped, blocked, small_product, column, row, transpose, pointwise)
+SCHEDULERS: tuple[Scheduler, ...] = (
+    scan,
+    grouped,
+    quantized_product,
+    blocked,
+    small_product,
+    column,
+    row,
+    transpose,
+    pointwise,
+)
 # So few points gain nothing from vectors, and scalar loops compile sooner.
 MAX_SCALAR_POINTS = 4
 # A reduction is split until it has this many tasks, which keeps a large machine busy...

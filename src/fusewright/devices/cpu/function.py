@@ -108,8 +108,8 @@ class Function:
         self.names, self.bound = names, bound
 
     @contextmanager
-    def along(self, lanes: int) -> Iterator[None]:
-        """Run the lanes along another axis for a while."""
+    def along(self, lanes: int | None) -> Iterator[None]:
+        """Run the lanes along another axis for a while, or with None compute scalars."""
         before, self.lanes = self.lanes, lanes
         yield
         self.lanes = before

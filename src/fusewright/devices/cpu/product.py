@@ -51,14 +51,19 @@ def define_matrix(
 def small_product(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
     if isinstance(found := find_product(kernel, sizes), Refusal):
         return found
+    return why_not_few_rows(kernel, found) or FewRows(kernel, found, sizes).launch()
+
+
+def why_not_few_rows(kernel: Kernel, found: Product, scales: Sequence[int] = ()) -> Refusal | None:
+    """`scales` are further ops that are computed with the matrix."""
     plain = [fold for folds in kernel.rounds[:-1] for fold in folds]
     if kernel.rounds[-1] != kernel.find("matmul") or inputs(kernel, found.right.positions, plain):
         return Refusal("a reduction comes after the products, or is needed for the matrix")
     if not set(serial_axes(kernel)) <= set(found.rows):
         return Refusal("indexed stores must keep their order, and one thread walks only the rows")
-    if may_fail(kernel, found.right.positions, found):
+    if may_fail(kernel, [*found.right.positions, *scales], found):
         return Refusal("computing the matrix may fail")
-    return FewRows(kernel, found, sizes).launch()
+    return None
 
 
 def factors(kernel: Kernel, found: Product) -> dict[int, tuple[int, int]]:

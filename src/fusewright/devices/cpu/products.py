@@ -5,6 +5,7 @@ import math
 import torch
 
 from fusewright import heuristics
+from fusewright.devices.cpu import quantized
 from fusewright.devices.cpu.blocked import BLOCK_ROWS, PANEL
 from fusewright.devices.cpu.grouped import MAX_SORTED_ROWS
 from fusewright.devices.cpu.libraries import beats_the_library
@@ -39,7 +40,7 @@ def offer(request: Request) -> Offer | Refusal:
         return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
     rows, (matrix,) = hint(product.m), product.right.reads
     few = rows <= (MAX_ROWS if matrix.strides[-1] == 1 else MAX_ROWS_ACROSS)
-    template = "skinny" if few and hint(product.n) >= MIN_COLUMNS_A_ROW * rows else "blocked"
+    template = "skinny" if _unpacks(product) or (few and hint(product.n) >= MIN_COLUMNS_A_ROW * rows) else "blocked"
     return request.ask(template, "cpu", torch.get_num_threads())
 
 
@@ -51,8 +52,19 @@ def _blocked(problem: Problem) -> list[Candidate]:
     return [GENERATED, LIBRARY] if wins else [LIBRARY, GENERATED]
 
 
+def _unpacks(product: Product) -> bool:
+    """Whether the template for quantized weights should get it."""
+    return product.is_quantized and hint(product.m) <= quantized.MAX_ROWS
+
+
 def takes_prologue(node: Node, side: int) -> bool:
     product = Product.of(node)
     if sorts_rows(product):
         return side in product.right.positions or not may_follow(node.args[side].node, FOLDS)
+    if node.isolated:
+        return False
+    if _unpacks(product):  # a gather's indices would halve the lanes of the whole kernel
+        return side in product.right.positions or not may_follow(node.args[side].node, ("gather",))
+    if product.side(side).code_bits == 4:  # the other templates would unpack it a word at a time
+        return False
     return hint(product.m) <= MAX_ROWS or not may_follow(node.args[side].node, _NOT_IN_BLOCKS)

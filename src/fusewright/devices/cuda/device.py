@@ -13,6 +13,7 @@ from fusewright.devices.cuda.loops.transpose import transpose
 from fusewright.devices.cuda.products import choice
 from fusewright.devices.cuda.products.grouped import grouped
 from fusewright.devices.cuda.products.matvec import matvec
+from fusewright.devices.cuda.products.quantized_matvec import quantized_matvec
 from fusewright.devices.cuda.products.skinny import skinny
 from fusewright.devices.cuda.products.tiled import tiled
 from fusewright.devices.cuda.writing.parts import Part, launches
@@ -32,6 +33,7 @@ SCHEDULERS: tuple[Scheduler, ...] = (
     grouped,
     tiled,
     skinny,
+    quantized_matvec,
     matvec,
     transpose,
     pointwise,

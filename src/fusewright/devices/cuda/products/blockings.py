@@ -100,3 +100,29 @@ def divide_work(
     ):
         cluster *= 2
     return Division(blocking, cluster)
+
+
+# For quantized weights, by rows. The rows are then a large part of what a block reads, so tiles are wide.
+QUANTIZED_BLOCKINGS = {
+    8: Blocking(8, 64, 512, 4, 2, 2, resident=4),
+    16: Blocking(16, 128, 512, 4, 4, 2, resident=2),
+    32: Blocking(32, 128, 512, 3, 4, 2, resident=2),
+    64: Blocking(64, 128, 256, 4, 4, 1, resident=2, down=2),
+}
+
+
+def divide_quantized(
+    rows: Size, columns: Size, depth: Size, codes: int, products: int, sizes: Assumptions, card: Card
+) -> Division:
+    """`codes` lie in 16 bits. `columns` counts those of every product in the launch."""
+    blocking = QUANTIZED_BLOCKINGS[sizes.bucket(rows, list(QUANTIZED_BLOCKINGS))]
+    if codes == 2:  # so that a stage stays as large
+        blocking = blocking._replace(depth=blocking.depth // 2)
+    tiles, cluster = ceil_div(rows, blocking.rows) * ceil_div(columns, blocking.columns), 1
+    while (
+        cluster < min(card.largest_cluster, MAX_CLUSTER)
+        and sizes.at_most(2 * cluster * MIN_SHARE, 2 * depth)
+        and sizes.at_most(2 * cluster * tiles, blocking.resident * card.multiprocessors)
+    ):
+        cluster *= 2
+    return Division(blocking._replace(columns=blocking.columns // 2) if products > 1 else blocking, cluster)

@@ -5,8 +5,8 @@ import math
 import torch
 
 from fusewright.devices.cuda.driver.card import Card
-from fusewright.devices.cuda.products import skinny
-from fusewright.devices.cuda.products.tilings import why_not_tiled
+from fusewright.devices.cuda.products import codes, skinny
+from fusewright.devices.cuda.products.tilings import DECODING, why_not_tiled
 from fusewright.devices.prologues import follows_groups, may_follow
 from fusewright.fusion.groups import sorts_rows
 from fusewright.fusion.kernel import FOLDS, Kernel
@@ -20,6 +20,8 @@ from fusewright.plan.target import Offer, Request
 
 # Past this many rows, a product is no longer bound by reading its other operand.
 MAX_ROWS = 64
+# For quantized weights: the rows that the template for few takes, and those for which Hopper's tiles decode them.
+MAX_QUANTIZED_ROWS, MAX_DECODED_ROWS = 128, 1024
 # By the bytes of an element: up to these rows and columns, cuBLAS is slower. It gains where the columns fill the card.
 REACH = {1: ((8, math.inf), (32, 8192), (MAX_ROWS, 4096)), 2: ((32, math.inf), (MAX_ROWS, 1024)), 4: ((32, math.inf),)}
 # It also wins on a batch of matrices with this many elements, unless each meets one vector along its lines.
@@ -40,6 +42,8 @@ def offer(request: Request, card: Card) -> Offer | Refusal:
         has_library = card.capability[0] in (9, 10) and request.dtype == torch.bfloat16
         many = has_library and request.sizes["batch"] > MAX_ROWS_OF_A_GROUP * hint(groups.matrices)
         return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
+    if _is_quantized(request.product):
+        return _offer_quantized(request, architecture, card)
     if (not_skinny := _why_not_skinny(request)) is None:
         return request.ask("skinny", architecture, card.multiprocessors)
     if not_tiled := why_not_tiled(request, card.capability):
@@ -49,6 +53,19 @@ def offer(request: Request, card: Card) -> Offer | Refusal:
         # A tuple of tilings follows the rows. Only the library splits a sum that has grown long.
         candidates = [x for x in candidates if type(x) is not tuple] or [LIBRARY]
     return Offer(template, candidates)
+
+
+def _is_quantized(product: Product) -> bool:
+    return product.is_quantized and product.left.dtypes <= set(codes.DTYPES)
+
+
+def _offer_quantized(request: Request, architecture: str, card: Card) -> Offer | Refusal:
+    rows = hint(request.product.m)
+    if rows <= MAX_QUANTIZED_ROWS:
+        return request.ask("skinny", architecture, card.multiprocessors)
+    if rows > MAX_DECODED_ROWS or why_not_tiled(request, card.capability):
+        return Refusal("it has so many rows that its quantized weights are best unpacked once, before the product")
+    return Offer("tiled", [DECODING, LIBRARY])
 
 
 def _why_not_skinny(request: Request) -> str | None:
@@ -93,6 +110,10 @@ def takes_prologue(node: Node, side: int) -> bool:
     if product.groups and side in product.left.positions and follows_groups(node.args[side].node):
         return False  # no block starts before it knows its matrix, so nothing hides an activation that each repeats
     lines, other_lines = map(hint, product.lines(side))
+    if _is_quantized(product) and side in product.right.positions:
+        return True
+    if node.isolated:
+        return False
     if lines == 1:
         return True
     return lines > other_lines and other_lines <= MAX_ROWS and not may_follow(node.args[side].node, FOLDS)

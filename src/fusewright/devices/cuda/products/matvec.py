@@ -66,17 +66,17 @@ def _along_depth(kernel: Kernel, found: Product, loads: list[Read], sizes: Assum
     body = Body(kernel, _lanes(kernel, len(kernel.extents) - 1, loads, sizes), sizes)
     threads, chunks, holds = _team(product(kernel.inner) // body.lanes.width, sizes)
     columns = 1 << max(LOADS // (chunks * len(loads)), 1).bit_length() - 1
-    tiles = _write_tiles(body, found, columns)
-    known = _write_vector(body, found)
+    tiles = write_tiles(body, found, columns)
+    known = write_vector(body, found)
     _write_matrix(body, found, loads, known, "x[{}][l]", "sums[{}][0]")
     write_epilogue(body, found, known, ", const Row& row")
     template = f"fw::matvec<{threads}, {chunks}, {str(holds).lower()}, {columns}>"
     resident = _resident(threads, chunks, body)
     made = part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=resident, brief=True)
-    return made._replace(static_bytes=_static_bytes(kernel, threads, threads // 32 * columns))
+    return made._replace(static_bytes=static_bytes(kernel, threads, threads // 32 * columns))
 
 
-def _static_bytes(kernel: Kernel, threads: int, slots: int) -> int:
+def static_bytes(kernel: Kernel, threads: int, slots: int) -> int:
     """Each product has `slots` partial sums, and each other reduction has a partial result for each warp."""
     return 4 * slots * len(kernel.find("matmul")) + 8 * (threads // 32) * len(kernel.find(*REDUCTIONS))
 
@@ -93,7 +93,7 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Ass
     side = next((side for side in sides if sizes.at_most(3 * card.multiprocessors * side, 2 * most_blocks)), sides[-1])
     inner = len(kernel.extents) - 1
     body = Body(kernel, _lanes(kernel, inner, found.streams(found.left), sizes), sizes)
-    tiles = _write_tiles(body, found, side * lanes.width)
+    tiles = write_tiles(body, found, side * lanes.width)
     in_flight = max(LOADS // len(loads), 1)
     reach = COLUMN_THREADS // side * in_flight
     cluster = 1
@@ -103,13 +103,13 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Ass
         cluster *= 2
     share = ceil_div(depth, cluster * WIDEST_VECTOR) * WIDEST_VECTOR
     shared = 4 * share * len(set(found.left.positions))
-    static = _static_bytes(kernel, COLUMN_THREADS, (COLUMN_THREADS // 32 + cluster) * side * lanes.width)
+    static = static_bytes(kernel, COLUMN_THREADS, (COLUMN_THREADS // 32 + cluster) * side * lanes.width)
     if not sizes.at_most(shared, min(card.shared_memory * 3 // 4, card.shared_memory - static)):
         return Refusal("its vector does not fit in shared memory")
     chunks = sizes.bucket(ceil_div(depth, COLUMN_THREADS * body.lanes.width), (1, 2, 4))
     holds = sizes.at_most(depth, chunks * COLUMN_THREADS * body.lanes.width)
 
-    known = _write_vector(body, found)
+    known = write_vector(body, found)
     body.getter("share", share)
     body.use_lanes(lanes)
     _write_matrix(body, found, loads, known, "x[{}][0]", "sums[{}][l]")
@@ -120,7 +120,7 @@ def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Ass
     return made._replace(static_bytes=static, brief=True)
 
 
-def _write_tiles(body: Body, found: Product, columns: int) -> Size:
+def write_tiles(body: Body, found: Product, columns: int) -> Size:
     """A tile is some neighbours along the last axis of N. Gives the number of tiles."""
     outer, axis = body.kernel.outer, found.columns[-1]
     # Tiles that read the same part of the matrix run side by side.
@@ -139,7 +139,7 @@ def _choices(kernel: Kernel, found: Product) -> list[int]:
     return [at for at, late in zip(indices, waits, strict=True) if not late]
 
 
-def _write_vector(body: Body, found: Product) -> dict[int, str]:
+def write_vector(body: Body, found: Product) -> dict[int, str]:
     """The members that `fw::VectorShare` calls. Gives the names of the reductions in `row`."""
     kernel, ops, out = body.kernel, body.kernel.ops, body.out
     rounds = [plain for folds in kernel.rounds if (plain := [at for at in folds if ops[at].kind != "matmul"])]

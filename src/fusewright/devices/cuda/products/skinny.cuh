@@ -6,6 +6,7 @@
 
 #include "mma.cuh"
 #include "product.cuh"
+#include "quantized_stage.cuh"
 
 namespace fw {
 
@@ -17,16 +18,18 @@ template <class HeldLoads, int Count, int Lanes, bool Transposed, bool Constant>
 };
 
 // One side's part of a stage, as runs of neighbouring elements.
-template <class T, class S, int Lines, int Depth> struct Panel {
+template <class T, class S, int Lines, int Depth, bool ReadByLanes = false> struct Panel {
   static constexpr int length = S::transposed ? Lines : Depth, runs = S::transposed ? Depth : Lines;
   T elements[S::count][runs * length];
 
   // Swapping 16-byte pieces spreads the rows of an 8x8 matrix over all banks. Padding would too, but asynchronous
-  // copies to lines that are not aligned read their sectors twice.
+  // copies to lines that are not aligned read their sectors twice. Where each four lanes read several pieces of a row
+  // for themselves, it is neighbouring rows that must lie furthest apart.
   static FW_INLINE u32 offset(u32 run, u32 along) {
     const u32 plain = run * length + along;
     constexpr int line = 8 * piece<T>;
-    return plain ^ (length < line ? plain / line % (length / piece<T>) : run % 8) * piece<T>;
+    const u32 swap = ReadByLanes ? run % 2 * 4 | run & 2 : run % 8;
+    return plain ^ (length < line ? plain / line % (length / piece<T>) : swap) * piece<T>;
   }
 
   // Lines from `lines` on, and K from `end` on, become zeros. If it Prefetches, it only starts to bring them to L2.
@@ -108,9 +111,10 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
   constexpr int threads = 32 * Across * Deep * Down, products = Body::products, lefts = Body::Left::count;
   constexpr int row_steps = Rows / 8 / Down, column_steps = Columns / 16 / Across, stride = 2 * piece<T>;
   constexpr int owned = Rows * Columns / 4 / Blocks, senders = Blocks * Deep;
+  constexpr int codes = Body::codes_in_an_element;  // of the right panel
   struct Stage {
-    Panel<T, typename Body::Left, Rows, Depth> left;
-    Panel<T, typename Body::Right, Columns, Depth> right;
+    Panel<T, typename Body::Left, Rows, Depth, (codes > 1)> left;
+    Panel<T, typename Body::Right, Columns, Depth / codes> right;
   };
   __shared__ Mailbox mailbox;
   if constexpr (Blocks > 1) {
@@ -124,11 +128,14 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
   const Index end = start + min(body.share(), body.depth() - start);
   Stage* stages = dynamic_shared<Stage>();
   const Index steps = (end - start + Depth - 1) / Depth;
-  const auto fill = [&](auto& panel, Index line, Index lines, Index step) {
-    if (step < steps) panel.template fill<threads, false>(body, tile.at, line, lines, start + step * Depth, end);
+  const auto fill = [&](auto& panel, Index line, Index lines, Index step, int unit) {
+    if (step >= steps) return;
+    panel.template fill<threads, false>(body, tile.at, line, lines, start / unit + step * (Depth / unit), end / unit);
   };
-  const auto fill_left = [&](int stage, Index step) { fill(stages[stage].left, tile.row, body.rows(), step); };
-  const auto fill_right = [&](int stage, Index step) { fill(stages[stage].right, tile.column, body.columns(), step); };
+  const auto fill_left = [&](int stage, Index step) { fill(stages[stage].left, tile.row, body.rows(), step, 1); };
+  const auto fill_right = [&](int stage, Index step) {
+    fill(stages[stage].right, tile.column, body.columns(), step, codes);
+  };
   typename Body::Extra extras[4];
   const auto fetch_extras = [&](u32 four) {
     if (Grouped || four >= owned) return;
@@ -144,7 +151,7 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
 #pragma unroll 1
     for (Index k = start; k < minimum<Index>(end, start + (Stages - 1) * Depth); k += Depth) {
       stages->left.template fill<threads, true>(body, tile.at, tile.row, body.rows(), k, end);
-      stages->right.template fill<threads, true>(body, tile.at, tile.column, body.columns(), k, end);
+      stages->right.template fill<threads, true>(body, tile.at, tile.column, body.columns(), k / codes, end / codes);
     }
     wait_for_previous_kernel();
   }
@@ -167,6 +174,10 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const u32 across = warp % Across, deep = warp / Across % Deep, top = Down > 1 ? warp / Across / Deep * row_steps : 0;
   float sums[products][column_steps][row_steps][4] = {};
+  struct Plain { const Body& body; };
+  Choose<(codes > 1), QuantizedShare<Depth / Deep, column_steps, row_steps, Body>, Plain> quantized{body};
+  const int own_column = across * column_steps * 16, along = deep * (Depth / Deep);
+  if constexpr (codes > 1) quantized.begin(tile.at, tile.column + own_column, start + along);
   int stage = 0;
   for (Index step = 0; step < steps; ++step) {
     copy_async_wait<Stages - 2>();
@@ -175,13 +186,16 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
     fill_left(spare, step + Stages - 1);
     fill_right(spare, step + Stages - 1);
     copy_async_commit();
-    FW_EACH(i, Depth / stride / Deep) {
+    if constexpr (codes > 1) {
+      const Index k = start + step * Depth + along;
+      quantized.multiply(sums, stages[stage], 8 * top, own_column, along, k, k + Depth);
+    } else FW_EACH(i, Depth / stride / Deep) {
       const int own_k = (i * Deep + deep) * stride;
       u32 x[lefts][row_steps][2];
       FW_EACH(p, lefts) FW_EACH(m, row_steps) stages[stage].left.load(x[p][m], p, 8 * (top + m), own_k);
       FW_EACH(p, products) FW_EACH(n, column_steps) {
         u32 w[4];
-        stages[stage].right.load(w, p, (across * column_steps + n) * 16, own_k);
+        stages[stage].right.load(w, p, own_column + 16 * n, own_k);
         FW_EACH(m, row_steps) multiply_add<T>(sums[p][n][m], w, x[p % lefts][m]);
       }
     }

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from fusewright.devices.cuda.driver.card import Card
-from fusewright.devices.cuda.products.blockings import divide_work
+from fusewright.devices.cuda.products.blockings import divide_quantized, divide_work
+from fusewright.devices.cuda.products.codes import find_codes, write_codes
 from fusewright.devices.cuda.products.operands import (
     is_constant,
     write_epilogue,
@@ -21,6 +22,7 @@ from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.product import find_product
+from fusewright.fusion.quantized import Quantized
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.product import Product, Side
 from fusewright.ir.sizes import Size, ceil_div, product
@@ -33,9 +35,17 @@ STATIC_BYTES = 128
 
 def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
     """The kernels of a `step` fill the card together, and get blocks of one shape so that they can share a launch."""
-    found = find_product(kernel)
+    found, quantized = find_product(kernel), find_codes(kernel, sizes)
     if isinstance(found, Refusal):
         return found
+    codes, name = 1, "skinny"  # in each element of the right panel
+    if isinstance(quantized, Quantized):
+        kernel, found, codes, name = (
+            quantized.kernel,
+            quantized.product,
+            16 // quantized.coding.bits,
+            "quantized_skinny",
+        )
     if not found.rows:
         return Refusal("it has one row")
     if kernel.find(*FOLDS) != kernel.find("matmul"):
@@ -53,9 +63,12 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
 
     copied = not found.right.computed
     all_columns = sum(map(_all_columns, step or [kernel]))
-    blocking, cluster, groups = divide_work(rows, all_columns, depth, dtype.itemsize, copied, sizes, card)
+    if codes > 1:
+        blocking, cluster, groups = divide_quantized(rows, all_columns, depth, codes, products, sizes, card)
+    else:
+        blocking, cluster, groups = divide_work(rows, all_columns, depth, dtype.itemsize, copied, sizes, card)
     run = blocking.depth // dtype.itemsize
-    if products > 1:  # so that a stage stays as large
+    if products > 1 and codes == 1:  # so that a stage stays as large
         blocking = blocking.halved()
     counts = [kernel.outer[axis] for axis in found.batch]
     counts += [ceil_div(columns, blocking.columns), ceil_div(rows, blocking.rows)]
@@ -65,16 +78,18 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     body = Body(kernel, Lanes(0), sizes)
     body.out.line(f"using Element = {C_TYPES[dtype]};")
     body.out.line(f"static constexpr int row_axis = {found.rows[0]}, column_axis = {found.columns[0]};")
-    body.out.line(f"static constexpr int products = {products};")
+    body.out.line(f"static constexpr int products = {products}, codes_in_an_element = {codes};")
     body.out.line(f"FW_INLINE float* scratch() const {{ return (float*)p[{len(kernel.buffers)}]; }}")
     share = ceil_div(depth, splits * run) * run
-    for name, size in {"rows": rows, "columns": columns, "depth": depth, "share": share}.items():
-        body.getter(name, size)
+    for getter, size in {"rows": rows, "columns": columns, "depth": depth, "share": share}.items():
+        body.getter(getter, size)
     body.getter("groups", groups or 1)
     body.placer("place_tile", [*found.batch, found.columns[0], found.rows[0]], counts)
     body.placer("place_inner", range(len(kernel.outer), len(kernel.extents)))
     stage = write_side(body, "Left", found, left, found.rows, blocking.rows, run)
-    stage += write_side(body, "Right", found, found.right, found.columns, blocking.columns, run)
+    stage += write_side(body, "Right", found, found.right, found.columns, blocking.columns, run // codes)
+    if isinstance(quantized, Quantized):
+        write_codes(body, quantized)
     write_epilogue(body, found, {})
 
     collected = 4 * products * blocking.deep * blocking.rows * blocking.columns
@@ -100,7 +115,7 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
         second = first._replace(template=template, blocks=sums // 32, threads=FINISH_THREADS, cluster=1)
         # Other blockings share operands between blocks, each of which would prefetch them again.
         first = first._replace(then=second, prefetches=True)
-    return first._replace(shared_bytes=shared(stages))
+    return first._replace(scheduler=name, shared_bytes=shared(stages), prefetches=first.prefetches or codes > 1)
 
 
 def _all_columns(kernel: Kernel) -> Size:

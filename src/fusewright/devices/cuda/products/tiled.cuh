@@ -3,7 +3,7 @@
 #ifndef FW_TILED_CUH
 #define FW_TILED_CUH
 
-#include "body.cuh"
+#include "codes.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
@@ -13,11 +13,13 @@ namespace fw {
 constexpr int tile_depth = 64, line_bytes = 128;
 
 // How an operand gets to shared memory: by the copy engine, in lines along or across K, or else element by element.
-enum class Feed { along, across, gathered };
+// B may also be decoded from the codes of quantized weights.
+enum class Feed { along, across, gathered, decoded };
 
 // `Early` says that it may be read before the previous kernel ends.
 template <Feed How, bool Early, Eviction When> struct Operand {
   static constexpr bool across = How == Feed::across, gathered = How == Feed::gathered, early = Early;
+  static constexpr bool decoded = How == Feed::decoded;
   static constexpr Eviction eviction = When;
 };
 
@@ -136,6 +138,67 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     // The block must outlive the last arrivals of the others at its barriers.
     if constexpr (Blocks > 1) {
       for (int i = 0; i < Stages; ++i, cursor.step()) barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+    }
+  }
+
+  // All four warps decode B, in pieces of 16 bytes of codes that are loaded a step ahead. One thread also copies A.
+  FW_INLINE void produce_decoded() const {
+    using Decoder = typename Body::Decoder;
+    using Piece = Pack<u32, 4>;
+    constexpr int own = 4 * Decoder::fields, pieces = tile_depth / own, count = Columns * pieces / 128;
+    constexpr int apart = 128 / pieces, pairs = Decoder::pairs, prefetched_steps = 8;
+    const int piece = threadIdx.x % pieces, first_line = threadIdx.x / pieces, steps = body.steps();
+    wait_for_previous_kernel();
+    Decoder decoder;
+    decoder.load_table(body, 0);
+    Cursor<Stages> cursor;
+    for (int tile = first; tile < body.tiles(); tile += stride) {
+      const Corner at = corner(tile);
+      Point columns[count] = {};
+      Piece words[count] = {};
+      GroupFactors<Body> factors[count];
+      const auto fetch = [&](int i, Index k) {
+        if (k >= body.depth()) return;  // older codes stay, and meet zeros
+        const Piece* from = body.codes(0, columns[i]) + u32(k) / own;
+        words[i] = *from;
+        if (k % Decoder::run < tile_depth) factors[i].fetch(body, columns[i], k);
+        if (k % (8 * own) == 0 && k + prefetched_steps * tile_depth < body.depth()) prefetch_l2(from + prefetched_steps * pieces);
+      };
+      FW_EACH(i, count) {
+        body.place_batch(columns[i], at.batch);
+        body.place_column(columns[i], min(Index(at.column + first_line + i * apart), body.columns() - 1));
+        factors[i].fetch(body, columns[i], piece * own);
+        fetch(i, piece * own);
+      }
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, cursor.step()) {
+        u8* to = shared.stages[cursor.stage];
+        Barrier* full = shared.full + cursor.stage;
+        barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+        if (threadIdx.x == 0) {
+          barrier_arrive_expecting(full, Rows * line_bytes);
+          const Matrix<T> a = body.a();
+          copy<A, Rows, 1>(to, body.map_a(), int(a.extent), at.row, a.batch_stride ? at.batch : 0, step, full);
+        }
+        const Index k = step * tile_depth + piece * own;
+        FW_EACH(i, count) {
+          const auto current = factors[i].values(body, columns[i], k);
+          const Piece held = words[i];
+          fetch(i, k + tile_depth);
+          const int line = first_line + i * apart;
+          Piece* vectors = reinterpret_cast<Piece*>(to + (Rows + line) * line_bytes);
+          FW_EACH(v, own / 8) {
+            Piece vector;
+            FW_EACH(w, 4 / pairs) {
+              decoder.template weights<Body::narrow_scales>(vector.words + w * pairs, held.words[v * 4 / pairs + w],
+                                                            current.zeros[0], current.scales[0]);
+            }
+            vectors[(piece * own / 8 + v) ^ first_line % 8] = vector;
+          }
+        }
+        fence_async_shared();
+        barrier_arrive(full);
+      }
     }
   }
 
@@ -278,13 +341,13 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   u8* memory = dynamic_shared();
   auto& shared = *reinterpret_cast<typename Self::Shared*>(memory + shuffle((0 - shared_address(memory)) % 1024, 0));
   if (threadIdx.x < Stages) {
-    barrier_init(shared.full + threadIdx.x, (A::gathered ? 64 : 1) + (B::gathered ? 64 : 1));
+    barrier_init(shared.full + threadIdx.x, (A::gathered ? 64 : 1) + (B::decoded ? 128 : B::gathered ? 64 : 1));
     barrier_init(shared.empty + threadIdx.x, 4 * Team * Cluster);
     if (threadIdx.x < Teams) barrier_init(shared.turn + threadIdx.x, 4 * Team);
     fence_barrier_init();
   } else if (threadIdx.x == 32) {
     if constexpr (!A::gathered) prefetch_map(body.map_a());
-    if constexpr (!B::gathered) prefetch_map(body.map_b());
+    if constexpr (!B::gathered && !B::decoded) prefetch_map(body.map_b());
     if constexpr (Body::stores_tiles) prefetch_map(body.map_result());
   }
   if constexpr (Cluster > 1) cluster_sync();
@@ -293,11 +356,12 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   const Self self{body, shared, int(block / Cluster), int(body.clusters()), int(block % Cluster)};
   const int warp = shuffle(int(threadIdx.x / 32), 0);
   if (warp < 4) {
-    if constexpr (Self::consumers > 1) release_registers<Self::gathers ? 72 : 40>();
-    if (warp < 2) self.template produce<A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
+    if constexpr (Self::consumers > 1) release_registers<B::decoded ? 104 : Self::gathers ? 72 : 40>();
+    if constexpr (B::decoded) self.produce_decoded();
+    else if (warp < 2) self.template produce<A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
     else self.template produce<B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
   } else {
-    if constexpr (Self::consumers > 1) claim_registers<Self::gathers ? 216 : 232>();
+    if constexpr (Self::consumers > 1) claim_registers<B::decoded ? 200 : Self::gathers ? 216 : 232>();
     self.consume(warp - 4);
   }
 }

@@ -9,6 +9,7 @@ import torch
 
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.choice import MAX_ROWS
+from fusewright.devices.cuda.products.codes import find_codes, write_codes
 from fusewright.devices.cuda.products.tilings import DTYPES, by_size, every_tiling
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import MAX_INT32_INDEX, MAX_LANES, Lanes
@@ -17,6 +18,7 @@ from fusewright.devices.render import C_TYPES
 from fusewright.fusion.geometry import TensorMap
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
 from fusewright.fusion.product import find_product
+from fusewright.fusion.quantized import Quantized
 from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.heuristics import Tiling
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
@@ -55,7 +57,14 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         return found
     if len(folds := kernel.find(*FOLDS)) != 1 or card.capability != (9, 0):
         return Refusal("it is not one product on Hopper")
-    last, inner = len(kernel.outer) - 1, found.depth
+    last, quantized = len(kernel.outer) - 1, None
+    if isinstance(kernel.ops[folds[0]].attr, Tiling | tuple) and isinstance(
+        own := find_codes(kernel, sizes), Quantized
+    ):
+        if last in found.rows:
+            return Refusal("its results do not run along the quantized operand's columns")
+        kernel, found, quantized = own.kernel, own.product, own
+    inner = found.depth
     if last in found.rows:  # the columns run along memory
         found = found.transposed()
     left, right = (kernel.ops[side.positions[0]] for side in (found.left, found.right))
@@ -75,7 +84,9 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         tiling = every_tiling(a.length, sizes)
     if isinstance(tiling, tuple):
         tiling = by_size(tiling, a.batches, a.lines, b.lines, card.multiprocessors, sizes)
-    return _write(kernel, sizes, card, axes, a, b, tiling)
+    if quantized and (tiling.columns < 64 or _feed(kernel, sizes, a, 64, 1)[1] is None):
+        return Refusal("the producers would have to gather the rows as well as decode the columns, or would idle")
+    return _write(kernel, sizes, card, axes, a, b, tiling, quantized)
 
 
 def _by_stride(op: Op, axes: Sequence[int]) -> list[int]:
@@ -125,10 +136,19 @@ def _feed(kernel: Kernel, sizes: Assumptions, side: Matrix, lines: int, blocks: 
     return "across" if across else "gathered", across
 
 
-def _write(kernel: Kernel, sizes: Assumptions, card: Card, axes: Axes, a: Matrix, b: Matrix, tiling: Tiling) -> Part:
+def _write(
+    kernel: Kernel,
+    sizes: Assumptions,
+    card: Card,
+    axes: Axes,
+    a: Matrix,
+    b: Matrix,
+    tiling: Tiling,
+    quantized: Quantized | None,
+) -> Part:
     if b.element_stride != 1:  # a line across K has 64 columns
         tiling = replace(tiling, columns=max(tiling.columns, 64))
-    if _feed(kernel, sizes, b, 64, 1)[1] is None:  # only the copy engine can load for other blocks
+    if quantized or _feed(kernel, sizes, b, 64, 1)[1] is None:  # only the copy engine can load for other blocks
         tiling = replace(tiling, cluster=1)
     last, width = len(kernel.outer) - 1, MAX_LANES
     while width > 1 and not (axes.columns[-1:] == [last] and sizes.divides(width, kernel.outer[last])):
@@ -139,7 +159,7 @@ def _write(kernel: Kernel, sizes: Assumptions, card: Card, axes: Axes, a: Matrix
     clusters = minimum(tiles, card.multiprocessors // tiling.cluster)
 
     a_feed, a_map = _feed(kernel, sizes, a, tiling.rows, 1)
-    b_feed, b_map = _feed(kernel, sizes, b, tiling.columns, tiling.cluster)
+    b_feed, b_map = ("decoded", None) if quantized else _feed(kernel, sizes, b, tiling.columns, tiling.cluster)
     staged, result_map = _staged_store(kernel, sizes, axes, a.op.dtype, patch) if width == MAX_LANES else (None, None)
     maps = _write_maps(body, {"a": a_map, "b": b_map, "result": result_map})
     body.out.line(f"using Element = {C_TYPES[a.op.dtype]};")
@@ -152,6 +172,9 @@ def _write(kernel: Kernel, sizes: Assumptions, card: Card, axes: Axes, a: Matrix
         body.getter(name, count)
     for name, group in zip(("batch", "row", "column"), axes, strict=True):
         body.placer(f"place_{name}", group)
+    if quantized:
+        body.out.line("static constexpr int products = 1;")
+        write_codes(body, quantized)
     _write_epilogue(body, staged)
 
     consumers, stage_bytes = tiling.team * tiling.teams, (tiling.rows + tiling.columns) * LINE_BYTES
@@ -159,7 +182,8 @@ def _write(kernel: Kernel, sizes: Assumptions, card: Card, axes: Axes, a: Matrix
     stages = min(tiling.stages, (card.shared_memory - other_bytes) // stage_bytes)
     template = f"fw::tiled<{', '.join(map(str, astuple(replace(tiling, stages=stages))))}>"
     shape = {"cluster": tiling.cluster, "shared_bytes": stages * stage_bytes + other_bytes}
-    return part("tiled", template, body, clusters * tiling.cluster, 128 * (consumers + 1), **shape)._replace(maps=maps)
+    made = part("tiled", template, body, clusters * tiling.cluster, 128 * (consumers + 1), **shape)
+    return made._replace(maps=maps, scheduler="quantized_tiled" if quantized else "tiled")
 
 
 def _write_maps(body: Body, maps: dict[str, TensorMap | None]) -> tuple[TensorMap, ...]:

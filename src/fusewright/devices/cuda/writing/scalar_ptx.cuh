@@ -34,6 +34,17 @@ FW_INLINE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
+FW_INLINE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (a & mask) ^ flips. With two constants, the compiler would make two instructions of it.
+FW_INLINE u32 and_xor(u32 a, u32 mask, u32 flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(mask), "r"(flips));
+  return a;
+}
+
 FW_INLINE u32 max_bf16x2(u32 a, u32 b) {
   asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
