@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fusewright import heuristics, ops
+from fusewright import heuristics, llm, ops
 from fusewright.aot import export, load
 from fusewright.counters import stats
 from fusewright.errors import CheckError, FusewrightError, FusewrightWarning, LayoutError, ToolchainError
@@ -26,6 +26,7 @@ __all__ = [
     "heuristics",
     "jit",
     "last_run",
+    "llm",
     "load",
     "ops",
     "profile",

@@ -64,6 +64,12 @@ def dot(a: Value, b: Value, *, context: Context) -> Value:
     return context.or_library(_product(a.unsqueeze(0), b).squeeze([0]))
 
 
+@lowers(aten._weight_int8pack_mm.default)
+def weight_int8pack_mm(x: Value, codes: Value, scales: Value, *, context: Context) -> Value:
+    product = _product(x, codes.to(x.dtype).permute([1, 0]))
+    return context.or_library(product * like(product, scales))
+
+
 @lowers(aten._scaled_mm.default)
 def scaled_mm(
     a: Value,
