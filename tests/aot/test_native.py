@@ -13,6 +13,7 @@ from torch.export import Dim
 
 import fusewright
 from fusewright import devices
+from fusewright.llm import quantize
 from fusewright.report.cli import main
 from tests.aot.host import Context, Host
 from tests.aot.models import Fn, Memo, shift, tiny_bert
@@ -45,6 +46,21 @@ def test_export_builds_the_host_when_asked(tmp_path):
     fusewright.export(Fn(lambda x: (x.softmax(-1),)), (x,), path, native=True)
     assert path.with_suffix(".h").exists()
     assert_same(Context(Host(path, path.stem))(x), [x.softmax(-1)])
+
+
+@pytest.mark.slow
+def test_a_quantized_model_stays_packed(built, device):
+    dtype, tolerance = (torch.bfloat16, 0.02) if device == "cuda" else (torch.float32, 1e-4)
+    layers = torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 256)
+    model = torch.nn.Sequential(*layers).to(device, dtype).requires_grad_(False)
+    quantize(model[0], "int4"), quantize(model[2], "fp8")
+    x = torch.randn(40, 256, device=device, dtype=dtype)
+    path, printed = built(model, x[:4], dynamic_shapes=[{0: Dim("rows", max=40)}])
+    assert "quantized_" in printed and "do not need libtorch" in printed, printed
+    loaded, context = fusewright.load(path), Context(Host(path, path.stem))
+    assert sum(tensor.nbytes for tensor in loaded.state.values()) < 1.1 * 256 * 512 * 1.5
+    for rows in 1, 5, 40:
+        assert_same([loaded(x[:rows]).cpu(), *context(x[:rows])], [model(x[:rows])] * 2, rtol=0, atol=tolerance)
 
 
 def test_the_c_example_runs_bert_without_pytorch(built, device):

@@ -27,6 +27,12 @@ def int4(device, dtype, n, k, group=128):
     return lambda words, scales: _grouped(_fields(words, 4) - 8, scales), tensors
 
 
+def shifts_in_memory(device, dtype, n, k, order=range(8)):
+    shifts = 4 * torch.tensor(order, device=device)
+    tensors = *int4(device, dtype, n, k)[1], shifts
+    return lambda words, scales, shifts: _grouped((words[..., None] >> shifts & 15) - 8, scales), tensors
+
+
 def int4_with_zeros(device, dtype, n, k, group=64):
     tensors = *int4(device, dtype, n, k, group)[1], _bytes(device, n, k // group) % 16
     return lambda words, scales, zeros: _grouped(_fields(words, 4), scales, zeros), tensors

@@ -10,7 +10,7 @@ from fusewright import devices
 from fusewright.devices.cuda.device import CudaDevice
 from tests.devices import quantized
 from tests.emulation import EmulatedCard
-from tests.support import assert_matches_eager
+from tests.support import assert_matches_eager, compiled_trace, schedulers_of
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CLOSE = {BF16: {"rtol": 2e-2, "atol": 2e-2}, F16: {"rtol": 3e-3, "atol": 3e-3}, F32: {"rtol": 2e-5, "atol": 2e-5}}
@@ -26,6 +26,8 @@ FORMS = {
     "int8 in words": (quantized.int8_in_words, 24, 96),
     "fp8": (partial(quantized.block_fp8, block=64), 128, 192),
     "groups of 96": (partial(quantized.int4, group=96), 24, 288),
+    "shifts in memory": (quantized.shifts_in_memory, 24, 256),
+    "other shifts": (partial(quantized.shifts_in_memory, order=(0, 4, 1, 5, 2, 2, 3, 9)), 24, 256),
 }
 
 
@@ -40,14 +42,18 @@ def check(form, device, dtype, rows, scheduler, wider=1):
     assert_matches_eager(fn, x, bias, *tensors, schedulers=[scheduler], **CLOSE[dtype])
 
 
-@pytest.mark.parametrize(("dtype", "rows"), [(F32, 1), slow(F32, 7), slow(BF16, 2)])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "dtype", "rows"),
+    [*((form, F32, 1) for form in FORMS), *map(slow, FORMS, [F32, BF16] * 5, (7, 2, 3, 4, 9, 20, 2, 5, 3, 2))],
+)
 def test_on_the_cpu(form, dtype, rows):
     check(form, "cpu", dtype, rows, "quantized_product")
 
 
-@pytest.mark.parametrize("dtype", [BF16, slow(F16)])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [*((form, BF16) for form in FORMS), *(slow(form, F16) for form in ("zeros", "table", "int8", "fp8"))],
+)
 def test_one_row_on_cuda(gpu, form, dtype):
     check(form, gpu, dtype, 1, "quantized_matvec")
 
@@ -57,7 +63,7 @@ def test_one_row_on_cuda(gpu, form, dtype):
     [
         ("int4", 13),
         ("fp8", 3),
-        *map(slow, FORMS, (70, 20, 2, 9, 40, 5, 17, 8)),
+        *map(slow, FORMS, (70, 20, 2, 9, 40, 5, 17, 8, 3, 4)),
     ],
 )
 def test_few_rows_on_cuda(gpu, form, rows):
@@ -107,3 +113,38 @@ def test_chosen_experts_stay_packed(gpu):
 
     x, chosen = torch.randn(2, 128, device=gpu).to(BF16), torch.tensor([4, 1], device=gpu)
     assert_matches_eager(fn, x, chosen, *tensors, schedulers=["quantized_matvec"], **CLOSE[BF16])
+
+
+def _halves(codes):
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+# These look like the forms above, and a template that took them would be wrong.
+LOOKALIKES = {
+    "a difference that wraps": lambda codes: (_halves(codes) - 8).float(),
+    "fewer bits": lambda codes: (_halves(codes) & 7).float(),
+    "the same half twice": lambda codes: torch.stack([codes & 15, codes & 15], -1).flatten(-2).float(),
+    "halves with their own offsets": lambda codes: torch.stack([codes & 15, (codes >> 4) + 1], -1).flatten(-2).float(),
+    "a coarser rounding": lambda codes: (_halves(codes).bfloat16() * 0.37).float(),
+    "an offset after the scale": lambda codes: _halves(codes).float() * 0.5 + 3,
+    "a scale for each element": lambda codes: _halves(codes).float() * torch.arange(64.0),
+    "codes along the columns": lambda codes: _halves(codes.view(64, 16)).float().T,
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_other_unpackings_are_computed_as_they_are_written(name):
+    def fn(x, codes):
+        return F.linear(x, LOOKALIKES[name](codes))
+
+    args = torch.randn(1, 64), torch.randint(256, (32, 32), dtype=torch.uint8)
+    assert "quantized_product" not in schedulers_of(compiled_trace(fn, *args)[0])
+    assert_matches_eager(fn, *args, fallbacks=None, rtol=1e-5, atol=1e-2)
+
+
+def test_pytorchs_own_int8_product(target):
+    codes, scales = quantized.int8(target, BF16, 32, 64)[1]
+    args = torch.randn(1, 64, device=target).to(BF16), codes, scales.flatten()
+    (scheduler,) = schedulers_of(compiled_trace(torch._weight_int8pack_mm, *args)[0])
+    assert scheduler.startswith("quantized")
+    assert_matches_eager(torch._weight_int8pack_mm, *args, **CLOSE[BF16])

@@ -53,6 +53,14 @@ def test_quantised_weights_are_compiled(device, config, door):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("config", [name for name in CONFIGS if name.endswith("weights")])
+def test_weights_alone_are_unpacked_inside_the_product(config):
+    model = quantised(config)
+    report = fusewright.explain(model, torch.randn(2, 64))
+    assert [kernel.scheduler for kernel in report.kernels] == ["quantized_product"] and not report.fallbacks
+
+
+@torch.no_grad()
 def test_jit_notices_every_change_to_a_quantised_weight():
     model = quantised("int8 weights")
     jitted = DOORS["jit"](model)

@@ -70,8 +70,9 @@ def decoder_traits(found: Quantized) -> str:
     """The template arguments of each device's `fw::Decoder`."""
     kind, bits, signed, offset, order, group = found.coding
     has_zeros = any(weight.zero is not None for weight in found.weights)
+    has_shifts = any(weight.shifts is not None for weight in found.weights)
     digits = "".join(map(str, reversed(order)))
-    return f"fw::Code::{kind}, {bits}, {signed:d}, {offset}, 0x{digits}, {group or 0}, {has_zeros:d}"
+    return f"fw::Code::{kind}, {bits}, {signed:d}, {offset}, 0x{digits}, {group or 0}, {has_zeros:d}, {has_shifts:d}"
 
 
 def kernel_name(scheduler: str, kernels: Sequence[Kernel]) -> str:

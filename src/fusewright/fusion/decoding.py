@@ -15,8 +15,10 @@ from fusewright.ir.sizes import provably_le
 
 # An integer as its 64 bits from the lowest on. Each is the number of a bit of the loaded word, or None if it is 0.
 Bits = list[int | None]
+UNKNOWN_BIT = -99
 # Both kinds of 16-bit floats hold every integer up to this one.
 MAX_EXACT = 256
+_WORD: Bits = [*range(64)]
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "bitwise_and": operator.and_}
 
 
@@ -43,10 +45,14 @@ class Term(NamedTuple):
 
 
 class Decoding:
-    """For one of the elements that a word holds, which is the one at `field` along the kernel's last axis."""
+    """For one of the elements that a word holds, which is the one at `field` along the kernel's last axis.
 
-    def __init__(self, kernel: Kernel, codes: int, field: int) -> None:
-        self._kernel, self._ops, self._codes, self._field = kernel, kernel.ops, codes, field
+    If the word is shifted by an amount from memory, that is taken to be `field * bits`, and `shifts` is its op.
+    """
+
+    def __init__(self, kernel: Kernel, codes: int, field: int, bits: int) -> None:
+        self._kernel, self._ops, self._codes, self._field, self._bits = kernel, kernel.ops, codes, field, bits
+        self.shifts: int | None = None
         self._coded = {codes}  # the ops that depend on the word
         for at, op in enumerate(kernel.ops):
             if not self._coded.isdisjoint(op.operands):
@@ -60,7 +66,12 @@ class Decoding:
         if isinstance(value := self._value(at), Term):
             return value
         width = next((n for n in range(1, 64) if value[0] is None or value[n] != value[0] + n), 64)
-        if value[0] is None or width > 8 or {*value[width:]} not in ({None}, {value[width - 1]}):
+        if (
+            value[0] is None
+            or UNKNOWN_BIT in value
+            or width > 8
+            or {*value[width:]} not in ({None}, {value[width - 1]})
+        ):
             raise NotDecoding("its codes are not runs of at most 8 bits")
         return Term(value[0], width, signed=value[-1] is not None)
 
@@ -69,7 +80,7 @@ class Decoding:
         if at not in self._coded or op.mask is not None:
             raise NotDecoding("a part of it is not made from the codes")
         if at == self._codes:
-            return Term(0, 8, is_float8=True) if op.dtype.is_floating_point else _held(list(range(64)), op.dtype)
+            return Term(0, 8, is_float8=True) if op.dtype.is_floating_point else _held(_WORD, op.dtype)
         if op.kind == "where" and (condition := self._constant(op.args[0])) is not None:
             return self._value(op.args[1 if condition else 2])
         if op.kind == "load":
@@ -87,6 +98,10 @@ class Decoding:
         if op.kind in ("cast", "bitwise_left_shift", "bitwise_right_shift") and number in range(8 * op.dtype.itemsize):
             is_left = op.kind == "bitwise_left_shift"
             return [None] * number + bits[: 64 - number] if is_left else bits[number:] + bits[-1:] * number
+        is_by_field = self._kernel.axes[op.args[-1]] == {len(self._kernel.extents) - 1}
+        if op.kind == "bitwise_right_shift" and number is None and is_by_field and bits == _held(_WORD, torch.int32):
+            self.shifts = op.args[1]
+            return [*bits[self._field * self._bits :][: self._bits], *[UNKNOWN_BIT] * (64 - self._bits)]
         raise NotDecoding(f"it applies {op.kind} to codes, with a number that is not known when it is compiled")
 
     def _combined(self, op: Op, term: Term, other: int | None = None) -> Term:

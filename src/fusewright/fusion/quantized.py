@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fusewright.fusion.decoding import Decoding, NotDecoding, Term
-from fusewright.fusion.kernel import Affine, Kernel, Op
+from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.product import ancestors, find_product
 from fusewright.ir.primitives import FLOAT8S, INTEGERS, REDUCTIONS
 from fusewright.ir.product import RUN, Coding, Product
@@ -28,6 +28,9 @@ class Weight(NamedTuple):
     scales: tuple[int, ...]
     zero: int | None
     table: int | None  # a load with one index
+    # How far to shift a word for each of its elements, if that comes from memory. `Coding.order` then holds for a word
+    # whose codes have been put in the order of the elements, which a template does unless they are in it already.
+    shifts: int | None
 
     @property
     def factors(self) -> tuple[int, ...]:
@@ -38,7 +41,7 @@ class Quantized(NamedTuple):
     """`kernel` has one inner axis, and its `matmul` ops take the loads of the codes as their right operands.
 
     The coordinate along that axis counts elements for the left side, units of 16 bits for the codes, and groups for
-    the scales and the zeros.
+    the scales and the zeros. For the shifts it counts the elements of a word.
     """
 
     kernel: Kernel
@@ -80,8 +83,16 @@ def _restated(kernel: Kernel, found: Product) -> Quantized:
     indices = [at for weight in weights for at in kernel.ops[weight.codes].operands]
     plain = {*kernel.needed(kernel.stores), *ancestors(kernel, [*found.left.positions, *indices])}
     plain.update(ancestors(kernel, kernel.find(*REDUCTIONS)))
-    if any(kernel.is_inner(at) for at in (*indices, *plain.intersection(factors))):
-        raise NotDecoding("its codes are gathered along the sum, or its scales have another use")
+    shifts = ancestors(kernel, [weight.shifts for weight in weights if weight.shifts is not None])
+    if any(kernel.is_inner(at) for at in (*indices, *plain.intersection([*factors, *shifts]))):
+        raise NotDecoding("its codes are gathered along the sum, or its scales or shifts have another use")
+    if any(kernel.ops[at].kind in (*FOLDS, "checked", "quotient", "rest") for at in shifts):
+        raise NotDecoding("its shifts come from a reduction, or computing them may fail")
+    if any(kernel.ops[at].kind in FOLDS for at in factors):
+        raise NotDecoding("its scales come from a reduction")
+    for at in shifts:
+        place = (op := kernel.ops[at]).place
+        ops[at] = op.at(Affine(place.offset, place.strides[: len(kernel.outer)] + place.strides[-1:])) if place else op
     for at in sorted({*plain, *factors}):
         ops[at] = _merged(kernel, kernel.ops[at], 1 if at in plain else group or 1)
     restated = replace(kernel, inner=(found.k,), ops=tuple(ops))
@@ -100,16 +111,20 @@ def _decoded(kernel: Kernel, operand: int) -> tuple[Coding, Weight]:
     fields, word_bits = 1 if last in kernel.axes[codes] else kernel.extents[last], 8 * ops[codes].dtype.itemsize
     if not isinstance(fields, int) or word_bits > 32 or word_bits not in (4 * fields, 8 * fields):
         raise NotDecoding("its codes do not have 4 or 8 bits, side by side along the sum")
-    terms, bits = [Decoding(kernel, codes, field).operand(operand) for field in range(fields)], word_bits // fields
+    decodings = [Decoding(kernel, codes, field, word_bits // fields) for field in range(fields)]
+    terms, bits = [decoding.operand(operand) for decoding in decodings], word_bits // fields
     first, shifts = terms[0], [term.shift for term in terms]
-    if any(term != first._replace(shift=term.shift, bits=bits) for term in terms):
+    if (
+        any(term != first._replace(shift=term.shift, bits=bits) for term in terms)
+        or len({x.shifts for x in decodings}) > 1
+    ):
         raise NotDecoding("the fields of a word are not decoded alike")
     if sorted(shifts) != list(range(0, word_bits, bits)) or abs(_centred(first)) > MAX_OFFSET + (bits == 8) * 16:
         raise NotDecoding("the fields do not fill their word, or their offset is large")
     order = tuple(slot // fields * fields + shifts.index(slot % fields * bits) for slot in range(32 // bits))
     kind = "e4m3" if first.is_float8 else "integer" if first.table is None else "table"
     coding = Coding(kind, bits, first.signed, first.offset, order, None)  # type: ignore[arg-type]
-    return coding, Weight(codes, first.scales, first.zero, first.table)
+    return coding, Weight(codes, first.scales, first.zero, first.table, decodings[0].shifts)
 
 
 def _centred(term: Term) -> int:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusewright.devices import cuda
+from tests.devices import quantized
 from tests.emulation.card import MODELS
 from tests.emulation.offline import OfflineCard
 from tests.fuzz.compare import SCALE, SEED
@@ -23,6 +24,10 @@ BF16, F32 = torch.bfloat16, torch.float32
 
 def attend(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
+def chosen_experts(x, experts):
+    return torch.bmm(experts[x[:, 0].long()], x[:, :, None])
 
 
 def vector_products(x, *weights):
@@ -42,12 +47,14 @@ SAMPLES = [
     (F.linear, BF16, [(16, 1024), (4096, 1024)]),
     (F.linear, BF16, [(32, 1024), (4096, 1024)]),
     (F.linear, F32, [(8, 32768), (64, 32768)]),
+    (chosen_experts, BF16, [(64, 256), (4, 256, 256)]),
     (attend, BF16, [(1, 4, 1, 256), (1, 1, 40_000, 256), (1, 1, 40_000, 256)]),
     (attend, BF16, [(1, 4, 4, 64), (1, 1, 1500, 64), (1, 1, 1500, 64)]),
     (attend, BF16, [(1, 8, 512, 128)] * 3),
     (attend, BF16, [(1, 8, 512, 256)] * 3),
     (attend, F32, [(1, 8, 512, 256)] * 3),
 ]
+QUANTIZED = [(quantized.int4, 1), (quantized.block_fp8, 16), (quantized.table, 64)]
 # The templates that only Hopper has.
 HOPPER = {"tiled.cuh"}
 
@@ -57,6 +64,12 @@ def test_every_template(capability):
     for fn, dtype, shapes in SAMPLES:
         for launch in card.compile(fn, *(torch.zeros(shape, dtype=dtype) for shape in shapes)):
             included.update(re.findall(r'#include "(.*)"', launch.source))
+    for make, rows in QUANTIZED:
+        unpack, tensors = make("cpu", BF16, 1024, 2048)
+        x = torch.zeros(rows, 2048, dtype=BF16)
+        (launch,) = card.compile(lambda x, *tensors, unpack=unpack: F.linear(x, unpack(*tensors)), x, *tensors)
+        assert launch.scheduler.startswith("quantized")
+        included.update(re.findall(r'#include "(.*)"', launch.source))
     families = [Path(cuda.__file__).with_name(name) for name in ("loops", "products")]
     templates = {x.name for folder in families for x in folder.glob("*.cuh") if "u32 block" in x.read_text()}
     assert not templates - included - HOPPER

@@ -30,6 +30,13 @@ def test_kernels_stay_inside_their_buffers(name):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
+def test_quantized_products_stay_inside_their_buffers():
+    chosen = "(cuda or hopper) and (int4 or zeros or 96 or table-dtype3)"
+    done = run_sanitized("-m", "pytest", "--capture=sys", "-q", "-k", chosen, "tests/devices/test_quantized.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)])
 def test_every_scheduler_on_every_architecture(capability):
     def fn(x, long):

@@ -3,8 +3,7 @@
 from fusewright.devices.cpu.function import MAX_LANES, padded
 from fusewright.devices.cpu.product import TILE, FewRows, row_block, rows, why_not_few_rows
 from fusewright.devices.render import decoder_traits
-from fusewright.fusion.kernel import FOLDS, Kernel
-from fusewright.fusion.product import ancestors
+from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.quantized import Quantized, Weight, find_quantized
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
 from fusewright.ir.sizes import ceil_div, minimum
@@ -18,8 +17,6 @@ def quantized_product(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
         return found
     kernel, product, _, weights = found
     factors = [at for weight in weights for at in weight.factors]
-    if any(kernel.ops[at].kind in FOLDS for at in ancestors(kernel, factors)):
-        return Refusal("its scales come from a reduction")
     if not sizes.at_most(product.m, MAX_ROWS):
         return Refusal("it has many rows")
     return why_not_few_rows(kernel, product, factors) or _QuantizedRows(found, sizes).launch()
@@ -59,6 +56,10 @@ class _QuantizedRows(FewRows):
             with f.block("for (i64 code = 0; code < 16; code++)"):
                 f.names[table.args[0]] = "code"
                 f.out.line(f"decoder.table[code] = fw::read({f.address(table, table.args)[0]});")
+        if weight.shifts is not None:
+            with f.block(f"for (i64 i{k} = 0; i{k} < Decoder::fields; i{k}++)", [k]):
+                f.hoist([weight.shifts])
+                f.out.line(f"decoder.set_shift(i{k}, {f.names[weight.shifts]});")
         with f.block(f"auto codes = [&](i64 i{column}, i64 i{k} = 0) FW_LAMBDA", [column, k], ";"):
             f.hoist(codes.operands)
             f.out.line(f"return (const fw::i32*)((const fw::i16*){f.address(codes, codes.args)[0]});")

@@ -11,7 +11,7 @@ namespace fw {
 enum class Code { integer, e4m3, table };
 
 // The fields of `Coding`. Order has a hexadecimal digit for each code of a word, and Group is 0 if there is only one.
-template <Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bool Zeros> struct Decoder {
+template <Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bool Zeros, bool Shifts> struct Decoder {
   static constexpr int fields = 32 / Bits, step = W * fields, group = Group;
   static constexpr bool has_zeros = Zeros;
   // Aligned runs of this many elements lie in one group.
@@ -21,6 +21,17 @@ template <Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bo
   static constexpr bool needs_sums = Zeros || offset;
 
   float table[16];
+  int shifts[fields];  // for each element of a word
+  bool in_order = true;
+
+  void set_shift(int j, u64 shift) { shifts[j] = shift < 31 ? shift : 31, in_order &= shift == j * Bits; }
+
+  __attribute__((always_inline)) ints ordered(ints words) const {
+    if (!Shifts || __builtin_expect(in_order, 1)) return words;
+    ints result{};
+    for (int j = 0; j < fields; j++) result |= (words >> shifts[j] & (1 << Bits) - 1) << j * Bits;
+    return result;
+  }
 
   static constexpr int element(int j) { return Order >> 4 * j & 15; }
   // The inverse of the factor by which `field` is too large.
@@ -113,7 +124,7 @@ FW_INLINE void quantized_dots(Rows out, Rows x, i64 begin, i64 end, i64 length, 
       FW_LANES(word, 0, length / D::fields, {
         FW_UNROLL for (int r = 0; r < R; r++) {
           __builtin_prefetch(lines[r] + word + CODES_AHEAD);
-          const ints words = load(lines[r] + word, live);
+          const ints words = decoder.ordered(load(lines[r] + word, live));
           const Factors<floats> own = lane_factors<D>(scales, columns[r], word * D::fields, length, live);
           const auto excess = [&](int m) FW_LAMBDA {
             return D::has_zeros ? rows[m][D::fields] * (float(D::offset) - own.zero) : rows[m][D::fields];

@@ -7,7 +7,7 @@ import torch
 
 from fusewright import compat
 from fusewright.compat.allocator import has_private_pools
-from fusewright.devices.cuda.driver.context import Context, check
+from fusewright.devices.cuda.driver.context import DriverContext, check
 from fusewright.devices.cuda.driver.graph_memory import Allocator, recordable
 from fusewright.devices.cuda.driver.graphs import CurrentGraphs
 from fusewright.devices.cuda.driver.launcher import CudaFunction, launcher
@@ -21,7 +21,7 @@ _PROBE, _PROBE_THREADS = "fw_probe", 1024
 class CardToolchain:
     """NVRTC is loaded only when something is compiled, so a saved program runs without it."""
 
-    def __init__(self, context: Context, capability: tuple[int, int], shared_memory: int) -> None:
+    def __init__(self, context: DriverContext, capability: tuple[int, int], shared_memory: int) -> None:
         self._context, self._capability = context, capability
         self._shared_memory = shared_memory
         self._has_clusters = bool(context.attribute("CLUSTER_LAUNCH"))
@@ -62,7 +62,7 @@ class Card:
     uses_arena = True
 
     def __init__(self, index: int) -> None:
-        self._context = context = Context(index)
+        self._context = context = DriverContext(index)
         self.name: str = check(context.api.cuDeviceGetName, 256, context.device).partition(b"\0")[0].decode()
         self.capability = (context.attribute("COMPUTE_CAPABILITY_MAJOR"), context.attribute("COMPUTE_CAPABILITY_MINOR"))
         self.multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")

@@ -43,7 +43,7 @@ def check(function: Any, *args: Any) -> Any:
     return results[0] if results else None
 
 
-class Context:
+class DriverContext:
     """The primary context of a device, which PyTorch uses too. It is kept for the life of the process."""
 
     def __init__(self, index: int) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from fusewright import compat
 from fusewright.compat import allocator
-from fusewright.devices.cuda.driver.context import Context, check
+from fusewright.devices.cuda.driver.context import DriverContext, check
 from fusewright.devices.cuda.driver.graph_memory import GraphMemory
 
 Work = Callable[[], None]
@@ -23,7 +23,7 @@ class StreamGraphs:
 
     records_calls = True
 
-    def __init__(self, context: Context, stream: int) -> None:
+    def __init__(self, context: DriverContext, stream: int) -> None:
         self._driver = driver = context.api
         self.lock = threading.Lock()
         self._index, self._stream = context.index, driver.CUstream(stream)
@@ -83,7 +83,7 @@ class PooledGraphs(StreamGraphs):
     Before version 2.13, PyTorch's own recording would lock its random generator for all threads.
     """
 
-    def __init__(self, context: Context, stream: int) -> None:
+    def __init__(self, context: DriverContext, stream: int) -> None:
         super().__init__(context, stream)
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -97,7 +97,7 @@ class PooledGraphs(StreamGraphs):
 class MarkedGraphs(StreamGraphs):
     """In a private pool, and recorded by PyTorch, which tells its allocator when the capture begins and ends."""
 
-    def __init__(self, context: Context, stream: int) -> None:
+    def __init__(self, context: DriverContext, stream: int) -> None:
         super().__init__(context, stream)
         self._pool = torch.cuda.graph_pool_handle()
         # A pool cannot be used again once its last graph has gone, so the first graph of each is kept.
@@ -130,7 +130,7 @@ class UnpooledGraphs(StreamGraphs):
 
     records_calls = False
 
-    def __init__(self, context: Context, stream: int) -> None:
+    def __init__(self, context: DriverContext, stream: int) -> None:
         super().__init__(context, stream)
         replaying = torch.cuda.current_stream(self._index)
 
@@ -148,7 +148,7 @@ class UnpooledGraphs(StreamGraphs):
 class CurrentGraphs:
     """Finds the graphs of PyTorch's current stream on one device."""
 
-    def __init__(self, context: Context, has_pools: bool) -> None:
+    def __init__(self, context: DriverContext, has_pools: bool) -> None:
         self._context, self._index = context, context.index
         self._kind = UnpooledGraphs if not has_pools else MarkedGraphs if allocator.MARKS_CAPTURES else PooledGraphs
         self._by_stream: dict[int, StreamGraphs] = {}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright import compat
-from fusewright.devices.cuda.driver.context import Context, check, failure, library
+from fusewright.devices.cuda.driver.context import DriverContext, check, failure, library
 from fusewright.devices.cuda.driver.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, encode
 from fusewright.devices.protocol import BoundLaunch, picker
 from fusewright.errors import FusewrightError
@@ -46,7 +46,7 @@ class CudaFunction:
         self.name, self.handle, self.address = name, handle, ctypes.c_void_p(int(handle))
         self.carve_out: int | None = None  # the one that the driver has for it
 
-    def set_carve_out(self, context: Context, percent: int | None) -> None:
+    def set_carve_out(self, context: DriverContext, percent: int | None) -> None:
         attribute = context.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         value = _DEFAULT_CARVE_OUT if percent is None else percent
         with context.current(), context.outside_captures():
@@ -109,7 +109,7 @@ def _described(
     )
 
 
-def launcher(context: Context, launches: Sequence[BoundLaunch], dependent_launch: bool) -> Callable[..., None]:
+def launcher(context: DriverContext, launches: Sequence[BoundLaunch], dependent_launch: bool) -> Callable[..., None]:
     functions, counts, described, pointers, mapped = [], [], list[bytes](), list[tuple[int, int]](), []
     first = False
     for function, own, values, grid, is_first in launches:

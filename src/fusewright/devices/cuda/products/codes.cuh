@@ -17,14 +17,22 @@ template <class T> FW_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
 template <class T> FW_INLINE u32 add_pairs(u32 a, u32 b) { return fma_pairs<T>(a, same<T, bf16> ? 0x3f803f80 : 0x3c003c00, b); }
 template <class T> FW_INLINE u32 multiply_pairs(u32 a, u32 b) { return fma_pairs<T>(a, b, 0x80008000); }
 
+template <int Bits> __device__ __noinline__ u32 reordered(u32 word, u64 shifts) {
+  u32 result = 0;
+  FW_EACH(j, 32 / Bits) result |= (i32(word) >> (shifts >> 8 * j & 31) & (1 << Bits) - 1) << j * Bits;
+  return result;
+}
+
 // The fields of `Coding`. Order has a hexadecimal digit for each code of a word, and Group is 0 if there is only one.
-template <class T, Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bool Zeros> struct Decoder {
+template <class T, Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bool Zeros, bool Shifts>
+struct Decoder {
   static constexpr int bits = Bits, fields = 32 / Bits, pairs = fields / 2;
   static constexpr bool has_zeros = Zeros;
   // Aligned runs of this many elements lie in one group.
   static constexpr int run = Group ? Group & -Group : 1 << 30;
 
   u32 low_bytes[4], high_bytes[4];  // of the table's entries
+  u64 shifts;                       // a byte for each element of a word, or 0 if its codes are in order already
 
   template <class Index> static FW_INLINE Index group_of(Index k) { return Group ? Index(u32(k) / (Group + !Group)) : 0; }
 
@@ -40,7 +48,16 @@ template <class T, Code Kind, int Bits, bool Signed, int Offset, u32 Order, int 
     return found;
   }
 
-  template <class Body> FW_INLINE void load_table(const Body& body, int product) {
+  template <class Body> FW_INLINE void prepare(const Body& body, int product) {
+    if constexpr (Shifts) {
+      bool in_order = true;
+      shifts = 1ull << 63;
+      FW_EACH(j, fields) {
+        const u64 shift = body.shift(product, j);
+        in_order &= shift == j * Bits, shifts |= (shift < 31 ? shift : 31) << 8 * j;
+      }
+      if (in_order) shifts = 0;
+    }
     if constexpr (Kind == Code::table) {
       FW_EACH(i, 4) {
         const u32 first = narrow_pair<T>(body.entry(product, 4 * i), body.entry(product, 4 * i + 1));
@@ -52,6 +69,7 @@ template <class T, Code Kind, int Bits, bool Signed, int Offset, u32 Order, int 
 
   // The values of a word's codes, less their zero and not yet scaled.
   FW_INLINE void decode(u32 (&values)[pairs], u32 word, float zero) const {
+    if (Shifts && shifts) word = reordered<Bits>(word, shifts);
     if constexpr (Kind == Code::table) {
       FW_EACH(half, 2) {
         const u32 codes = word >> 16 * half, sides = and_xor(codes >> 1, 0x4444, 0x3210);

@@ -7,8 +7,7 @@ from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, MAX_INT32_INDEX, Lanes, is_wide
 from fusewright.devices.render import C_TYPES, decoder_traits
 from fusewright.fusion.decoding import MAX_EXACT, integer_range
-from fusewright.fusion.kernel import FOLDS, Kernel
-from fusewright.fusion.product import ancestors
+from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.quantized import Quantized, find_quantized
 from fusewright.fusion.scheduler import Assumptions, Refusal
 
@@ -27,8 +26,6 @@ def find_codes(kernel: Kernel, sizes: Assumptions) -> Quantized | Refusal:
         return Refusal("the codes of a column do not start on a multiple of 16 bytes")
     if not (sizes.at_most(1, product.k) and sizes.at_most(product.k, MAX_INT32_INDEX // 2)):
         return Refusal("its sum is empty, or needs 64 bits")
-    if any(kernel.ops[at].kind in FOLDS for weight in weights for at in ancestors(kernel, weight.factors)):
-        return Refusal("its scales come from a reduction")
     for zero in (weight.zero for weight in weights if weight.zero is not None):
         low, high = integer_range(kernel, zero) or (0, torch.inf)
         if kernel.ops[zero].dtype != dtype and max(-low, high) > MAX_EXACT:
@@ -37,14 +34,15 @@ def find_codes(kernel: Kernel, sizes: Assumptions) -> Quantized | Refusal:
 
 
 def write_codes(body: Body, found: Quantized) -> None:
-    kernel, product, _, weights = found
+    kernel, product, coding, weights = found
     out, ops, lanes = body.out, kernel.ops, body.lanes
     body.use_lanes(Lanes(product.depth[0]))
     (dtype,) = product.left.dtypes
     out.line(f"using Decoder = fw::Decoder<{C_TYPES[dtype]}, {decoder_traits(found)}>;")
     tables = [weight.table for weight in weights if weight.table is not None]
+    shifts = [weight.shifts for weight in weights if weight.shifts is not None]
     factors = [at for weight in weights for at in weight.factors]
-    constant = all(is_constant(kernel, at) for at in (*product.right.positions, *factors, *tables))
+    constant = all(is_constant(kernel, at) for at in (*product.right.positions, *factors, *tables, *shifts))
     gathers = any(ops[weight.codes].operands for weight in weights)
     # Such a scale may be applied in 16 bits, as eager applies it.
     is_narrow = all([ops[at].dtype for at in weight.scales] in ([], [dtype]) for weight in weights)
@@ -62,6 +60,13 @@ def write_codes(body: Body, found: Quantized) -> None:
             entries = (f"fw::widen(*{body.pointer(ops[at], {ops[at].args[0]: 'code'}, False)})" for at in tables)
             out.line(f"const float entries[] = {{{', '.join(f'float({entry})' for entry in entries)}}};")
             out.line("return entries[product];")
+    if shifts:
+        with body.method("fw::i64 shift(int product, int field)"):
+            out.line("Point at{};\nat.c[depth_axis] = field;\nconstexpr int V = 1;")
+            with body.compute(shifts, {}) as values:
+                amounts = (f"field * {coding.bits}" if x.shifts is None else values[x.shifts] for x in weights)
+                out.line(f"const fw::i64 amounts[] = {{{', '.join(amounts)}}};\nreturn amounts[product];")
+            out.line("return 0;")
     held = write_fetcher(body, "FactorLoads", factors)
     with body.method("void factors(float* scales, float* zeros, const FactorLoads& held, const Point& at)"):
         out.line("constexpr int V = 1;")

@@ -62,7 +62,7 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   if constexpr (Holds) vector.fetch(Early{});
   FW_EACH(s, Steps) fetch_codes(start, s);
   FW_EACH(s, together ? 1 : Steps) fetch_factors(start, s);
-  FW_EACH(p, products) decoders[p].load_table(body, p);
+  FW_EACH(p, products) decoders[p].prepare(body, p);
   if (finishes) body.fetch(Early{}, extra, output);
   // Zeros come first in shared memory, for the lanes whose column of the product is not theirs.
   Piece* const nothing = dynamic_shared<Piece>();

@@ -30,7 +30,7 @@ template <int Length, int ColumnSteps, int RowSteps, class Body> struct Quantize
       body.place_line(typename Body::Right{}, columns[n][h], min(own, body.columns() - 1));
       FW_EACH(r, runs) factors[r][n][h].fetch(body, columns[n][h], k + r * run);
     }
-    FW_EACH(p, products) decoders[p].load_table(body, p);
+    FW_EACH(p, products) decoders[p].prepare(body, p);
   }
 
   // The warp's part starts at `row`, `column` and `along` in the stage, and at `k` in the sum. Its next is at `next`.

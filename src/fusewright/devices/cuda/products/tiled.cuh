@@ -150,7 +150,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     const int piece = threadIdx.x % pieces, first_line = threadIdx.x / pieces, steps = body.steps();
     wait_for_previous_kernel();
     Decoder decoder;
-    decoder.load_table(body, 0);
+    decoder.prepare(body, 0);
     Cursor<Stages> cursor;
     for (int tile = first; tile < body.tiles(); tile += stride) {
       const Corner at = corner(tile);
