@@ -14,7 +14,19 @@ import torch
 from benchmarks.runner import Runner
 from benchmarks.spec import PEERS, Settings
 
-SUITES = ("fusions", "products", "models", "overhead", "shapes", "scaling", "generate", "serving", "training", "export")
+SUITES = (
+    "fusions",
+    "products",
+    "quantized",
+    "models",
+    "overhead",
+    "shapes",
+    "scaling",
+    "generate",
+    "serving",
+    "training",
+    "export",
+)
 
 
 def positive(text: str) -> int:
@@ -34,6 +46,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="print the suite's workloads and default peers")
     add("--mode", help="mode= for our peers")
     add("--options", type=json.loads, metavar="JSON", help="options= for our peers")
+    add("--quantize", choices=("int8", "fp8", "int4"), help="generate: quantize the model, and on the CPU its head too")
     add("--threads", type=positive, help="PyTorch's CPU threads")
 
     add = parser.add_argument_group("what to report").add_argument

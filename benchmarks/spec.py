@@ -34,6 +34,7 @@ class Settings:
     isolate: bool = False
     cache_dir: str | None = None
     threads: int | None = None
+    quantize: str | None = None
     inductor_threads: int = 1
     mode: str | None = None
     options: dict[str, Any] | None = None

@@ -33,6 +33,10 @@ class GenerateTrial(Trial):
 
         self.peer, self.settings, self.length = peer, settings, length
         self.model = self.compiled = build_model(name, settings)
+        if settings.quantize:
+            from fusewright.llm import quantize
+
+            quantize(self.model, settings.quantize, head=not settings.cuda)
         self.model.generation_config.eos_token_id = None  # every peer must make the same number of tokens
         self.model.generation_config.pad_token_id = 0
         self.figures: dict[str, list[float]] = defaultdict(list)
