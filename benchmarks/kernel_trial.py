@@ -80,14 +80,15 @@ def shrink_factor(settings: Settings) -> int:
     return settings.shrink or (1 if settings.cuda else 8)
 
 
+def random_floats(*shapes: Sequence[int]) -> Inputs:
+    return lambda settings: [torch.randn(shape, device=settings.device, dtype=settings.dtype) for shape in shapes]
+
+
 def kernel_workload(name: str, fn: Callable[..., Any], *shapes: Sequence[int], make: Inputs | None = None) -> Workload:
     """The inputs are random floats of these shapes, unless `make` gives them."""
 
-    def floats(settings: Settings) -> list[torch.Tensor]:
-        return [torch.randn(shape, device=settings.device, dtype=settings.dtype) for shape in shapes]
-
     def build(peer: str, settings: Settings) -> Trial:
-        return (GraphTrial if settings.cuda else KernelTrial)(peer, settings, fn, make or floats)
+        return (GraphTrial if settings.cuda else KernelTrial)(peer, settings, fn, make or random_floats(*shapes))
 
     return Workload(name, build, gigabytes=1.0)
 

@@ -17,7 +17,7 @@ from torch.export import Dim
 
 from benchmarks import accuracy, spec
 from benchmarks.architectures import MODEL_MODULES, build_model, random_tokens
-from benchmarks.kernel_trial import GraphTrial, KernelTrial
+from benchmarks.kernel_trial import GraphTrial, KernelTrial, random_floats
 from benchmarks.spec import Cell, Metric, Row, Settings, Suite, Workload
 from benchmarks.suites.models import CACHE_LENGTH, CACHED_TOKENS
 from benchmarks.suites.products import mm_relu
@@ -203,7 +203,7 @@ def split_k(peer: str, settings: Settings) -> Trial:
     class Product(AheadOfTime, GraphTrial if settings.cuda else KernelTrial):
         has_rival, units_a_second = False, 1e3
 
-    return Product(peer, settings, mm_relu, [(32, 32768), (32768, 32)])
+    return Product(peer, settings, mm_relu, random_floats((32, 32768), (32768, 32)))
 
 
 def derive(rows: dict[str, Row]) -> None:

@@ -17,7 +17,7 @@ template <Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bo
   // Aligned runs of this many elements lie in one group.
   static constexpr int run = Group ? Group & -Group : 1 << 30;
   // What `field` leaves to be added to each value.
-  static constexpr int offset = Kind != Code::integer ? 0 : Offset + (Bits == 4 ? -8 * Signed : 128 * !Signed);
+  static constexpr int offset = Kind != Code::integer ? 0 : Offset - (Signed << Bits - 1);
   static constexpr bool needs_sums = Zeros || offset;
 
   float table[16];
@@ -34,8 +34,8 @@ template <Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bo
   }
 
   static constexpr int element(int j) { return Order >> 4 * j & 15; }
-  // The inverse of the factor by which `field` is too large.
-  static constexpr float unit(int j) { return Kind == Code::integer && Bits == 4 ? 1.0f / (1 << j % 4 * 4) : 1.0f; }
+  // How many bits too high `field` leaves a value.
+  static constexpr int place(int j) { return Kind == Code::integer ? j * Bits % 16 : 0; }
 
   __attribute__((always_inline)) floats field(ints words, int j) const {
     if constexpr (Kind == Code::table) {
@@ -44,10 +44,9 @@ template <Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bo
       const floats value = bits<floats>(words << 24 - 8 * j >> 4 & i32(0x87f00000)) * 0x1p120f;
       // One NaN among the word's codes spoils the sum, wherever it stands.
       return j ? value : bits<floats>(bits<ints>(value) | ((words & 0x7f7f7f7f) + 0x01010101 & i32(0x80808080)) != 0);
-    } else if constexpr (Bits == 4) {
-      return convert<float>((Signed ? words ^ i32(0x88888888) : words) >> j / 4 * 16 & 15 << j % 4 * 4);
     } else {
-      return convert<float>((Signed ? words : words ^ i32(0x80808080)) << 24 - 8 * j >> 24);
+      const ints codes = Signed ? words ^ i32(Bits == 4 ? 0x88888888 : 0x80808080) : words;
+      return convert<float>(codes >> j * Bits - place(j) & (1 << Bits) - 1 << place(j));
     }
   }
 
@@ -77,7 +76,7 @@ template <class D> FW_INLINE void arrange(Rows to, Rows from, i64 length) {
       floats sum{};
       FW_UNROLL for (int j = 0; j < D::fields; j++) {
         const floats x = gather(from[row] + k + D::element(j), D::fields, live);
-        out[j] = x * D::unit(j), sum += x;
+        out[j] = x * (1.0f / (1 << D::place(j))), sum += x;
       }
       out[D::fields] = D::has_zeros ? sum : sum * float(D::offset);
     }
@@ -102,6 +101,14 @@ FW_INLINE Factors<floats> lane_factors(Scales scales, i64 column, i64 k, i64 len
   return found;
 }
 
+// Left alone, the compiler finishes one sum before it starts the next, and each multiplication waits for the last.
+FW_INLINE floats in_turn(floats sum) {
+#if FW_X86
+  asm volatile("" : "+v"(sum));
+#endif
+  return sum;
+}
+
 // How far ahead of its place in a column a thread fetches, in words.
 constexpr int CODES_AHEAD = 128;
 
@@ -111,7 +118,7 @@ FW_INLINE void quantized_dots(Rows out, Rows x, i64 begin, i64 end, i64 length, 
                               Scales scales) {
   // One row is scaled once for each word. With more, it costs less to scale the weights.
   constexpr bool scales_sums = M == 1;
-  constexpr int R = M == 1 ? 4 : M == 2 || FW_BYTES == 64 ? 3 : 2;
+  constexpr int R = FW_BYTES == 64 || M == 1 ? 4 : M == 2 ? 3 : 2;
   const i64 apart = (end - begin + R - 1) / R;
   for (i64 first = begin; first < begin + apart; first++) {
     i64 columns[R];
@@ -122,24 +129,35 @@ FW_INLINE void quantized_dots(Rows out, Rows x, i64 begin, i64 end, i64 length, 
       const floats* rows[M];
       FW_UNROLL for (int m = 0; m < M; m++) rows[m] = (const floats*)x[minimum(top + m, x.count - 1)];
       FW_LANES(word, 0, length / D::fields, {
+        ints words[R];
         FW_UNROLL for (int r = 0; r < R; r++) {
           __builtin_prefetch(lines[r] + word + CODES_AHEAD);
-          const ints words = decoder.ordered(load(lines[r] + word, live));
-          const Factors<floats> own = lane_factors<D>(scales, columns[r], word * D::fields, length, live);
-          const auto excess = [&](int m) FW_LAMBDA {
-            return D::has_zeros ? rows[m][D::fields] * (float(D::offset) - own.zero) : rows[m][D::fields];
-          };
-          if constexpr (scales_sums) {
-            floats sum = decoder.field(words, 0) * rows[0][0];
-            if constexpr (D::needs_sums) sum = fma(decoder.field(words, 0), rows[0][0], excess(0));
-            FW_UNROLL for (int j = 1; j < D::fields; j++) sum = fma(decoder.field(words, j), rows[0][j], sum);
-            sums[0][r] = fma(sum, own.scale, sums[0][r]);
-          } else {
-            FW_UNROLL for (int j = 0; j < D::fields; j++) {
-              const floats weights = decoder.field(words, j) * own.scale;
-              FW_UNROLL for (int m = 0; m < M; m++) sums[m][r] = fma(weights, rows[m][j], sums[m][r]);
+          words[r] = decoder.ordered(load(lines[r] + word, live));
+        }
+        const auto factors = [&](int r) FW_LAMBDA {
+          return lane_factors<D>(scales, columns[r], word * D::fields, length, live);
+        };
+        const auto excess = [&](int m, int r) FW_LAMBDA {
+          return D::has_zeros ? rows[m][D::fields] * (float(D::offset) - factors(r).zero) : rows[m][D::fields];
+        };
+        if constexpr (scales_sums) {
+          floats own[R];
+          FW_UNROLL for (int r = 0; r < R; r++) own[r] = D::needs_sums ? excess(0, r) : floats{};
+          FW_UNROLL for (int j = 0; j < D::fields; j++) {
+            FW_UNROLL for (int r = 0; r < R; r++) own[r] = in_turn(fma(decoder.field(words[r], j), rows[0][j], own[r]));
+          }
+          FW_UNROLL for (int r = 0; r < R; r++) sums[0][r] = fma(own[r], factors(r).scale, sums[0][r]);
+        } else {
+          floats scale[R];
+          FW_UNROLL for (int r = 0; r < R; r++) scale[r] = factors(r).scale;
+          FW_UNROLL for (int j = 0; j < D::fields; j++) {
+            FW_UNROLL for (int r = 0; r < R; r++) {
+              const floats weights = decoder.field(words[r], j) * scale[r];
+              FW_UNROLL for (int m = 0; m < M; m++) sums[m][r] = in_turn(fma(weights, rows[m][j], sums[m][r]));
             }
-            FW_UNROLL for (int m = 0; m < M * D::needs_sums; m++) sums[m][r] = fma(excess(m), own.scale, sums[m][r]);
+          }
+          FW_UNROLL for (int m = 0; m < M * D::needs_sums; m++) {
+            FW_UNROLL for (int r = 0; r < R; r++) sums[m][r] = fma(excess(m, r), scale[r], sums[m][r]);
           }
         }
         FW_UNROLL for (int m = 0; m < M; m++) rows[m] += D::fields + 1;
