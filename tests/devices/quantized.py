@@ -33,9 +33,9 @@ def shifts_in_memory(device, dtype, n, k, order=range(8)):
     return lambda words, scales, shifts: _grouped((words[..., None] >> shifts & 15) - 8, scales), tensors
 
 
-def int4_with_zeros(device, dtype, n, k, group=64):
+def int4_with_zeros(device, dtype, n, k, group=64, mask=255):
     tensors = *int4(device, dtype, n, k, group)[1], _bytes(device, n, k // group) % 16
-    return lambda words, scales, zeros: _grouped(_fields(words, 4), scales, zeros), tensors
+    return lambda words, scales, zeros: _grouped(_fields(words, 4), scales, zeros & mask), tensors
 
 
 def signed_nibbles(device, dtype, n, k, group=32):

@@ -20,6 +20,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 FORMS = {
     "int4": (quantized.int4, 72, 1152),
     "zeros": (quantized.int4_with_zeros, 40, 576),
+    "small zeros": (partial(quantized.int4_with_zeros, group=128, mask=15), 200, 384),
     "signed nibbles": (quantized.signed_nibbles, 24, 160),
     "table": (quantized.table, 24, 320),
     "int8": (quantized.int8, 40, 608),
@@ -44,7 +45,7 @@ def check(form, device, dtype, rows, scheduler, wider=1):
 
 @pytest.mark.parametrize(
     ("form", "dtype", "rows"),
-    [*((form, F32, 1) for form in FORMS), *map(slow, FORMS, [F32, BF16] * 5, (7, 2, 3, 4, 9, 20, 2, 5, 3, 2))],
+    [*((form, F32, 1) for form in FORMS), *map(slow, FORMS, [F32, BF16] * 6, (7, 2, 6, 3, 4, 9, 20, 2, 5, 3, 2))],
 )
 def test_on_the_cpu(form, dtype, rows):
     check(form, "cpu", dtype, rows, "quantized_product")
@@ -63,7 +64,7 @@ def test_one_row_on_cuda(gpu, form, dtype):
     [
         ("int4", 13),
         ("fp8", 3),
-        *map(slow, FORMS, (70, 20, 2, 9, 40, 5, 17, 8, 3, 4)),
+        *map(slow, FORMS, (60, 20, 6, 2, 9, 40, 5, 17, 8, 3, 4)),
     ],
 )
 def test_few_rows_on_cuda(gpu, form, rows):

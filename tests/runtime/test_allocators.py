@@ -77,7 +77,9 @@ def test_on_the_card(kind, tmp_path):
         if not shutil.which("nvcc"):
             pytest.skip("needs nvcc")
         (tmp_path / "pluggable.cpp").write_text(PLUGGABLE)
-        subprocess.check_call(["nvcc", "-shared", "-Xcompiler=-fPIC", "pluggable.cpp", "-o", "pluggable.so"], cwd=tmp_path)
+        subprocess.check_call(
+            ["nvcc", "-shared", "-Xcompiler=-fPIC", "pluggable.cpp", "-o", "pluggable.so"], cwd=tmp_path
+        )
     command = [sys.executable, "-m", "tests.runtime.test_allocators", kind, tmp_path / "pluggable.so"]
     subprocess.check_call(command, env=os.environ | SETTINGS[kind], cwd=Path(__file__).parents[2])
 

@@ -88,8 +88,8 @@ def _restated(kernel: Kernel, found: Product) -> Quantized:
         raise NotDecoding("its codes are gathered along the sum, or its scales or shifts have another use")
     if any(kernel.ops[at].kind in (*FOLDS, "checked", "quotient", "rest") for at in shifts):
         raise NotDecoding("its shifts come from a reduction, or computing them may fail")
-    if any(kernel.ops[at].kind in FOLDS for at in factors):
-        raise NotDecoding("its scales come from a reduction")
+    if any(kernel.ops[at].kind in FOLDS for at in (*factors, *ancestors(kernel, indices))):
+        raise NotDecoding("its scales, or the choice of its matrix, come from a reduction")
     for at in shifts:
         place = (op := kernel.ops[at]).place
         ops[at] = op.at(Affine(place.offset, place.strides[: len(kernel.outer)] + place.strides[-1:])) if place else op

@@ -77,9 +77,9 @@ def test_gathered_experts_are_not_copied(gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
-def test_dequantised_weights(gpu, dtype):
+def test_weights_that_are_computed_from_bytes(gpu, dtype):
     def fn(x, weight, scale):
-        return F.linear(x, weight.view(dtype).to(x.dtype) * scale)
+        return F.linear(x, weight.view(dtype).to(x.dtype) * scale + 0.01)
 
     weight, scale = (torch.randn(40, 256, device=gpu) * 20).to(dtype).view(torch.int8), activations(gpu, 40, 1) / 320
     assert_matches_eager(fn, activations(gpu, 1, 256), weight, scale, schedulers=["matvec"], **CLOSE)
@@ -139,9 +139,9 @@ def test_few_rows_of_siblings_scatter_in_one_launch(gpu):
     assert_matches_eager(fn, *args, schedulers=["skinny"], **CLOSE)
 
 
-def test_few_rows_with_dequantised_weights(gpu):
+def test_few_rows_with_weights_that_are_computed(gpu):
     def fn(x, weight, scale):
-        return F.linear(x, weight.to(x.dtype) * scale)
+        return F.linear(x, weight.to(x.dtype) * scale + 0.01)
 
     weight, scale = (torch.randn(40, 256, device=gpu) * 20).to(torch.int8), activations(gpu, 40, 1) / 320
     assert_matches_eager(fn, activations(gpu, 5, 256), weight, scale, schedulers=["skinny"], **CLOSE)

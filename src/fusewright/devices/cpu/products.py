@@ -64,7 +64,7 @@ def takes_prologue(node: Node, side: int) -> bool:
     if node.isolated:
         return False
     if _unpacks(product):  # a gather's indices would halve the lanes of the whole kernel
-        return side in product.right.positions or not may_follow(node.args[side].node, ("gather",))
+        return side in product.right.positions or node.args[side].node.op != "gather"
     if product.side(side).code_bits == 4:  # the other templates would unpack it a word at a time
         return False
     return hint(product.m) <= MAX_ROWS or not may_follow(node.args[side].node, _NOT_IN_BLOCKS)

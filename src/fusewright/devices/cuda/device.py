@@ -99,7 +99,7 @@ class CudaDevice:
 
     def _part(self, kernel: Kernel, step: Sequence[Kernel], sizes: Assumptions) -> Part:
         def ask(scheduler: Scheduler) -> Part | Refusal:
-            more = [step] if scheduler is skinny else []
+            more = [step] if scheduler in (skinny, quantized_matvec) else []
             return scheduler(kernel, sizes, self.card, *more)
 
         made, reasons = first_to_accept((scheduler.__name__, ask(scheduler)) for scheduler in SCHEDULERS)

@@ -68,6 +68,7 @@ class QuantizedWeight(torch.nn.Module):
         wide = torch.promote_types(scales.dtype, self.like.dtype)
         groups = values.to(wide).unflatten(-1, (-1, self.group_size))
         if zeros is not None:
+            zeros = zeros & 15 if self.kind == "int4" else zeros  # which tells the compiler how small they are
             groups = groups - zeros[..., None].to(wide)
         return (groups * scales[..., None].to(wide)).flatten(-2).to(self.like.dtype)
 

@@ -20,8 +20,8 @@ from fusewright.plan.target import Offer, Request
 
 # Past this many rows, a product is no longer bound by reading its other operand.
 MAX_ROWS = 64
-# For quantized weights: the rows that the template for few takes, and those for which Hopper's tiles decode them.
-MAX_QUANTIZED_ROWS, MAX_DECODED_ROWS = 128, 1024
+# Up to this many rows, Hopper's tiles decode quantized weights for themselves.
+MAX_DECODED_ROWS = 1024
 # By the bytes of an element: up to these rows and columns, cuBLAS is slower. It gains where the columns fill the card.
 REACH = {1: ((8, math.inf), (32, 8192), (MAX_ROWS, 4096)), 2: ((32, math.inf), (MAX_ROWS, 1024)), 4: ((32, math.inf),)}
 # It also wins on a batch of matrices with this many elements, unless each meets one vector along its lines.
@@ -61,7 +61,7 @@ def _is_quantized(product: Product) -> bool:
 
 def _offer_quantized(request: Request, architecture: str, card: Card) -> Offer | Refusal:
     rows = hint(request.product.m)
-    if rows <= MAX_QUANTIZED_ROWS:
+    if rows <= MAX_ROWS:
         return request.ask("skinny", architecture, card.multiprocessors)
     if rows > MAX_DECODED_ROWS or why_not_tiled(request, card.capability):
         return Refusal("it has so many rows that its quantized weights are best unpacked once, before the product")

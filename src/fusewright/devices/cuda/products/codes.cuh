@@ -14,7 +14,10 @@ template <class T> FW_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
   return same<T, bf16> ? fma_bf16x2(a, b, c) : fma_f16x2(a, b, c);
 }
 
-template <class T> FW_INLINE u32 add_pairs(u32 a, u32 b) { return fma_pairs<T>(a, same<T, bf16> ? 0x3f803f80 : 0x3c003c00, b); }
+template <class T> FW_INLINE u32 add_pairs(u32 a, u32 b) {
+  return fma_pairs<T>(a, same<T, bf16> ? 0x3f803f80 : 0x3c003c00, b);
+}
+
 template <class T> FW_INLINE u32 multiply_pairs(u32 a, u32 b) { return fma_pairs<T>(a, b, 0x80008000); }
 
 template <int Bits> __device__ __noinline__ u32 reordered(u32 word, u64 shifts) {
@@ -24,7 +27,9 @@ template <int Bits> __device__ __noinline__ u32 reordered(u32 word, u64 shifts) 
 }
 
 // The fields of `Coding`. Order has a hexadecimal digit for each code of a word, and Group is 0 if there is only one.
-template <class T, Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bool Zeros, bool Shifts>
+// SmallZeros are integers that stay exact when they are added to the offset.
+template <class T, Code Kind, int Bits, bool Signed, int Offset, u32 Order, int Group, bool Zeros, bool Shifts,
+          bool SmallZeros>
 struct Decoder {
   static constexpr int bits = Bits, fields = 32 / Bits, pairs = fields / 2;
   static constexpr bool has_zeros = Zeros;
@@ -34,7 +39,9 @@ struct Decoder {
   u32 low_bytes[4], high_bytes[4];  // of the table's entries
   u64 shifts;                       // a byte for each element of a word, or 0 if its codes are in order already
 
-  template <class Index> static FW_INLINE Index group_of(Index k) { return Group ? Index(u32(k) / (Group + !Group)) : 0; }
+  template <class Index> static FW_INLINE Index group_of(Index k) {
+    return Group ? Index(u32(k) / (Group + !Group)) : 0;
+  }
 
   // Which of a word's elements `decode` puts in a half of a pair. It pairs the codes that are cheapest to pair.
   static FW_INLINE int element(int pair, int half) {
@@ -80,9 +87,11 @@ struct Decoder {
         values[2 * half] = __byte_perm(low, high, 0x5140), values[2 * half + 1] = __byte_perm(low, high, 0x7362);
       }
     } else {
-      FW_EACH(i, pairs) values[i] = Kind == Code::e4m3 ? of_float8(word >> 16 * i) : of_integers(word >> Bits * i);
+      FW_EACH(i, pairs) {
+        values[i] = Kind == Code::e4m3 ? of_float8(word >> 16 * i) : of_integers(word >> Bits * i, zero);
+      }
     }
-    if constexpr (Zeros) FW_EACH(i, pairs) values[i] = add_pairs<T>(values[i], both<T>(-zero));
+    if constexpr (Zeros && !SmallZeros) FW_EACH(i, pairs) values[i] = add_pairs<T>(values[i], both<T>(-zero));
   }
 
   // A word's weights in their own order, scaled and rounded. A Narrow scale is exact in 16 bits.
@@ -92,7 +101,8 @@ struct Decoder {
     const auto scaled = [&](int place) { return widen_half<T>(values[place / 2], place % 2) * scale; };
     FW_EACH(i, pairs) {
       const int low = place_of(2 * i), high = place_of(2 * i + 1);
-      out[i] = Narrow ? multiply_pairs<T>(join(values, low, high), both<T>(scale)) : narrow_pair<T>(scaled(low), scaled(high));
+      if constexpr (Narrow) out[i] = multiply_pairs<T>(join(values, low, high), both<T>(scale));
+      else out[i] = narrow_pair<T>(scaled(low), scaled(high));
     }
   }
 
@@ -103,7 +113,7 @@ struct Decoder {
 
  private:
   // Placed at the low end of the fraction of 128 or 1024, a code adds its value to that.
-  static FW_INLINE u32 of_integers(u32 word) {
+  static FW_INLINE u32 of_integers(u32 word, float zero) {
     constexpr u32 twice = 0x10001, top = 1 << Bits - 1;
     if constexpr (same<T, bf16> && Bits == 8) {  // the fraction has seven bits, so the eighth turns -128 into -256
       const u32 low = and_xor(word, 0x7f * twice, 0x4300 * twice);
@@ -113,7 +123,8 @@ struct Decoder {
     } else {
       constexpr u32 base = same<T, bf16> ? 0x4300 : 0x6400;
       constexpr int excess = (same<T, bf16> ? 128 : 1024) + Signed * top;
-      return add_pairs<T>(and_xor(word, (2 * top - 1) * twice, (base | Signed * top) * twice), both<T>(Offset - excess));
+      const u32 rest = both<T>(SmallZeros ? Offset - excess - zero : Offset - excess);
+      return add_pairs<T>(and_xor(word, (2 * top - 1) * twice, (base | Signed * top) * twice), rest);
     }
   }
 
@@ -126,7 +137,8 @@ struct Decoder {
     const u32 halves = multiply_pairs<f16>(spread & 0x80008000 | size | size + 0x00800080 & 0x40004000, 0x5c005c00);
 #endif
     if constexpr (same<T, f16>) return halves;
-    return __byte_perm(__float_as_uint(widen_half<f16>(halves, 0)), __float_as_uint(widen_half<f16>(halves, 1)), 0x7632);
+    const u32 low = __float_as_uint(widen_half<f16>(halves, 0)), high = __float_as_uint(widen_half<f16>(halves, 1));
+    return __byte_perm(low, high, 0x7632);
   }
 };
 

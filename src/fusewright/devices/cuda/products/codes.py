@@ -8,7 +8,7 @@ from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, MAX_INT32_INDEX,
 from fusewright.devices.render import C_TYPES, decoder_traits
 from fusewright.fusion.decoding import MAX_EXACT, integer_range
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.quantized import Quantized, find_quantized
+from fusewright.fusion.quantized import MAX_OFFSET, Quantized, find_quantized
 from fusewright.fusion.scheduler import Assumptions, Refusal
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -38,7 +38,11 @@ def write_codes(body: Body, found: Quantized) -> None:
     out, ops, lanes = body.out, kernel.ops, body.lanes
     body.use_lanes(Lanes(product.depth[0]))
     (dtype,) = product.left.dtypes
-    out.line(f"using Decoder = fw::Decoder<{C_TYPES[dtype]}, {decoder_traits(found)}>;")
+    zeros = [integer_range(kernel, weight.zero) for weight in weights if weight.zero is not None]
+    small = coding.bits == 4 and all(
+        own and max(abs(end - coding.offset) for end in own) <= MAX_OFFSET for own in zeros
+    )
+    out.line(f"using Decoder = fw::Decoder<{C_TYPES[dtype]}, {decoder_traits(found)}, {bool(zeros) and small:d}>;")
     tables = [weight.table for weight in weights if weight.table is not None]
     shifts = [weight.shifts for weight in weights if weight.shifts is not None]
     factors = [at for weight in weights for at in weight.factors]

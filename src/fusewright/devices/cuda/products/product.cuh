@@ -12,6 +12,9 @@ struct Late {};
 // Prefetches in place of the early loads, for when the previous kernel may be writing what they read.
 struct Ahead {};
 
+// The value, by way of a shuffle. The compiler then keeps it in a register, and does not compute it again in a loop.
+template <class T> FW_INLINE T kept(T x) { return shuffle(x, threadIdx.x % 32); }
+
 template <int N, class T> FW_INLINE Pack<T, N> stream(const T* from) {
   return load_streaming(reinterpret_cast<const Pack<T, N>*>(from));
 }

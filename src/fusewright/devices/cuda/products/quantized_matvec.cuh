@@ -8,10 +8,11 @@
 
 namespace fw {
 
-// A block takes 16 columns, and its warps share out K. In one step, each four lanes read 64 bytes of two columns, and a
-// thread has Steps steps on their way. A sum does not care for the order of its terms, so each lane multiplies the
+// A block takes up to Strips strips of 16 columns, one after the other, and its warps share out K. In one step, each
+// four lanes read 64 bytes of two columns. A turn is Steps steps; the next turn is on its way to registers, and the one
+// that is Ahead more on its way to L2. A sum does not care for the order of its terms, so each lane multiplies the
 // codes that it happens to hold, and the vector waits in shared memory in the matching order.
-template <int Warps, int Steps, int Chunks, bool Holds, class Body>
+template <int Warps, int Strips, int Steps, int Ahead, int Chunks, bool Holds, class Body>
 FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = false) {
   using Index = typename Body::Index;
   using Point = typename Body::Point;
@@ -22,59 +23,84 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   constexpr int own = 4 * Decoder::fields, span = 4 * own, reach = Warps * Steps * span, pieces = own / 8;
   // If a step lies in one group, the four lanes get the same sum, and each scales that of another step. Otherwise each
   // lane's part of the vector has a column of the product to itself, so that the lane gets just its own sum.
-  constexpr bool together = Decoder::run >= span && !Decoder::has_zeros && Steps <= 4;
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const Index depth = body.depth(), start = warp * Steps * span, padded = (depth + span - 1) / span * span;
+  constexpr bool together = Decoder::run >= span;
+  static_assert(Steps <= 4 && Strips <= 2 * Warps);
+  const int lane = threadIdx.x % 32, warp = shuffle(int(threadIdx.x / 32), 0), g = lane / 4, t = lane % 4;
+  const int depth = body.depth(), start = warp * Steps * span, padded = (depth + span - 1) / span * span;
 
   VectorShare<32 * Warps, Chunks, Holds, Body> vector{body};
   body.place_tile(vector.tile, block);
-  Point columns[2] = {vector.tile, vector.tile}, output = vector.tile;
-  FW_EACH(h, 2) columns[h].c[axis] = min(vector.tile.c[axis] * 16 + g + 8 * h, body.columns() - 1);
-  output.c[axis] = vector.tile.c[axis] * 16 + threadIdx.x;
-  const bool finishes = threadIdx.x < 16 && output.c[axis] < body.columns();
-  const auto address = [&](const Piece* line, Index k) { return line + u32(k) / own + t; };
-  if (held_back && !Body::gathers) {
-    FW_EACH(p, products) FW_EACH(h, 2) FW_EACH(s, Steps) {
-      if (start + s * span + t * own < depth) prefetch_l2(address(body.codes(p, columns[h]), start + s * span));
-    }
-  }
-  if (held_back) wait_for_previous_kernel();
-  launch_dependents();
-  if constexpr (!Body::constant) wait_for_previous_kernel();
+  vector.tile.c[axis] *= 16 * body.strips();
+  const int width = min(16 * body.strips(), body.columns() - vector.tile.c[axis]);
+  const auto column = [&](int number) {  // those past the end repeat the last one
+    Point at = vector.tile;
+    at.c[axis] += min(number, width - 1);
+    return at;
+  };
+  struct Turn { int top, first; };  // its strip's first column, and its start along K
+  const auto after = [&](Turn turn) {
+    return turn.first + reach < depth ? Turn{turn.top, turn.first + reach} : Turn{turn.top + 16, start};
+  };
 
-  const Piece* lines[products][2];
-  FW_EACH(p, products) FW_EACH(h, 2) lines[p][h] = address(body.codes(p, columns[h]), start);
+  if (held_back && Body::gathers) wait_for_previous_kernel();
+  if constexpr (!Body::constant) wait_for_previous_kernel();
+  const Piece* matrices[products];
+  FW_EACH(p, products) matrices[p] = body.codes(p, vector.tile);
+  const auto address = [&](int p, int number, int k) {
+    return matrices[p] + (min(number, width - 1) * body.pitch(p) + u32(k) / own);
+  };
+  Turn turn{start < depth ? 0 : width, start}, furthest = turn;
+  const auto prefetch = [&] {
+    const int k = furthest.first + lane % 2 * span / 2;
+    FW_EACH(s, Steps) FW_EACH(p, products) {
+      if (furthest.top < width && k + s * span < depth) prefetch_l2(address(p, furthest.top + lane / 2, k) + 4 * s);
+    }
+    furthest = after(furthest);
+  };
+  if (held_back) {
+#pragma unroll 1
+    for (int i = 0; i <= Ahead; ++i) prefetch();
+    wait_for_previous_kernel();
+  }
+  launch_dependents();
+
   Piece words[Steps][products][2] = {};
   GroupFactors<Body> factors[together ? 1 : Steps][2];
-  const auto group_at = [&](Index first, int s) { return first + (together ? t * span : s * span + t * own); };
-  const auto fetch_codes = [&](Index first, int s) {
-    if (first + s * span + t * own >= depth) return;  // older codes stay, and meet zeros
+  const auto group_at = [&](Turn at, int s) { return at.first + (together ? t % Steps * span : s * span + t * own); };
+  const auto fetch_codes = [&](Turn at, int s) {
+    if (at.top >= width || at.first + s * span + t * own >= depth) return;  // older codes stay, and meet zeros
     FW_EACH(p, products) FW_EACH(h, 2) {
-      words[s][p][h] = Body::constant ? load_streaming(lines[p][h] + 4 * s) : lines[p][h][4 * s];
+      const Piece* from = address(p, at.top + g + 8 * h, at.first + t * own) + 4 * s;
+      words[s][p][h] = Body::constant ? load_streaming(from) : *from;
     }
   };
-  const auto fetch_factors = [&](Index first, int s) {
-    FW_EACH(h, 2) factors[s][h].fetch(body, columns[h], group_at(first, s));
+  const auto fetch_factors = [&](Turn at, int s) {
+    FW_EACH(h, 2) factors[s][h].fetch(body, column(at.top + g + 8 * h), group_at(at, s));
   };
   typename Body::Extra extra;
   Decoder decoders[products];
 
   if constexpr (Holds) vector.fetch(Early{});
-  FW_EACH(s, Steps) fetch_codes(start, s);
-  FW_EACH(s, together ? 1 : Steps) fetch_factors(start, s);
+  FW_EACH(s, Steps) fetch_codes(turn, s);
+  FW_EACH(s, together ? 1 : Steps) fetch_factors(turn, s);
+  if (Ahead && !held_back) {
+    furthest = after(furthest);
+#pragma unroll 1
+    for (int i = 0; i < Ahead; ++i) prefetch();
+  }
   FW_EACH(p, products) decoders[p].prepare(body, p);
-  if (finishes) body.fetch(Early{}, extra, output);
+  if (threadIdx.x < width) body.fetch(Early{}, extra, column(threadIdx.x));
   // Zeros come first in shared memory, for the lanes whose column of the product is not theirs.
   Piece* const nothing = dynamic_shared<Piece>();
   Piece* const staged = nothing + 16;
-  const auto piece_at = [&](int v, Index k) {
+  const auto piece_at = [&](int v, u32 k) {
     return staged + (v * padded + k / span * span) / 8 + k % own / 8 * 4 + k % span / own;
   };
-  if (threadIdx.x < 16) nothing[threadIdx.x] = Piece{};
-  if (const Index k = depth + 8 * threadIdx.x; k < padded) FW_EACH(v, Body::vectors) *piece_at(v, k) = Piece{};
+  if (!together && threadIdx.x < 16) nothing[threadIdx.x] = Piece{};
+  if (const int k = depth + 8 * threadIdx.x; k < padded) FW_EACH(v, Body::vectors) *piece_at(v, k) = Piece{};
   wait_for_previous_kernel();
   if constexpr (Holds) vector.fetch(Late{});
-  if (finishes) body.fetch(Late{}, extra, output);
+  if (threadIdx.x < width) body.fetch(Late{}, extra, column(threadIdx.x));
 
   vector.reduce();
   vector.each_pass([&](Index first) {
@@ -93,46 +119,58 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   });
   __syncthreads();
 
+  __shared__ float partial[products][Warps][16 * Strips];
   float sums[products][2] = {};
 #pragma unroll 1
-  for (Index first = start; first < depth; first += reach) {
-    FW_EACH(p, products) FW_EACH(h, 2) lines[p][h] += reach / own;
+  while (turn.top < width) {
+    const Turn next = after(turn);
+    if constexpr (Ahead > 0) prefetch();
     typename GroupFactors<Body>::Values current[2];
     FW_EACH(s, Steps) {
-      if (first + s * span >= depth) break;
       if (s == 0 || !together) {
-        FW_EACH(h, 2) current[h] = factors[s][h].values(body, columns[h], group_at(first, s));
-        if (first + reach < depth) fetch_factors(first + reach, s);
+        FW_EACH(h, 2) current[h] = factors[s][h].values(body, column(turn.top + g + 8 * h), group_at(turn, s));
+        fetch_factors(next, s);
       }
-      float step[products][4] = {};
-      FW_EACH(i, pieces) FW_EACH(p, products) {
-        const Piece* own_vector = staged + u32(p % Body::vectors * padded + first) / 8 + s * span / 8 + t;
-        const Piece x = (together || g == 2 * t ? own_vector : nothing)[4 * i];
-        FW_EACH(w, 4 / pairs) {
-          u32 values[2][pairs];
-          FW_EACH(h, 2) decoders[p].decode(values[h], words[s][p][h].words[i * 4 / pairs + w], current[h].zeros[p]);
-          FW_EACH(m, pairs / 2) {
-            const u32* b = x.words + w * pairs + 2 * m;
-            mma<T>(step[p], {values[0][2 * m], values[1][2 * m], values[0][2 * m + 1], values[1][2 * m + 1]}, {b[0], b[1]});
+      if (s == 0 || turn.first + s * span < depth) {
+        float step[products][4] = {}, zeros[products][2];
+        FW_EACH(p, products) FW_EACH(h, 2) {
+          zeros[p][h] = current[h].zeros[p];
+          if constexpr (together && Decoder::has_zeros && Steps > 1) zeros[p][h] = shuffle(zeros[p][h], 4 * g + s);
+        }
+        FW_EACH(i, pieces) FW_EACH(p, products) {
+          const Piece* own_vector = staged + u32(p % Body::vectors * padded + turn.first) / 8 + s * span / 8 + t;
+          const Piece x = (together || g == 2 * t ? own_vector : nothing)[4 * i];
+          FW_EACH(word, 4 / pairs) {
+            u32 w[2][pairs];
+            FW_EACH(h, 2) decoders[p].decode(w[h], words[s][p][h].words[i * 4 / pairs + word], zeros[p][h]);
+            FW_EACH(m, pairs / 2) {
+              const u32* b = x.words + word * pairs + 2 * m;
+              mma<T>(step[p], {w[0][2 * m], w[1][2 * m], w[0][2 * m + 1], w[1][2 * m + 1]}, {b[0], b[1]});
+            }
           }
         }
+        FW_EACH(p, products) FW_EACH(h, 2) {
+          if (!together || t == s) sums[p][h] = fma(step[p][2 * h], current[h].scales[p], sums[p][h]);
+        }
       }
-      fetch_codes(first + reach, s);
-      if (!together || t == s) FW_EACH(p, products) FW_EACH(h, 2) sums[p][h] = fma(step[p][2 * h], current[h].scales[p], sums[p][h]);
+      fetch_codes(next, s);
     }
+    if (next.top != turn.top) {
+      FW_EACH(p, products) FW_EACH(h, 2) {
+        if (!together || Steps > 1) sums[p][h] += shuffle_xor(sums[p][h], 1);
+        if (!together || Steps > 2) sums[p][h] += shuffle_xor(sums[p][h], 2);
+        if (t == 0) partial[p][warp][turn.top + g + 8 * h] = sums[p][h];
+        sums[p][h] = 0;
+      }
+    }
+    turn = next;
   }
 
-  __shared__ float partial[products][Warps][16];
-  FW_EACH(p, products) FW_EACH(h, 2) {
-    sums[p][h] += shuffle_xor(sums[p][h], 1);
-    sums[p][h] += shuffle_xor(sums[p][h], 2);
-    if (t == 0) partial[p][warp][g + 8 * h] = sums[p][h];
-  }
   __syncthreads();
-  if (finishes) {
+  if (threadIdx.x < width) {
     float totals[products] = {};
-    FW_EACH(p, products) FW_EACH(w, Warps) totals[p] += partial[p][w][threadIdx.x];
-    body.finish(totals, extra, output, vector.row);
+    FW_EACH(p, products) FW_EACH(w, Warps) totals[p] += w * Steps * span < depth ? partial[p][w][threadIdx.x] : 0;
+    body.finish(totals, extra, column(threadIdx.x), vector.row);
   }
 }
 

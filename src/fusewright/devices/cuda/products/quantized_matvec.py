@@ -1,5 +1,6 @@
 """Products of a quantized matrix and a vector. As in `matvec.py`, every block computes the vector for itself."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusewright.devices.cuda.driver.card import Card
@@ -8,54 +9,74 @@ from fusewright.devices.cuda.products.matvec import static_bytes, write_tiles, w
 from fusewright.devices.cuda.products.operands import write_epilogue
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import Lanes
-from fusewright.devices.cuda.writing.parts import DYNAMIC_ALIGNMENT, Part, part
+from fusewright.devices.cuda.writing.parts import DYNAMIC_ALIGNMENT, MAX_STATIC_BYTES, Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.product import find_product
 from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, ceil_div
 
-# As in quantized_matvec.cuh: a block's columns, the bits of one column in a step, and the zeros before the vector.
-COLUMNS, STEP_BITS, ZERO_BYTES = 16, 512, 256
+# As in quantized_matvec.cuh: a strip's columns, the bits of one column in a step, and the zeros before the vector.
+STRIP, STEP_BITS, ZERO_BYTES = 16, 512, 256
 LANES = 8
+MAX_STRIPS = 8
 
 
 class Crew(NamedTuple):
-    warps: int
-    steps: int  # that a thread has on their way, for each product
-    resident: int  # blocks on a multiprocessor
-    chunks: int = 2  # the most pieces of the vector that a thread holds
+    """A block's start costs as much as a strip, so one kernel should put only `working` warps on a multiprocessor.
+
+    The rest of the `resident` ones are the next kernel's, which meanwhile fetch their first weights.
+    """
+
+    warps: int = 16  # of a block, at most
+    loads: int = 4  # that a thread has on their way
+    ahead: int = 2  # turns that are on their way to L2
+    working: int = 16
+    resident: int = 32
+    chunks: int = 4  # the most pieces of the vector that a thread holds
 
 
-def choose_crew(steps: Size, products: int, sizes: Assumptions) -> Crew:
-    """`steps` cover one column."""
-    own = max(4 // products, 1)
-    warps = sizes.bucket(ceil_div(steps, own), (2, 4, 8))
-    return Crew(warps, own, 24 // warps)
+CREW = Crew()
 
 
-def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
+def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
+    """The kernels of a `step` fill the card together."""
     if isinstance(found := find_codes(kernel, sizes), Refusal):
         return found
+    products = [own for own in map(find_product, step or [kernel]) if isinstance(own, Product)]
     kernel, product, coding, weights = found
     if product.rows:
         return Refusal("it has several rows")
     vectors, span = len(set(product.left.positions)), STEP_BITS // coding.bits
     if vectors not in (1, len(weights)):
         return Refusal("only some of its products share their vector")
-    crew = choose_crew(ceil_div(product.k, span), len(weights), sizes)
-    threads, shared = 32 * crew.warps, ZERO_BYTES + 2 * vectors * ceil_div(product.k, span) * span
-    static = static_bytes(kernel, threads, crew.warps * COLUMNS)
-    if not sizes.at_most(shared + static + DYNAMIC_ALIGNMENT, card.shared_memory):
-        return Refusal("its vector does not fit in shared memory")
-    chunks = sizes.bucket(ceil_div(product.k, threads * LANES), range(1, crew.chunks + 1))
+    steps = max(CREW.loads // (2 * len(weights)), 1)
+    warps = sizes.bucket(ceil_div(product.k, steps * span), [n for n in (4, 8, 16, 32) if n <= CREW.warps])
+    threads, shared = 32 * warps, ZERO_BYTES + 2 * vectors * ceil_div(product.k, span) * span
+    static = static_bytes(kernel, threads, warps * STRIP * MAX_STRIPS)
+    if static > MAX_STATIC_BYTES or not sizes.at_most(shared + static + DYNAMIC_ALIGNMENT, card.shared_memory):
+        return Refusal("its vector and its sums do not fit in shared memory")
+    chunks = sizes.bucket(ceil_div(product.k, threads * LANES), range(1, CREW.chunks + 1))
     holds = sizes.at_most(product.k, chunks * threads * LANES)
+    slots = card.multiprocessors * max(CREW.working // warps, 1)
+    strips = next((n for n in range(1, MAX_STRIPS) if sizes.at_most(_blocks(products, n), slots)), MAX_STRIPS)
 
     body = Body(kernel, Lanes(product.depth[0], LANES), sizes)
     body.out.line(f"using Element = {C_TYPES[kernel.ops[weights[0].codes].dtype]};")
-    tiles = write_tiles(body, product, COLUMNS)
+    tiles = write_tiles(body, product, STRIP * strips)
+    body.getter("strips", strips)
+    strides = (kernel.ops[weight.codes].attr.place.strides[product.columns[-1]] // LANES for weight in weights)
+    with body.method("Index pitch(int product)"):
+        body.out.line(f"const Index pitches[] = {{{', '.join(map(body.value, strides))}}};\nreturn pitches[product];")
     known = write_vector(body, product)
     write_codes(body, found)
     write_epilogue(body, product, known, ", const Row& row")
-    template = f"fw::quantized_matvec<{crew.warps}, {crew.steps}, {chunks}, {str(holds).lower()}>"
+    template = f"fw::quantized_matvec<{warps}, {MAX_STRIPS}, {steps}, {CREW.ahead}, {chunks}, {str(holds).lower()}>"
     made = part("quantized_matvec", template, body, tiles, threads, shared_bytes=shared, static_bytes=static)
-    return made._replace(blocks_per_multiprocessor=crew.resident, brief=True, prefetches=True)
+    return made._replace(blocks_per_multiprocessor=max(CREW.resident // warps, 1), brief=True, prefetches=True)
+
+
+def _blocks(products: Sequence[Product], strips: int) -> Size:
+    tiles = (ceil_div(own.extents[own.columns[-1]], STRIP * strips) for own in products)
+    return sum(own.extent(own.batch + own.columns[:-1]) * count for own, count in zip(products, tiles, strict=True))

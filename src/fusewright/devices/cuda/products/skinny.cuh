@@ -11,10 +11,11 @@
 namespace fw {
 
 // Count operands with the same lines: rows on the left, columns on the right. Lanes run along K unless Transposed.
-template <class HeldLoads, int Count, int Lanes, bool Transposed, bool Constant> struct Side {
+// Plain ones lie in memory as they are multiplied, in whole pieces along K.
+template <class HeldLoads, int Count, int Lanes, bool Transposed, bool Constant, bool Plain> struct Side {
   using Loads = HeldLoads;
   static constexpr int count = Count, lanes = Lanes;
-  static constexpr bool transposed = Transposed, constant = Constant;
+  static constexpr bool transposed = Transposed, constant = Constant, plain = Plain;
 };
 
 // One side's part of a stage, as runs of neighbouring elements.
@@ -30,6 +31,12 @@ template <class T, class S, int Lines, int Depth, bool ReadByLanes = false> stru
     constexpr int line = 8 * piece<T>;
     const u32 swap = ReadByLanes ? run % 2 * 4 | run & 2 : run % 8;
     return plain ^ (length < line ? plain / line % (length / piece<T>) : swap) * piece<T>;
+  }
+
+  // `offset(a + run, b + along)` from `offset(a, b)`, if neither sum has a carry. With constants it is one instruction.
+  static FW_INLINE u32 moved(u32 start, u32 run, u32 along) {
+    constexpr u32 swapped = 8 * piece<T> - 1;
+    return (start ^ offset(run, along) & swapped) + (offset(run, along) & ~swapped);
   }
 
   // Lines from `lines` on, and K from `end` on, become zeros. If it Prefetches, it only starts to bring them to L2.
@@ -61,6 +68,32 @@ template <class T, class S, int Lines, int Depth, bool ReadByLanes = false> stru
       }
     }
   }
+
+  // Fills panels of a plain side as `fill` does, from addresses that it works out once. That costs registers, and pays
+  // where decoding leaves few instructions to spare. Lines from `lines` on repeat the last one.
+  template <int Threads> struct Copier {
+    static constexpr int across = Depth / piece<T>, apart = Threads / across, own = (Lines + apart - 1) / apart;
+    const T* from[S::count][own];
+    u32 along, to;
+
+    template <class Body, class Index>
+    FW_INLINE void aim(const Body& body, typename Body::Point at, Index line, Index lines) {
+      along = kept(threadIdx.x % across * piece<T>), to = kept(offset(threadIdx.x / across, along));
+      body.place_inner(at, along);
+      FW_EACH(i, own) {
+        body.place_line(S{}, at, min(line + Index(threadIdx.x / across + i * apart), lines - 1));
+        FW_EACH(p, S::count) from[p][i] = (const T*)kept(u64(body.source(S{}, p, at)));
+      }
+    }
+
+    template <class Index> FW_INLINE void fill(Panel& panel, Index k, Index end) const {
+      const bool valid = k + Index(along) < end;
+      FW_EACH(p, S::count) FW_EACH(i, own) {
+        if (Lines % apart && threadIdx.x / across + i * apart >= Lines) continue;
+        copy_async16(panel.elements[p] + moved(to, i * apart, 0), from[p][i] + k, valid);
+      }
+    }
+  };
 
   // The fragments of one product: two for 8 lines, or four for 16.
   template <int Count> FW_INLINE void load(u32 (&parts)[Count], int operand, int line, int k) const {
@@ -128,13 +161,20 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
   const Index end = start + min(body.share(), body.depth() - start);
   Stage* stages = dynamic_shared<Stage>();
   const Index steps = (end - start + Depth - 1) / Depth;
-  const auto fill = [&](auto& panel, Index line, Index lines, Index step, int unit) {
+  typename decltype(Stage::left)::template Copier<threads> left_copier;
+  typename decltype(Stage::right)::template Copier<threads> right_copier;
+  constexpr bool copies_left = codes > 1 && Body::Left::plain;
+  const auto fill_left = [&](int stage, Index step) {
     if (step >= steps) return;
-    panel.template fill<threads, false>(body, tile.at, line, lines, start / unit + step * (Depth / unit), end / unit);
+    const Index k = start + step * Depth;
+    if constexpr (copies_left) left_copier.fill(stages[stage].left, k, end);
+    else stages[stage].left.template fill<threads, false>(body, tile.at, tile.row, body.rows(), k, end);
   };
-  const auto fill_left = [&](int stage, Index step) { fill(stages[stage].left, tile.row, body.rows(), step, 1); };
   const auto fill_right = [&](int stage, Index step) {
-    fill(stages[stage].right, tile.column, body.columns(), step, codes);
+    if (step >= steps) return;
+    const Index k = start / codes + step * (Depth / codes);
+    if constexpr (codes > 1) right_copier.fill(stages[stage].right, k, end / codes);
+    else stages[stage].right.template fill<threads, false>(body, tile.at, tile.column, body.columns(), k, end);
   };
   typename Body::Extra extras[4];
   const auto fetch_extras = [&](u32 four) {
@@ -158,10 +198,13 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
   launch_dependents();
   // A thread's copies complete in order, so the first step waits for all that start early.
   constexpr int early = Body::Right::constant ? (Stages > 2 ? 2 : 1) : 0;
+  if constexpr (codes > 1 && early) right_copier.aim(body, tile.at, tile.column, body.columns());
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage) fill_right(stage, stage);
   if constexpr (Blocks > 1) cluster_wait();  // every block's mailbox is open
   wait_for_previous_kernel();
+  if constexpr (codes > 1 && !early) right_copier.aim(body, tile.at, tile.column, body.columns());
+  if constexpr (copies_left) left_copier.aim(body, tile.at, tile.row, body.rows());
 #pragma unroll 1
   for (int stage = 0; stage < Stages - 1; ++stage) {
     fill_left(stage, stage);
@@ -177,7 +220,7 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
   struct Plain { const Body& body; };
   Choose<(codes > 1), QuantizedShare<Depth / Deep, column_steps, row_steps, Body>, Plain> quantized{body};
   const int own_column = across * column_steps * 16, along = deep * (Depth / Deep);
-  if constexpr (codes > 1) quantized.begin(tile.at, tile.column + own_column, start + along);
+  if constexpr (codes > 1) quantized.begin(*stages, tile, 8 * top, own_column, along, start + along);
   int stage = 0;
   for (Index step = 0; step < steps; ++step) {
     copy_async_wait<Stages - 2>();
@@ -188,7 +231,7 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
     copy_async_commit();
     if constexpr (codes > 1) {
       const Index k = start + step * Depth + along;
-      quantized.multiply(sums, stages[stage], 8 * top, own_column, along, k, k + Depth);
+      quantized.multiply(sums, stages[stage], k, k + Depth);
     } else FW_EACH(i, Depth / stride / Deep) {
       const int own_k = (i * Deep + deep) * stride;
       u32 x[lefts][row_steps][2];

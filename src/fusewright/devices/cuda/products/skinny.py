@@ -141,10 +141,16 @@ def write_side(body: Body, name: str, found: Product, side: Side, axes: Sequence
     held = write_fetcher(body, f"{name}Loads", computed)
     write_prefetcher(body, f"{name}Loads", [load.position for load in loads])
     constant = all(is_constant(kernel, at) for at in operands)
-    traits = f"{len(operands)}, {width}, {str(transposed).lower()}, {str(constant).lower()}"
+    plain = not computed and not transposed
+    traits = f"{len(operands)}, {width}, {str(transposed).lower()}, {str(constant).lower()}, {str(plain).lower()}"
     out.line(f"\nusing {name} = fw::Side<{name}Loads, {traits}>;")
     body.placer(f"place_{name.lower()}", axes)
     out.line(f"FW_INLINE void place_line({name}, Point& at, Index line) const {{ place_{name.lower()}(at, line); }}")
+    if plain:
+        with body.method(f"const Element* source({name}, int operand, const Point& at)"):
+            names, _ = body.prepare([arg for at in operands for arg in ops[at].args], {})
+            pointers = ", ".join(body.pointer(ops[at], names, False) for at in operands)
+            out.line(f"const Element* const sources[] = {{{pointers}}};\nreturn sources[operand];")
     with body.method(f"void put(Element* to, int apart, const {name}Loads& held, const Point& at, bool valid)"):
         out.line(f"constexpr int V = {width};")
         for number, at in enumerate(operands):

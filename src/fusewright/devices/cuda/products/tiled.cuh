@@ -141,12 +141,13 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     }
   }
 
-  // All four warps decode B, in pieces of 16 bytes of codes that are loaded a step ahead. One thread also copies A.
+  // All four warps decode B, from pieces of 16 bytes of codes, and one thread also copies A. The fence after each step
+  // would wait for any load that is on its way, so the codes of several steps are loaded at once, from L2.
   FW_INLINE void produce_decoded() const {
     using Decoder = typename Body::Decoder;
     using Piece = Pack<u32, 4>;
     constexpr int own = 4 * Decoder::fields, pieces = tile_depth / own, count = Columns * pieces / 128;
-    constexpr int apart = 128 / pieces, pairs = Decoder::pairs, prefetched_steps = 8;
+    constexpr int apart = 128 / pieces, pairs = Decoder::pairs, batch = count < 2 ? 4 : 8 / count;
     const int piece = threadIdx.x % pieces, first_line = threadIdx.x / pieces, steps = body.steps();
     wait_for_previous_kernel();
     Decoder decoder;
@@ -154,50 +155,54 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     Cursor<Stages> cursor;
     for (int tile = first; tile < body.tiles(); tile += stride) {
       const Corner at = corner(tile);
+      const Matrix<T> a = body.a();
       Point columns[count] = {};
-      Piece words[count] = {};
-      GroupFactors<Body> factors[count];
-      const auto fetch = [&](int i, Index k) {
-        if (k >= body.depth()) return;  // older codes stay, and meet zeros
-        const Piece* from = body.codes(0, columns[i]) + u32(k) / own;
-        words[i] = *from;
-        if (k % Decoder::run < tile_depth) factors[i].fetch(body, columns[i], k);
-        if (k % (8 * own) == 0 && k + prefetched_steps * tile_depth < body.depth()) prefetch_l2(from + prefetched_steps * pieces);
-      };
+      const Piece* lines[count];
       FW_EACH(i, count) {
         body.place_batch(columns[i], at.batch);
         body.place_column(columns[i], min(Index(at.column + first_line + i * apart), body.columns() - 1));
-        factors[i].fetch(body, columns[i], piece * own);
-        fetch(i, piece * own);
+        lines[i] = body.codes(0, columns[i]) + piece;
       }
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, cursor.step()) {
-        u8* to = shared.stages[cursor.stage];
-        Barrier* full = shared.full + cursor.stage;
-        barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
-        if (threadIdx.x == 0) {
-          barrier_arrive_expecting(full, Rows * line_bytes);
-          const Matrix<T> a = body.a();
-          copy<A, Rows, 1>(to, body.map_a(), int(a.extent), at.row, a.batch_stride ? at.batch : 0, step, full);
+      for (int step = 0; step < steps; step += batch) {
+        Piece words[batch][count] = {};
+        GroupFactors<Body> factors[batch][count];
+        const auto k_of = [&](int s) { return Index((step + s) * tile_depth + piece * own); };
+        // Steps that lie in one group share its factors.
+        constexpr int sharing = Decoder::run < tile_depth ? 1 : Decoder::run / tile_depth;
+        FW_EACH(s, batch) FW_EACH(i, count) {
+          if (k_of(s) < body.depth()) words[s][i] = lines[i][(step + s) * pieces];
+          if (s % sharing == 0) factors[s][i].fetch(body, columns[i], k_of(s));
         }
-        const Index k = step * tile_depth + piece * own;
-        FW_EACH(i, count) {
-          const auto current = factors[i].values(body, columns[i], k);
-          const Piece held = words[i];
-          fetch(i, k + tile_depth);
-          const int line = first_line + i * apart;
-          Piece* vectors = reinterpret_cast<Piece*>(to + (Rows + line) * line_bytes);
-          FW_EACH(v, own / 8) {
-            Piece vector;
-            FW_EACH(w, 4 / pairs) {
-              decoder.template weights<Body::narrow_scales>(vector.words + w * pairs, held.words[v * 4 / pairs + w],
-                                                            current.zeros[0], current.scales[0]);
-            }
-            vectors[(piece * own / 8 + v) ^ first_line % 8] = vector;
+        FW_EACH(s, batch) FW_EACH(i, count) {
+          if (k_of(s + 2 * batch) < body.depth()) prefetch_l2(lines[i] + (step + s + 2 * batch) * pieces);
+        }
+        FW_EACH(s, batch) {
+          if (step + s >= steps) break;
+          u8* to = shared.stages[cursor.stage];
+          Barrier* full = shared.full + cursor.stage;
+          barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+          if (threadIdx.x == 0) {
+            barrier_arrive_expecting(full, Rows * line_bytes);
+            copy<A, Rows, 1>(to, body.map_a(), int(a.extent), at.row, a.batch_stride ? at.batch : 0, step + s, full);
           }
+          FW_EACH(i, count) {
+            const auto current = factors[s - s % sharing][i].values(body, columns[i], k_of(s));
+            Piece* vectors = reinterpret_cast<Piece*>(to + (Rows + first_line + i * apart) * line_bytes);
+            FW_EACH(v, own / 8) {
+              Piece vector;
+              FW_EACH(w, 4 / pairs) {
+                const u32 word = words[s][i].words[v * 4 / pairs + w];
+                decoder.template weights<Body::narrow_scales>(vector.words + w * pairs, word, current.zeros[0],
+                                                              current.scales[0]);
+              }
+              vectors[(piece * own / 8 + v) ^ first_line % 8] = vector;
+            }
+          }
+          fence_async_shared();
+          barrier_arrive(full);
+          cursor.step();
         }
-        fence_async_shared();
-        barrier_arrive(full);
       }
     }
   }

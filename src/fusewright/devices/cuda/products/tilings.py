@@ -26,7 +26,7 @@ ONE_WAVE = (
 # Two teams hide an epilogue. One team on a tile twice the size loads less, which counts for more when K is long.
 MANY_WAVES = (Tiling(128, 128, teams=2, cluster=2), Tiling(64, 256, teams=2, cluster=2), *ONE_WAVE[:-3:-1])
 # For quantized weights, which each tile decodes again. The first that leaves every block just one tile is used.
-DECODING = tuple(Tiling(128, columns, team=2) for columns in (64, 128, 256))
+DECODING = (Tiling(128, 64, team=2), Tiling(128, 128, team=2), Tiling(256, 128, team=2))
 
 # Alone, the template is a little slower than cuBLAS. It wins in two cases, and only up to this K.
 MAX_DEPTH = 2048
