@@ -45,7 +45,8 @@ def identity(number: Any) -> Any:
 
 
 def source_of(size: torch.SymInt | torch.SymFloat) -> str:
-    return f"({_printer.doprint(size.node.expr)})"
+    source = _printer.doprint(size.node.expr)
+    return source if source.isalnum() else f"({source})"
 
 
 def conditions(environment: Any) -> Iterator[str]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import datetime
+import enum
 import functools
 import importlib
 import io
@@ -71,6 +72,30 @@ def class_as_an_argument(patch):
 def attribute_that_a_class_gains(patch):
     settings = fresh_class()()
     return lambda x: x * getattr(settings, "gain", 1), [], lambda: setattr(type(settings), "gain", 3.0)
+
+
+@followed
+def attribute_of_a_metaclass(patch):
+    meta = type("Meta", (type,), {"scale": 2.0})
+    kind = meta("Settings", (), {})
+    return lambda x: x * kind.scale, [], lambda: setattr(meta, "scale", 3.0)
+
+
+@followed
+def replaced_class(patch):
+    settings = fresh_class()()
+    return lambda x: x * settings.scale, [], lambda: setattr(settings, "__class__", type("Other", (), {"scale": 3.0}))
+
+
+@followed
+def attribute_of_an_enum_member(patch):
+    member = enum.Enum("Kind", "plain").plain
+    return lambda x, kind: x * getattr(kind, "scale", 2.0), [member], lambda: setattr(member, "scale", 3.0)
+
+
+@followed
+def absent_global(patch):
+    return lambda x: x * globals().get("GAIN", 2.0), [], lambda: patch.setitem(globals(), "GAIN", 3.0)
 
 
 @followed
@@ -354,6 +379,7 @@ EAGER = {
     "bound append": (lambda: filling([].append), "changes Python state"),
     "counter in a cache": (counting_in_a_cache, "changes Python state"),
     "date": (lambda: lambda x: x * (datetime.datetime.now().year > 2000), "clock"),
+    "version": (lambda: lambda x: x * (x._version >= 0), "version counter"),
     "file": (lambda: lambda x: x * os.path.exists(__file__), "cannot follow"),
     "large list": (lambda: lambda x, table=[2] * 20_000: x * table[0], "20000 items"),
     "except": (lambda: catching, "catches an error"),

@@ -89,6 +89,10 @@ def _uses_autograd(observer: Observer, name: str, args: Any) -> None:
     observer.refuse("it needs gradients", Remedy.GRADIENTS)
 
 
+def _reads_version(observer: Observer, name: str, args: Any) -> None:
+    observer.refuse("it reads a tensor's version counter", Remedy.UNSEEN)
+
+
 def _reads_self(observer: Observer, name: str, args: Any) -> None:
     observer.read_elements(args[0])
 
@@ -144,6 +148,7 @@ _STORAGE = ("untyped_storage", "storage", "apply_", "map_", "map2_", "__reduce_e
 _RULES: dict[str, Callable[[Observer, str, Any], None]] = {
     **dict.fromkeys((*_MEMORY, *_STORAGE), _exposes_memory),
     **dict.fromkeys(("backward", "grad", "grad.__get__", "grad.__set__", "register_hook"), _uses_autograd),
+    "_version.__get__": _reads_version,
     "tolist": _reads_self,
     "__repr__": _reads_as_text,
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "new_tensor", "new"), _reads_listed),

@@ -69,6 +69,10 @@ def _needs_gradients(tensor: Callable[[], Any]) -> bool:
     return torch.is_grad_enabled() and getattr(tensor(), "requires_grad", False)
 
 
+def _class_of(owner: Callable[[], Any]) -> type:
+    return type(owner())
+
+
 def _slot(tensor: Callable[[], Any], name: str) -> Any:
     return getattr(tensor(), name, ABSENT)
 
@@ -179,6 +183,8 @@ class StateWalk(Walk):
         buffers = held.get(compat.MODULE_BUFFERS, {}) if is_module else {}
         carried = self._carried_names.get(kind, [])
         self._watch_holder(kind, held, [name for name in carried if name not in buffers], attributes)
+        if is_users(kind):
+            self.bindings.append(partial(_class_of, weakref.ref(owner)))
         if is_module and "training" not in held:  # TorchScript keeps it in C++
             attributes["training"] = owner.training
             self.bindings.append(partial(getattr, weakref.proxy(owner), "training"))
@@ -285,7 +291,8 @@ class StateWalk(Walk):
     def _note_class(self, kind: type) -> None:
         """A class brings its members. The user's also bring what is in them, and what their methods read."""
         watched = self.findings.watched_classes
-        for base in () if kind in watched else kind.__mro__:
+        metaclass: type = type(kind)
+        for base in () if kind in watched else (*kind.__mro__, *(metaclass.__mro__ if is_users(metaclass) else ())):
             if base in watched:
                 continue
             watched.add(base)

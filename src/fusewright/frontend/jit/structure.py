@@ -172,7 +172,12 @@ def is_written_in_c(kind: type) -> bool:
 def value_token(value: Any) -> Plain:
     """Floats go by their text, which tells 0.0 from -0.0 and makes a NaN equal to itself."""
     kind = type(value)
-    return Plain(kind, value if isinstance(value, _EXACT) or kind in _EXACT_TORCH else repr(value))
+    token = value if isinstance(value, _EXACT) or kind in _EXACT_TORCH else repr(value)
+    if kind.__dictoffset__:  # such as the member of an enum, which can have attributes
+        own = [(name, x) for name, x in vars(value).items() if not name.startswith("_")]
+        attributes = [(name, repr(x) if category(type(x)) is Category.VALUE else id(x)) for name, x in own]
+        return Plain(kind, (token, *attributes) if attributes else token)
+    return Plain(kind, token)
 
 
 def buffer_token(value: Any) -> Plain | None:

@@ -13,8 +13,11 @@ from fusewright.frontend.jit.obstacle import Refused, Remedy
 from fusewright.frontend.jit.opaque import Memo
 from fusewright.frontend.jit.state_walk import Places
 from fusewright.frontend.jit.structure import CLOCK, Findings
-from fusewright.frontend.jit.variables import Variable, attributes_of, imported_by
+from fusewright.frontend.jit.variables import Variable, attributes_of, globals_of, imported_by
 from fusewright.frontend.jit.watch import Watch
+
+# Built-in functions, and methods by which an object that is otherwise harmless shows its state.
+_UNSEEN_CALLS = (GLOBAL + "open", GLOBAL + "input", "locked", "initial_seed")
 
 
 class Usage:
@@ -68,9 +71,9 @@ def check_sealed(findings: Iterable[Findings], usage: Usage) -> None:
                 why = "which can give two different recordings" if words == CLOCK else "whose state jit cannot follow"
                 cause = f"it uses {words}" + f" ({name})" * bool(name) + f", {why}"
                 raise Refused(cause, Remedy.UNSEEN, usage.own_names.get(name or ""))
-    for name in ("open", "input"):
-        if line := usage.own_names.get(GLOBAL + name):
-            raise Refused(f"it calls {name}, whose effects jit cannot follow", Remedy.UNSEEN, line)
+    for name in _UNSEEN_CALLS:
+        if line := usage.own_names.get(name):
+            raise Refused(f"it calls {name.removeprefix(GLOBAL)}, whose effects jit cannot follow", Remedy.UNSEEN, line)
 
 
 def find_places(usage: Usage, findings: Sequence[Findings], known: Sequence[Watch]) -> Watch | None:
@@ -110,7 +113,7 @@ def _constant(name: str, value: Any) -> Variable:
 def _variables(usage: Usage, findings: Sequence[Findings]) -> Iterator[Variable]:
     modules: list[tuple[str | None, ModuleType]] = [pair for each in findings for pair in each.modules]
     for code, space, *_ in usage.own:
-        yield from (Variable.in_dict(space, name) for name in spelled_names(code) if name in space)
+        yield from globals_of(code, space, spelled_names(code))
         modules += [(None, module) for module in imported_by(code, space)]
     names = {*usage.own_names, *usage.printed}
     for alias, module in dict.fromkeys(modules):

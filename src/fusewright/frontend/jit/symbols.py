@@ -94,7 +94,7 @@ class Symbols:
         return value
 
     def are_equal(self, a: str, b: str) -> bool:
-        """Whether two sources agree at the present sizes and some others. PyTorch simplifies some remainders wrongly."""
+        """Whether two sources agree at the present sizes and some others. PyTorch gets some remainders wrong."""
         sizes = (*self.given, *self.derived)
         for step in range(_TRIALS):
             names = {self.name(x): int(x.node.hint) + step * (step + at) for at, x in enumerate(sizes)}
@@ -125,7 +125,7 @@ def _source(number: Any) -> str:
         return number.source
     if isinstance(number, torch.SymInt):
         return shapes.source_of(number)
-    return f"float({str(number)!r})" if type(number) is float else f"({number!r})"
+    return f"float({str(number)!r})" if type(number) is float else repr(number) if number >= 0 else f"({number})"
 
 
 def _apply(symbols: Symbols, function: Any, pattern: str, *operands: Any) -> Any:
@@ -149,7 +149,8 @@ def _on_numbers(symbols: Symbols, function: Any, pattern: str, operands: tuple[A
             if type(value) is bool:
                 if bool(result) != value:
                     raise Unsupported(f"PyTorch misjudges {source}")
-                symbols.require(source if value else f"not {source}")
+                if _source(operands[0]) != _source(operands[1]):
+                    symbols.require(source if value else f"not {source}")
                 return value
             if function not in _DIVISIONS or symbols.are_equal(source, _source(result)):
                 return symbols.shown(result) if isinstance(result, torch.SymInt) else result

@@ -46,8 +46,12 @@ def variables_of(function: FunctionType) -> Iterator[Variable]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(name, name, cell, partial(contents, cell))
     if is_users(function):
-        space = function.__globals__
-        yield from (Variable.in_dict(space, name) for name in all_spelled_names(function.__code__) if name in space)
+        yield from globals_of(function.__code__, function.__globals__, all_spelled_names(function.__code__))
+
+
+def globals_of(code: CodeType, space: dict[str, Any], names: Collection[str]) -> Iterator[Variable]:
+    """Code that calls `globals()` may ask for a name that is absent."""
+    return (Variable.in_dict(space, name) for name in names if name in space or "globals" in code.co_names)
 
 
 def imported_by(code: CodeType, space: dict[str, Any]) -> Iterator[ModuleType]:
