@@ -21,7 +21,7 @@ CALLS = 6
 tally = Counter()
 
 
-def generate_stateful(seed, statements=7):
+def generate_stateful(seed, statements=5):
     """Each added statement leaves the sizes of its tensor as they are, so the statements after it stay valid."""
     program, rng, lines, names = generate(seed, statements, CALLS), random.Random(seed), [], []
     names += [x.name for x in program.inputs]

@@ -1,13 +1,13 @@
 """What a door holds: a trace made callable, with a case for each range of sizes that it has been called with."""
 
 import gc
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from fusewright.devices import device_for
+from fusewright.devices.cpu.allocator import release_free_memory
 from fusewright.ir.sizes import hint
 from fusewright.lower.trace import Trace
 from fusewright.options import Options
@@ -15,7 +15,6 @@ from fusewright.program.assemble import Pipeline
 from fusewright.program.cases import Cases
 from fusewright.program.program import Program
 from fusewright.runtime.autotune import Tuner
-from fusewright.runtime.caches import kernel_cache
 from fusewright.runtime.caches.kernel_cache import Source
 from fusewright.runtime.caches.program_cache import case_for
 from fusewright.runtime.entry_script import write_dispatch
@@ -62,16 +61,6 @@ class Compiled:
         """Whether a call with these values of `symbols` has its case."""
         return self._cases.planned.find(values) is not None
 
-    def anticipate(self, likely: Iterable[Sequence[int]]) -> None:
-        """Compile as many kernels for these values of `symbols` as there are cores, which takes no longer than one."""
-        wanted: dict[Source, None] = {}
-        for values in likely:
-            if case := self._cases.planned.find(values):
-                wanted.update(dict.fromkeys(x for x in case.sources(values) if x not in kernel_cache.load(())))
-            if len(wanted) >= len(os.sched_getaffinity(0)):
-                break
-        kernel_cache.load(wanted)
-
     def prepare(self, *inputs: Any) -> None:
         """Plan, compile, load and bind all that can be without running anything."""
         self._find(*self.symbol_values(*inputs)).prepare(*inputs)
@@ -99,6 +88,7 @@ class _GrowingCases:
             conditions, program = case_for(self._trace, self.planned.to_plan_for(values), self._pipeline)
         made = Executable(program, self._pipeline.devices, options, self._restrides, self._trace)
         self.planned.add(conditions, made)
+        release_free_memory()
         if not self.latest:
             self.latest.append(made)
             self.is_complete = not conditions

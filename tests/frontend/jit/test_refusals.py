@@ -1,4 +1,4 @@
-"""Calls that cannot be replayed run eagerly with one warning, or raise if strict."""
+"""Calls that cannot be compiled run eagerly with one warning, or raise if strict."""
 
 import itertools
 import random

@@ -247,6 +247,18 @@ def resident_megabytes():
 
 
 @pytest.mark.slow
+def test_memory_stays_flat_over_large_shapes_with_a_program_each():
+    f, held = jit(lambda x: x * 2, dynamic=False), []
+    for rows in range(7900, 7920):  # just below the size at which glibc maps each tensor by itself
+        x = torch.ones(rows, 1024)
+        results = [f(x) for _ in range(3)]
+        assert f.is_compiled(x)
+        del x, results
+        held.append(resident_megabytes())
+    assert held[-1] - held[2] < 200, held
+
+
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_thousand_shapes():
     weight, pool, held = torch.randn(16, 16), torch.ones(20_000, 16), []
     f = jit(lambda x: ((x.sin() @ weight).cos() @ weight).sum(0))

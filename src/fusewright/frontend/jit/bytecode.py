@@ -16,15 +16,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-import fusewright
+from fusewright.frontend.recorder import LIBRARY_FOLDERS
 
-_FRAMEWORKS = tuple(os.path.join(os.path.dirname(str(package.__file__)), "") for package in (torch, fusewright))
 _SITES = (*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.path.dirname(torch.__file__)))
 _INSTALLED = tuple(os.path.join(folder, "") for folder in _SITES)
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
 # Code that uses one of these may ask for a name that it holds as a string, or for one that is absent.
 LOOKUPS = frozenset({"getattr", "hasattr", "vars", "dir", "globals", "attrgetter", "__dict__", "AttributeError"})
-GLOBAL = "global "  # `Names.by_line` has each global a second time, with this in front
+GLOBAL = "global "  # `Vocabulary.by_line` has each global a second time, with this in front
 _IMPORTERS = frozenset({"import_module", "__import__", "modules"})
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 # What an op raises when its data is at fault.
@@ -40,7 +39,7 @@ class Author(enum.Enum):
 
 @lru_cache(maxsize=4096)
 def author_of(path: str) -> Author:
-    if path.startswith((*_FRAMEWORKS, "<fusewright")):
+    if path.startswith((*LIBRARY_FOLDERS, "<fusewright")):
         return Author.FRAMEWORK
     if path.startswith(_INSTALLED):
         return Author.LIBRARY
@@ -84,7 +83,7 @@ def is_users(thing: Any) -> bool:
     return package == name or package not in sys.modules or is_users(sys.modules[package])
 
 
-class Names(NamedTuple):
+class Vocabulary(NamedTuple):
     """`pairs` has `("time", "sleep")` for `time.sleep`. `imports` has each module's name, after its leading dots."""
 
     by_line: dict[int, set[str]]
@@ -114,13 +113,13 @@ def _strings(constants: Any) -> Iterator[str]:
             yield from _strings(constant)
 
 
-def names_of(code: CodeType) -> Names:
+def names_of(code: CodeType) -> Vocabulary:
     return _names_of(code, code.co_filename)
 
 
 @lru_cache(maxsize=1024)
-def _names_of(code: CodeType, file: str) -> Names:
-    names, looks_up = Names({}, set(), [], set()), not LOOKUPS.isdisjoint(code.co_names)
+def _names_of(code: CodeType, file: str) -> Vocabulary:
+    names, looks_up = Vocabulary({}, set(), [], set()), not LOOKUPS.isdisjoint(code.co_names)
     steps, module = _instructions(code), ""
     for at, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":

@@ -43,8 +43,8 @@ def audit_failure(recording: Recording, names: dict[str, Any], outcome: Outcome)
         return outcome.recording.doubt if outcome.recording else outcome.obstacle
     if recording.generality is None:
         return disagreement(recording, outcome.recording)
-    conditions, script = recording.generality.conditions, recording.generality.script
-    entry = script.first_difference(outcome.transcript, lambda number: conditions.value_of(number, names))
+    conditions, log = recording.generality.conditions, recording.generality.log
+    entry = log.first_difference(outcome.call_log, lambda number: conditions.value_of(number, names))
     return entry and Obstacle(f"they part at {entry.name}", Remedy.UNSTABLE, entry.source)
 
 

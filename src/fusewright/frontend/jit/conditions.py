@@ -48,4 +48,4 @@ class Generality(NamedTuple):
     conditions: SizeConditions
     tensors: dict[int, SizedLayout]
     ints: dict[int, str]
-    script: Any  # the rehearsal's `Transcript`, which is kept for an audit
+    log: Any  # the rehearsal's `CallLog`, which is kept for an audit

@@ -13,11 +13,11 @@ import torch
 from fusewright import compat
 from fusewright.compat import shapes
 from fusewright.frontend.eager_strides import in_order
+from fusewright.frontend.jit.call_log import CallLog, Made, tensors_in
 from fusewright.frontend.jit.sentry import TEXTS, FunctionWatcher
 from fusewright.frontend.jit.shadows import Abandoned, Shadow, ShadowObserver, replaced
 from fusewright.frontend.jit.structure import Category, Symbolic, category, is_wrapper
 from fusewright.frontend.jit.symbols import Symbols, unwrapped
-from fusewright.frontend.jit.transcript import Made, Transcript, tensors_in
 from fusewright.frontend.recorder import caller_line
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.ir.layout import Layout
@@ -36,11 +36,11 @@ class Precedent(NamedTuple):
 
 class Director(FunctionWatcher):
     def __init__(
-        self, observer: ShadowObserver, symbols: Symbols, script: Transcript, real: Transcript, uses_offsets: bool
+        self, observer: ShadowObserver, symbols: Symbols, log: CallLog, real: CallLog, uses_offsets: bool
     ) -> None:
         """A fake that is made from a precedent starts its storage, so there are none if the function `uses_offsets`."""
         super().__init__()
-        self._observer, self._symbols, self._script, self._real = observer, symbols, script, real
+        self._observer, self._symbols, self._log, self._real = observer, symbols, log, real
         self._precedents: dict[Any, Precedent] | None = None if uses_offsets else {}
 
     def observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -68,9 +68,9 @@ class Director(FunctionWatcher):
         else:
             result = self._set_precedent(key, operands, func, name, args, kwargs)
         if (made := tensors_in(result)) or observer.steps != steps:
-            real = self._real.entries[len(self._script.entries)]
+            real = self._real.entries[len(self._log.entries)]
             with compat.without_torch_function():
-                entry = self._script.add(name, args, kwargs, made, self._describe)
+                entry = self._log.add(name, args, kwargs, made, self._describe)
             if not entry.matches(real, present_value):
                 raise Abandoned(f"its call to {name} is not the real run's ({entry.source})")
         return result
@@ -133,7 +133,7 @@ class Director(FunctionWatcher):
         with _outside_inference_mode() if torch.is_inference_mode_enabled() and name[:5] != "_set_" else nullcontext():
             result = self._call(func, name, args, kwargs)
         with compat.without_torch_function():
-            real = iter(self._real.entries[len(self._script.entries)].made)
+            real = iter(self._real.entries[len(self._log.entries)].made)
             result = replaced(result, torch.Tensor, lambda x: observer.held(_laid_out(x, next(real, None))))
             result = replaced(result, _SYMBOLIC, self._symbols.shown)
             if name.endswith("__set__"):

@@ -197,7 +197,7 @@ class Dispatcher:
 
     def _audit(self, version: Version, names: dict[str, Any], situation: Situation) -> Any:
         is_general = version.recording.generality is not None
-        outcome = record(self.function, situation, self._lessons, threading.active_count() > 1, transcribes=is_general)
+        outcome = record(self.function, situation, self._lessons, threading.active_count() > 1, logs_calls=is_general)
         with compat.without_torch_function():
             obstacle = audit_failure(version.recording, names, outcome)
         if obstacle:

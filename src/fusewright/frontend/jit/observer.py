@@ -24,7 +24,7 @@ MAX_READ_ELEMENTS = 4096
 _CONSTRUCTING = (aten.empty.memory_format, aten.lift_fresh.default, aten.alias.default)
 
 
-class Read(NamedTuple):
+class ValueRead(NamedTuple):
     """A call whose result Python saw: its value, or its size. It came after `position` calls of the trace."""
 
     position: int
@@ -68,7 +68,7 @@ class Observer(Recorder):
     def __init__(self, generators: Sequence[torch.Generator], sealed_names: Collection[str] = ()) -> None:
         super().__init__()
         self.obstacle: Obstacle | None = None
-        self.reads: list[Read] = []
+        self.reads: list[ValueRead] = []
         self.sources: dict[int, Outsider] = {}  # by the tensor's id
         self.written: set[int] = set()
         self.reads_strides = False
@@ -239,7 +239,7 @@ class Observer(Recorder):
                 self.refuse(f"the result of {op} depends on data, and that op writes to a tensor", Remedy.VALUE)
             elif compat.schema(op).name not in compat.METADATA_OPS:
                 self.reads.append(
-                    Read(position, call, outcome_of(result), None if tensor_refs(call.results) else result)
+                    ValueRead(position, call, outcome_of(result), None if tensor_refs(call.results) else result)
                 )
 
     def check_written(self, refs: list[TensorRef]) -> None:
@@ -255,7 +255,7 @@ class Observer(Recorder):
         self.check_written(list(call.args))
         with compat.without_modes():
             values = tensor.tolist()
-        return self.reads.append(Read(len(self.trace.calls), call, outcome_of(values), values))
+        return self.reads.append(ValueRead(len(self.trace.calls), call, outcome_of(values), values))
 
 
 # Inside a function that the user has given to torch.compile, Dynamo would otherwise compile the mode itself.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from fusewright import compat
-from fusewright.frontend.jit.observer import Read, outcome_of
+from fusewright.frontend.jit.observer import ValueRead, outcome_of
 from fusewright.frontend.jit.obstacle import Refused, Remedy
 from fusewright.ir.graph import leaves, map_leaves
 from fusewright.ir.sizes import Expr
@@ -25,7 +25,7 @@ FREE_PROBE_CALLS = 256
 
 
 class Probe:
-    def __init__(self, read: Read, whole: Trace) -> None:
+    def __init__(self, read: ValueRead, whole: Trace) -> None:
         self.read = read
         self.trace = _slice(read, whole)
         self.made = tensor_refs(read.call.results)
@@ -43,7 +43,7 @@ class Probe:
         return [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-def plan_probes(reads: Sequence[Read], trace: Trace) -> list[Probe]:
+def plan_probes(reads: Sequence[ValueRead], trace: Trace) -> list[Probe]:
     """One probe for each read that can vary. The tensors that they make are added to the inputs of `trace`."""
     probes, allowance = [], FREE_PROBE_CALLS + MAX_PROBE_WORK * len(trace.calls)
     for number, read in enumerate(reads):
@@ -58,7 +58,7 @@ def plan_probes(reads: Sequence[Read], trace: Trace) -> list[Probe]:
     return probes
 
 
-def _slice(read: Read, whole: Trace) -> Trace:
+def _slice(read: ValueRead, whole: Trace) -> Trace:
     """The calls that the operands of a read depend on."""
     operands = tensor_refs((read.call.args, read.call.kwargs))
     needed = {ref.storage for ref in operands}
@@ -87,7 +87,7 @@ def _slice(read: Read, whole: Trace) -> Trace:
     )
 
 
-def _check_repeatable(call: Call, read: Read) -> None:
+def _check_repeatable(call: Call, read: ValueRead) -> None:
     if is_effectful(call.op) and argument(call.op, call.args, call.kwargs, "dropout_p") != 0:
         cause = f"it reads a value that depends on {call.op}, which cannot be run ahead of time to check it"
         raise Refused(cause, Remedy.VALUE, read.call.source)

@@ -12,6 +12,7 @@ import torch
 
 from fusewright import compat
 from fusewright.errors import Unsupported
+from fusewright.frontend.jit.call_log import CallLog
 from fusewright.frontend.jit.modes import ALL_FLAGS, current_modes, flags_for, mode_difference
 from fusewright.frontend.jit.naming import Namer, Recording
 from fusewright.frontend.jit.observer import Observer
@@ -22,7 +23,6 @@ from fusewright.frontend.jit.state_walk import OwnHook
 from fusewright.frontend.jit.streams import Streams, torch_generators
 from fusewright.frontend.jit.structure import difference, path_to
 from fusewright.frontend.jit.surroundings import Usage, check_sealed, find_places
-from fusewright.frontend.jit.transcript import Transcript
 from fusewright.frontend.jit.watch import Watch
 from fusewright.frontend.jit.writes import ArgumentState, WatchedState, changed
 from fusewright.lower.trace import Trace, tensor_refs
@@ -53,7 +53,7 @@ class Outcome:
     observer: Observer
     before: ArgumentState
     watched_before: list[WatchedState]
-    transcript: Transcript | None
+    call_log: CallLog | None
     recording: Recording | None = None
     obstacle: Obstacle | None = None
     may_pass: bool = False  # the obstacle may be due to a first call's set-up
@@ -106,7 +106,7 @@ def recording_thread() -> Iterator[None]:
 
 
 def record(
-    function: Callable[..., Any], situation: Situation, lessons: Lessons, has_doubts: bool, transcribes: bool
+    function: Callable[..., Any], situation: Situation, lessons: Lessons, has_doubts: bool, logs_calls: bool
 ) -> Outcome:
     """Run the call. Modules that turn up only now are added to `situation.watched`."""
     with compat.without_torch_function():
@@ -114,17 +114,17 @@ def record(
         watched = [*situation.watched, *places]
         opaque = [*situation.arguments.opaque, *(x.get() for each in watched for x in each.snapshot.opaque)]
         before, watched_before = ArgumentState(situation), [WatchedState(each.snapshot) for each in watched]
-        transcript = Transcript(situation) if transcribes else None
-    findings = [situation.arguments.findings, *(each.snapshot.findings for each in watched)]
-    sealed_names = {name for each in findings for name, _, _ in each.sealed if name}
+        call_log = CallLog(situation) if logs_calls else None
+    encounters = [situation.arguments.encounters, *(each.snapshot.encounters for each in watched)]
+    sealed_names = {name for each in encounters for name, _, _ in each.sealed if name}
     observer, finder = Observer(torch_generators(opaque), sealed_names), _ModuleFinder(situation)
     streams, had_numpy_random = Streams(opaque, closely=has_doubts), "numpy.random" in sys.modules
-    hook, sentry = torch.nn.modules.module.register_module_forward_pre_hook, Sentry(observer, transcript)
+    hook, sentry = torch.nn.modules.module.register_module_forward_pre_hook, Sentry(observer, call_log)
     with streams, recording_thread(), hook(finder), sentry, observer, observer.follower:
         result = function(*situation.args, **situation.kwargs)
     situation.watched += (found := finder.survivors())
 
-    outcome = Outcome(result, observer, before, watched_before[: len(watched) - len(places)], transcript)
+    outcome = Outcome(result, observer, before, watched_before[: len(watched) - len(places)], call_log)
     try:
         with compat.without_torch_function():
             if observer.obstacle and observer.obstacle.remedy is Remedy.GRADIENTS:
@@ -144,8 +144,8 @@ def record(
         with compat.without_torch_function():
             _check_growth(before, after := ArgumentState(situation), situation, lessons)
             recording = Namer(observer, situation, beyond).name_all(result, before, after)
-            if transcript:
-                transcript.close(result, situation)
+            if call_log:
+                call_log.close(result, situation)
         recording.is_provisional = beyond is not None and all(beyond.watch is not each.watch for each in places)
         recording.looks_up_attributes = usage.looks_up
         recording.flags = ALL_FLAGS if usage.reads_flags else _flags(recording.trace, observer.functions)
@@ -161,13 +161,13 @@ def record(
 
 
 def _look_beyond(usage: Usage, situation: Situation, lessons: Lessons) -> Watched | None:
-    findings = [situation.arguments.findings, *(each.snapshot.findings for each in situation.watched)]
+    encounters = [situation.arguments.encounters, *(each.snapshot.encounters for each in situation.watched)]
     beyond = None
-    if watch := find_places(usage, findings, lessons.places):
+    if watch := find_places(usage, encounters, lessons.places):
         lessons.places = [watch, *(other for other in lessons.places if other is not watch)][:MAX_PLACE_WATCHES]
         beyond = Watched.now(watch)
-        findings.append(beyond.snapshot.findings)
-    check_sealed(findings, usage)
+        encounters.append(beyond.snapshot.encounters)
+    check_sealed(encounters, usage)
     return None if beyond and beyond.snapshot.is_constant and not beyond.snapshot.fixed else beyond
 
 

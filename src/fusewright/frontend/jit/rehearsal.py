@@ -11,6 +11,7 @@ from fusewright import compat
 from fusewright.errors import Unsupported
 from fusewright.frontend.eager_ops import EagerOps
 from fusewright.frontend.jit.bytecode import Author
+from fusewright.frontend.jit.call_log import CallLog
 from fusewright.frontend.jit.conditions import Generality
 from fusewright.frontend.jit.director import Director, present_value
 from fusewright.frontend.jit.hush import hushed
@@ -22,13 +23,12 @@ from fusewright.frontend.jit.shadows import Abandoned, ShadowObserver
 from fusewright.frontend.jit.situation import Situation, Watched
 from fusewright.frontend.jit.substitution import Substitution
 from fusewright.frontend.jit.symbols import Symbols
-from fusewright.frontend.jit.transcript import Transcript
 from fusewright.frontend.jit.writes import ArgumentState, LeakGuard
 from fusewright.runtime.compiled import collector_paused
 
 
 def rehearse(
-    function: Callable[..., Any], situation: Situation, outcome: Outcome, labels: Labels, keeps_script: bool
+    function: Callable[..., Any], situation: Situation, outcome: Outcome, labels: Labels, keeps_log: bool
 ) -> tuple[Recording, str | None]:
     """Returns the recording, and a line that fixed a size if one did. Raises `Unsupported` with the reason.
 
@@ -45,7 +45,7 @@ def rehearse(
     try:
         outcome.before.restore()
         with collector_paused():
-            made = _run(function, situation, outcome, labels, beyond, keeps_script)
+            made = _run(function, situation, outcome, labels, beyond, keeps_log)
     except Unsupported:
         raise
     except (Abandoned, Refused) as reason:
@@ -67,11 +67,11 @@ def _run(
     outcome: Outcome,
     labels: Labels,
     beyond: Watched | None,
-    keeps_script: bool,
+    keeps_log: bool,
 ) -> tuple[Recording, str | None]:
-    concrete, real, real_script = outcome.recording, outcome.observer, outcome.transcript
-    assert concrete and real_script
-    symbols, script = Symbols(), Transcript(situation)
+    concrete, real, real_log = outcome.recording, outcome.observer, outcome.call_log
+    assert concrete and real_log
+    symbols, log = Symbols(), CallLog(situation)
     observer = ShadowObserver(symbols, real)
     with compat.without_torch_function():
         substitution = Substitution(situation, labels, symbols, real.reads_strides)
@@ -79,12 +79,12 @@ def _run(
         before = ArgumentState(symbolic)
     symbols.is_printing = observer.follower.is_printing
     with compat.new_fake_mode(symbols.environment), compat.python_dispatcher():
-        director = Director(observer, symbols, script, real_script, bool(real.absolute))
+        director = Director(observer, symbols, log, real_log, bool(real.absolute))
         with recording_thread(), hushed(), _symbolic_len(outcome), EagerOps(), director, observer, observer.follower:
             result = function(*symbolic.args, **symbolic.kwargs)
         symbols.is_printing = bool
         with compat.without_torch_function():
-            if not script.close(result, symbolic).matches(real_script.entries[len(script.entries) - 1], present_value):
+            if not log.close(result, symbolic).matches(real_log.entries[len(log.entries) - 1], present_value):
                 raise Unsupported("with symbolic sizes it returns or stores something else")
             observer.finish(symbols.sizes)
             namer = Namer(observer, symbolic, beyond, symbols.define)
@@ -97,7 +97,7 @@ def _run(
         source.ref.storage for key, source in observer.sources.items() if key in observer.layouts
     }
     recording.flags, recording.looks_up_attributes = concrete.flags, concrete.looks_up_attributes
-    kept = script if keeps_script else None
+    kept = log if keeps_log else None
     recording.generality = Generality(symbols.conditions(), substitution.tensors, substitution.ints, kept)
     return recording, symbols.pinned_at
 

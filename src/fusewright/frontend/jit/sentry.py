@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from fusewright import compat
 from fusewright.compat import higher_order
 from fusewright.errors import Unsupported
+from fusewright.frontend.jit.call_log import CallLog, tensors_in
 from fusewright.frontend.jit.inlining import definition_of
 from fusewright.frontend.jit.observer import Observer
 from fusewright.frontend.jit.obstacle import Remedy
 from fusewright.frontend.jit.structure import is_plain_tensor
-from fusewright.frontend.jit.transcript import Transcript, tensors_in
 
 _DEFINED_IN_PYTHON = (compat.HigherOrderOperator, FunctionType)
 
@@ -39,12 +39,12 @@ class FunctionWatcher(TorchFunctionMode):
 
 
 class Sentry(FunctionWatcher):
-    def __init__(self, observer: Observer, transcript: Transcript | None) -> None:
+    def __init__(self, observer: Observer, call_log: CallLog | None) -> None:
         super().__init__()
-        self._observer, self._transcript = observer, transcript
+        self._observer, self._call_log = observer, call_log
 
     def observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        steps = self._transcript and self._observer.steps
+        steps = self._call_log and self._observer.steps
         observer, reads = self._observer, len(self._observer.reads)
         observer.functions.append(name)
         if name in _RULES:
@@ -61,11 +61,11 @@ class Sentry(FunctionWatcher):
         elif name in TEXTS and observer.follower.is_printing():
             del observer.reads[reads:]
             return result
-        if self._transcript and not observer.problem and ((made := tensors_in(result)) or observer.steps != steps):
+        if self._call_log and not observer.problem and ((made := tensors_in(result)) or observer.steps != steps):
             observer.follower.pause()
             try:
                 with compat.without_torch_function():
-                    self._transcript.add(name, args, kwargs, made)
+                    self._call_log.add(name, args, kwargs, made)
             finally:
                 observer.follower.resume()
         return result

@@ -13,7 +13,7 @@ from fusewright import compat
 from fusewright.compat import shapes
 from fusewright.errors import Unsupported
 from fusewright.frontend.eager_strides import run_on_fakes
-from fusewright.frontend.jit.observer import Observer, Read
+from fusewright.frontend.jit.observer import Observer, ValueRead
 from fusewright.frontend.jit.structure import is_wrapper
 from fusewright.frontend.jit.symbols import Symbols
 from fusewright.frontend.jit.traits import traits_of
@@ -165,7 +165,7 @@ class ShadowObserver(Observer):
         if read.call.op is not torch.Tensor.tolist or tuple(map(int, fake.shape)) != read.call.args[0].layout.sizes:
             raise Unsupported("it reads other values than the real run did")
         call = Call(read.call.op, (self.use(fake),), {}, (), read.call.source)
-        self.reads.append(Read(len(self.trace.calls), call, read.outcome, read.value))
+        self.reads.append(ValueRead(len(self.trace.calls), call, read.outcome, read.value))
         return map_leaves(lambda x: x, read.value)
 
     def finish(self, sizes: list[Any]) -> None:

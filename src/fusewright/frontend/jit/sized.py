@@ -1,12 +1,11 @@
 """The programs of a recording that holds for many sizes. Sizes that keep coming get a program of their own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from fusewright import compat
-from fusewright.counters import counters
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.hot_path import MISS
 from fusewright.frontend.jit.naming import Recording
@@ -21,7 +20,6 @@ STREAK_POINTS = 16
 # compiling them stays a shrinking share of the whole.
 POINTS_FOR_A_PROGRAM = 64
 MAX_FIXED_PROGRAMS = 32
-_FACTORS = [1.25 ** (sign * step) for step in range(1, 16) for sign in (1, -1)]
 
 
 class Sized:
@@ -67,7 +65,8 @@ class SizedPrograms:
     def _is_ready(self, number: int, sizes: tuple[int, ...]) -> bool:
         if (compiled := self._general[number]) is None or not self._in_background:
             return compiled is not None
-        return compiled.is_planned(*self._arranged(compiled, sizes))
+        named = dict(zip(self._conditions.symbols, sizes, strict=True))
+        return compiled.is_planned(*(named[str(symbol)] for symbol in compiled.symbols))
 
     def _select(self, *values: int) -> Sized | None:
         if (names := self._conditions.evaluate(values)) is None:
@@ -87,26 +86,9 @@ class SizedPrograms:
         if fixed := self._fixed.get(sizes):
             self.latest = sized.fixed = fixed
             return fixed.run(*inputs)
-        is_first, kernels = self._general[-1] is None, counters.kernels_compiled
         result = sized.runs[-1](*inputs)
-        self.latest = general = self._general[-1]
-        if general and counters.kernels_compiled != kernels and not is_first:  # its kernels vary with the sizes
-            self._start(partial(general.anticipate, (self._arranged(general, x) for x in self._around(sizes))))
+        self.latest = self._general[-1]
         return result
-
-    def _around(self, sizes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-        """Sizes that the recording holds for, at a growing distance from these."""
-        given = sizes[: len(self._conditions.given)]
-        for factor in _FACTORS:
-            for scaled in range(len(given)):
-                values = [round(size * factor) if at == scaled else size for at, size in enumerate(given)]
-                if sized := self._select(*values):
-                    yield sized.sizes
-
-    def _arranged(self, compiled: Compiled, sizes: tuple[int, ...]) -> list[int]:
-        """In the order of the program's symbols."""
-        named = dict(zip(self._conditions.symbols, sizes, strict=True))
-        return [named[str(symbol)] for symbol in compiled.symbols]
 
     def _run(self, number: int, sizes: tuple[int, ...], *inputs: Any) -> Any:
         if not self._is_ready(number, sizes):

@@ -160,7 +160,7 @@ class StateWalk(Walk):
         elif _is_large(value):
             self.emit(Plain(kind, _extent(value)), value)
             if issubclass(kind, list | set) or not _are_plain(value.values() if isinstance(value, dict) else value):
-                self.findings.seal(name, f"a {kind.__name__} of {len(value)} items")
+                self.encounters.seal(name, f"a {kind.__name__} of {len(value)} items")
         else:
             if issubclass(kind, type) and is_users(value):
                 self._note_class(value)
@@ -248,7 +248,7 @@ class StateWalk(Walk):
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
         own: dict[str, Any] = {"__identity__": Plain(Identity, Identity(function))}
-        self.findings.codes.append(function.__code__)
+        self.encounters.codes.append(function.__code__)
         if is_users(function):
             for name in ("__defaults__", "__kwdefaults__"):
                 defaults = getattr(function, name) or ()
@@ -266,7 +266,7 @@ class StateWalk(Walk):
         followed = {label: (owner.__name__ if label.startswith("__") else label, x) for label, x in own.items()}
         for variable in variables:
             value, label = variable.get(), variable.label
-            self.findings.variables.add(variable.key)
+            self.encounters.variables.add(variable.key)
             if variable.key in self._carried:
                 self.carried.append(variable)
                 followed[label] = variable.name, _CARRIED
@@ -290,7 +290,7 @@ class StateWalk(Walk):
 
     def _note_class(self, kind: type) -> None:
         """A class brings its members. The user's also bring what is in them, and what their methods read."""
-        watched = self.findings.watched_classes
+        watched = self.encounters.watched_classes
         metaclass: type = type(kind)
         for base in () if kind in watched else (*kind.__mro__, *(metaclass.__mro__ if is_users(metaclass) else ())):
             if base in watched:

@@ -256,7 +256,7 @@ def has_own_parts(value: Any) -> bool:
 
 
 @dataclass
-class Findings:
+class Encounters:
     """What a walk has met whose bearing only a run can tell. A name is that of the nearest attribute or variable."""
 
     # Objects that cannot be looked into: the name, the object in words, and whether it is only a place to print to.
@@ -306,7 +306,7 @@ class Walk:
         self.positions: dict[int, int] = {}  # by id, of all that can change
         self.tensors: list[torch.Tensor] = []
         self.opaque: list[Any] = []
-        self.findings = Findings()
+        self.encounters = Encounters()
         self._attributes: dict[int, list[Any]] = {}
 
     def visit(self, value: Any, depth: int = 0, name: str | None = None) -> None:
@@ -319,7 +319,7 @@ class Walk:
         if kind is not tuple and value is not opaque.ABSENT:
             if id(value) in self.positions:
                 if type(self.tokens[position := self.positions[id(value)]]) is Identity:
-                    self.findings.note(value, name)
+                    self.encounters.note(value, name)
                 return self.emit(Same(position), value)
             self.positions[id(value)] = len(self.tokens)
         if depth > MAX_DEPTH:
@@ -357,16 +357,16 @@ class Walk:
         items = value if type(value) in (list, tuple) and value else [value]
         if not all(category_of(x) is Category.OPAQUE and _is_sealed(x) for x in items):
             return self.visit(value, depth, name)
-        self.findings.note(items[0], name)
+        self.encounters.note(items[0], name)
         return self.emit(Unread(name), value)
 
     def visit_class(self, kind: type) -> None:
-        self.findings.classes.add(kind)
+        self.encounters.classes.add(kind)
 
     def visit_opaque(self, value: Any, name: str | None) -> None:
         self.emit(Identity(value), value)
         self.opaque.append(value)
-        self.findings.note(value, name)
+        self.encounters.note(value, name)
 
     def visit_unreadable(self, value: Any, name: str | None) -> None:
         raise Refused(f"it takes or returns a {type(value).__name__} that jit cannot look into", Remedy.UNSUPPORTED)

@@ -12,7 +12,7 @@ from fusewright.frontend.jit.follower import Executed, Follower
 from fusewright.frontend.jit.obstacle import Refused, Remedy
 from fusewright.frontend.jit.opaque import Memo
 from fusewright.frontend.jit.state_walk import Places
-from fusewright.frontend.jit.structure import CLOCK, Findings
+from fusewright.frontend.jit.structure import CLOCK, Encounters
 from fusewright.frontend.jit.variables import Variable, attributes_of, globals_of, imported_by
 from fusewright.frontend.jit.watch import Watch
 
@@ -63,9 +63,9 @@ class Usage:
         return name is None or name in self.names or name.startswith(tuple(self.optional))
 
 
-def check_sealed(findings: Iterable[Findings], usage: Usage) -> None:
+def check_sealed(encounters: Iterable[Encounters], usage: Usage) -> None:
     """Refuse a run that has used the name of an object that no walk can look into."""
-    for each in findings:
+    for each in encounters:
         for name, words, is_output in each.sealed:
             if usage.includes(name) or (name in usage.printed and not is_output):
                 why = "which can give two different recordings" if words == CLOCK else "whose state jit cannot follow"
@@ -76,33 +76,33 @@ def check_sealed(findings: Iterable[Findings], usage: Usage) -> None:
             raise Refused(f"it calls {name.removeprefix(GLOBAL)}, whose effects jit cannot follow", Remedy.UNSEEN, line)
 
 
-def find_places(usage: Usage, findings: Sequence[Findings], known: Sequence[Watch]) -> Watch | None:
-    """A watch on all that the run may have read beyond `findings`. It is one of `known` if one covers that."""
+def find_places(usage: Usage, encounters: Sequence[Encounters], known: Sequence[Watch]) -> Watch | None:
+    """A watch on all that the run may have read beyond `encounters`. It is one of `known` if one covers that."""
     places = Places({})
     while True:
-        needed = dict(_needed(usage, findings))
+        needed = dict(_needed(usage, encounters))
         if needed.keys() <= places.variables.keys():
             break
         places = Places(needed | places.variables)
         watch = next((each for each in known if places.variables.keys() <= each.root.get().variables.keys()), None)
         watch = watch or Watch(places)
-        findings = [*findings, watch.snapshot.findings]
+        encounters = [*encounters, watch.snapshot.encounters]
     return watch if places.variables else None
 
 
-def _needed(usage: Usage, findings: Sequence[Findings]) -> Iterator[tuple[Any, Variable]]:
-    walked = {key for each in findings for key in each.variables}
-    for variable in _variables(usage, findings):
+def _needed(usage: Usage, encounters: Sequence[Encounters]) -> Iterator[tuple[Any, Variable]]:
+    walked = {key for each in encounters for key in each.variables}
+    for variable in _variables(usage, encounters):
         if variable.key not in walked:
             yield variable.key, variable
-    watched = {kind for each in findings for kind in each.watched_classes}
-    for kind in {kind for each in findings for kind in each.classes} - watched:
+    watched = {kind for each in encounters for kind in each.watched_classes}
+    for kind in {kind for each in encounters for kind in each.classes} - watched:
         yield kind, _constant(kind.__name__, kind)
-    for name, cached in (pair for each in findings for pair in each.cached):
+    for name, cached in (pair for each in encounters for pair in each.cached):
         if name is None or name in usage.own_names:
             memo = Memo(cached)
             yield (id(cached), compat.dict_version(memo.table)), Variable(f"{name}()", name or "", None, memo)
-    for function in _strangers(usage, findings):
+    for function in _strangers(usage, encounters):
         yield id(function), _constant(function.__name__, function)
 
 
@@ -110,8 +110,8 @@ def _constant(name: str, value: Any) -> Variable:
     return Variable(name, name, None, lambda: value)
 
 
-def _variables(usage: Usage, findings: Sequence[Findings]) -> Iterator[Variable]:
-    modules: list[tuple[str | None, ModuleType]] = [pair for each in findings for pair in each.modules]
+def _variables(usage: Usage, encounters: Sequence[Encounters]) -> Iterator[Variable]:
+    modules: list[tuple[str | None, ModuleType]] = [pair for each in encounters for pair in each.modules]
     for code, space, *_ in usage.own:
         yield from globals_of(code, space, spelled_names(code))
         modules += [(None, module) for module in imported_by(code, space)]
@@ -124,11 +124,11 @@ def _variables(usage: Usage, findings: Sequence[Findings]) -> Iterator[Variable]
         yield Variable.in_dict(vars(os), "environ", "os.")
 
 
-def _strangers(usage: Usage, findings: Sequence[Findings]) -> Iterator[FunctionType]:
+def _strangers(usage: Usage, encounters: Sequence[Encounters]) -> Iterator[FunctionType]:
     """The user's closures that ran although no walk has met them, as one does that is registered with a library."""
-    codes = [*(entry.code for entry in usage.own), *(code for each in findings for code in each.codes)]
+    codes = [*(entry.code for entry in usage.own), *(code for each in encounters for code in each.codes)]
     inner = {id(constant) for code in codes for constant in code.co_consts if type(constant) is CodeType}
     met = {id(code) for code in codes[len(usage.own) :]} | inner
     lost = [e.code for e in usage.own if id(e.code) not in met and set(e.code.co_freevars) - {"__class__"}]
-    if lost and not any(each.classes - {k for f in findings for k in f.watched_classes} for each in findings):
+    if lost and not any(each.classes - {k for f in encounters for k in f.watched_classes} for each in encounters):
         yield from (each for each in gc.get_referrers(*lost) if type(each) is FunctionType and is_users(each))

@@ -39,7 +39,7 @@ class Snapshot:
         self.tensor_refs = [weakref.ref(tensor) for tensor in walk.tensors]
         self.positions = walk.positions
         self.opaque = [Identity(value) for value in walk.opaque]
-        self.findings, self.fixed, self.carried = walk.findings, walk.fixed, walk.carried
+        self.encounters, self.fixed, self.carried = walk.encounters, walk.fixed, walk.carried
         self.holders, self.containers = walk.holders, walk.containers
         self._kinds = [walk.tokens[walk.positions[id(tensor)]] for tensor in walk.tensors]
         self._guards = [guard_for(walk.tensors, self._kinds)]

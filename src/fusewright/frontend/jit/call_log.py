@@ -1,6 +1,6 @@
 """The calls that a run makes to PyTorch's functions, with the layouts of their results.
 
-A rehearsal is trusted only if its transcript equals that of a real run. The ops could not be compared, because PyTorch
+A rehearsal is trusted only if its log equals that of a real run. The ops could not be compared, because PyTorch
 breaks a function into other ops when sizes are symbolic.
 """
 
@@ -26,13 +26,13 @@ class Made(NamedTuple):
     strides: tuple[Any, ...]
 
 
-class Entry(NamedTuple):
+class LoggedCall(NamedTuple):
     name: str
     operands: list[Any]
     made: list[Made]
     source: str
 
-    def matches(self, real: "Entry", value: Callable[[Any], Any]) -> bool:
+    def matches(self, real: "LoggedCall", value: Callable[[Any], Any]) -> bool:
         """`value` gives a plain number for a symbolic one."""
         return (
             self.name == real.name
@@ -54,13 +54,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [tree] if isinstance(tree, torch.Tensor) else []
 
 
-class Transcript:
+class CallLog:
     def __init__(self, situation: Situation) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[LoggedCall] = []
         self._labels: dict[int, Any] = {id(tensor): name for name, tensor in situation.named_tensors().items()}
         self._count = 0
 
-    def add(self, name: str, args: Any, kwargs: Any, results: list[torch.Tensor], describe: Any = None) -> Entry:
+    def add(self, name: str, args: Any, kwargs: Any, results: list[torch.Tensor], describe: Any = None) -> LoggedCall:
         """`describe` gives the storage, dtype, sizes and strides of a tensor, or None if it is no plain one."""
         operands: list[Any] = []
         tensors: list[torch.Tensor] = []
@@ -73,17 +73,17 @@ class Transcript:
             storage, dtype, sizes, strides = describe(result) or (-1, result.dtype, (), ())
             shares_with = storages.index(storage) if storage in storages else None
             made.append(Made(self._label(result), dtype, shares_with, sizes, strides))
-        self.entries.append(entry := Entry(name, operands, made, caller_line()))
+        self.entries.append(entry := LoggedCall(name, operands, made, caller_line()))
         return entry
 
-    def close(self, result: Any, situation: Situation) -> Entry:
+    def close(self, result: Any, situation: Situation) -> LoggedCall:
         """The last entry has the result, and the state in which the call has left its arguments."""
         walk = _EndWalk(self)
         walk.visit((result, situation.args, situation.kwargs, [variable.get() for variable in situation.carried]))
-        self.entries.append(entry := Entry("its result", walk.tokens, [], ""))
+        self.entries.append(entry := LoggedCall("its result", walk.tokens, [], ""))
         return entry
 
-    def first_difference(self, real: "Transcript", value: Callable[[Any], Any]) -> Entry | None:
+    def first_difference(self, real: "CallLog", value: Callable[[Any], Any]) -> LoggedCall | None:
         pairs = zip_longest(self.entries, real.entries)
         return next((other or own for own, other in pairs if not (own and other and own.matches(other, value))), None)
 
@@ -114,14 +114,14 @@ def _describe(x: torch.Tensor) -> tuple[Any, ...] | None:
 
 
 class _EndWalk(Walk):
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, call_log: CallLog) -> None:
         super().__init__()
-        self._transcript = transcript
+        self._call_log = call_log
 
     def visit(self, value: Any, depth: int = 0, name: str | None = None) -> None:
         if isinstance(value, int | float | torch.Size | torch.Tensor):
             tokens: list[Any] = []
-            self._transcript._flatten(value, tokens, [])
+            self._call_log._flatten(value, tokens, [])
             for token in tokens:
                 self.emit(token, None)
         else:
