@@ -22,7 +22,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fusewright import compat, devices
-from fusewright.devices.protocol import BoundLaunch
+from fusewright.devices.bound import BoundLaunch
 from fusewright.fusion.geometry import Grid
 from fusewright.runtime.caches import kernel_cache
 from tests.emulation import toolchain

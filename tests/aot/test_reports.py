@@ -23,9 +23,9 @@ def test_reports_on_a_loaded_file(tmp_path, device):
     assert not fusewright.last_run(tally).timeline
 
     report = fusewright.profile(tally, x)
-    assert "row" in [kernel.scheduler for kernel in report.kernels] and all(x.seconds for x in report.entries)
-    assert [call.name for call in report.fallbacks] == ["aten.logcumsumexp"] and "fw_row" in str(report)
-    assert "fw_row" in report.html(tmp_path / "report.html").read_text()
+    assert any("row" in kernel.scheduler for kernel in report.kernels) and all(x.seconds for x in report.entries)
+    assert [call.name for call in report.fallbacks] == ["aten.logcumsumexp"] and report.kernels[0].name in str(report)
+    assert report.kernels[0].name in report.html(tmp_path / "report.html").read_text()
     assert not tally.state["total"].any()
 
     tally(x[:3])

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from fusewright import compat
+from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.cuda.driver.graph_memory import Allocator
 from fusewright.devices.cuda.driver.launcher import MAX_ARGUMENT_BYTES
 from fusewright.devices.cuda.driver.tensor_maps import MAP_ALIGNMENT, MAP_BYTES
-from fusewright.devices.protocol import BoundLaunch
 from tests.emulation.toolchain import ALL_TARGETS, SANITIZED, EmulatedToolchain, machine
 
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fusewright.devices.protocol import BoundLaunch
+from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.geometry import Grid
 

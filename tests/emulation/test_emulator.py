@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusewright.devices.protocol import BoundLaunch
+from fusewright.devices.bound import BoundLaunch
 from fusewright.fusion.geometry import Grid
 from tests.emulation import EmulatedCard, run_sanitized
 from tests.emulation.handwritten import kernel_source, load, run

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.plugin import Code, Function, Plugin
-from fusewright.devices.protocol import BoundLaunch, Device, Toolchain
+from fusewright.devices.protocol import Device, Toolchain
 from fusewright.errors import FusewrightError
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal

@@ -2,18 +2,14 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
+from fusewright.devices.bound import BoundLaunch
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Limits
 from fusewright.plan.target import Target
-
-# Bindings share what they can. Objects of their own would soon make Python collect its whole heap.
-MAX_PICKERS = 4096
 
 
 class Toolchain(Protocol):
@@ -26,22 +22,6 @@ class Toolchain(Protocol):
 
     def load(self, binary: bytes, name: str) -> Any:
         """The function `name`, ready to be launched."""
-
-
-class BoundLaunch(NamedTuple):
-    """A launch at known sizes."""
-
-    function: Any
-    pointers: tuple[tuple[int, int], ...]  # (which argument of the launcher, bytes to add to it)
-    values: tuple[int, ...]
-    geometry: Any  # the launch's `Grid`, `Tasks` or plain sizes, with an int for every size
-    first: bool  # no kernel of this program comes before it
-
-
-@lru_cache(MAX_PICKERS)
-def picker(positions: tuple[int, ...]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """A function that gives the items at these positions, such as the pointers of one launch."""
-    return itemgetter(*positions) if len(positions) > 1 else lambda given: tuple([given[at] for at in positions])
 
 
 class Graphs(Protocol):

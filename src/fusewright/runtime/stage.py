@@ -1,5 +1,6 @@
 """Runs one stage. Its script is written once; binding it to sizes only evaluates numbers and packs launches."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.counters import counters
-from fusewright.devices.protocol import BoundLaunch, Device, picker
+from fusewright.devices.bound import BoundLaunch, BoundLaunches, Outline, Slot, picker
+from fusewright.devices.protocol import Device
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import SCRATCH, Launch
 from fusewright.ir.sizes import evaluator
@@ -21,22 +23,19 @@ from fusewright.runtime.caches.kernel_cache import Schedule, Source
 from fusewright.runtime.inspect.logbook import logger
 from fusewright.runtime.stage_script import Bound, StageWriter
 
-# Inputs can be misaligned in very many ways. Bindings are kept for this many.
+# Inputs can be misaligned in very many ways. The distinct steps are kept for this many.
 MAX_ALIGNMENT_PATTERNS = 8
 # Outlines are kept for this many combinations of schedules.
 MAX_OUTLINES = 64
 
-_new = tuple.__new__  # makes a named tuple without a call in Python
 
-
-class _Outline(NamedTuple):
-    """All of a run of kernel steps that stays the same for as long as their schedules do."""
+class _KernelRun(NamedTuple):
+    """A run of kernel steps, for as long as their schedules stay the same."""
 
     device: torch.device
-    own: list[tuple[int, int]]  # the pointers to memories outside the arena
     launches: list[Launch]
-    # For each launch: its function, what picks its pointers, which distinct launch it is, and whether it is the first.
-    slots: list[tuple[Any, Callable[[Sequence[Any]], tuple[Any, ...]], int, bool]]
+    outline: Outline
+    pick_numbers: Callable[[Sequence[Any]], tuple[Any, ...]]  # from those of all the stage's distinct launches
 
 
 class StageRunner:
@@ -54,8 +53,10 @@ class StageRunner:
         self._runs, self._allocated, self.alignment = writer.runs, writer.allocated, writer.alignment
         # Layers repeat their steps and their places in the arena, so a binding works on the distinct ones.
         self._distinct = lru_cache(MAX_ALIGNMENT_PATTERNS)(partial(_distinct_steps, [steps for steps, _ in self._runs]))
+        runner = weakref.proxy(self)  # a cycle would delay freeing what the bindings hold
+        self._bind_misaligned = lru_cache(options.signature_cache_size)(lambda *key: runner.bind(*key)[0])
         self._places = list(dict.fromkeys(stage.offsets.values()))
-        self._outlines: dict[tuple[frozenset[int], tuple[Schedule, ...]], list[_Outline]] = {}
+        self._outlines: dict[tuple[frozenset[int], tuple[Schedule, ...]], list[_KernelRun]] = {}
         nbytes = tuple(memories[memory].nbytes for memory in writer.allocated)
         numbers = tuple(writer.numbers), tuple(self._places), tuple(stage.arenas.values()), nbytes
         self._numbers = evaluator(numbers, stage.symbols)
@@ -92,17 +93,13 @@ class StageRunner:
         evaluated = [each for schedule in schedules for each in schedule.numbers(*values)]
         arenas = dict(zip(self.stage.arenas, arena_bytes, strict=True))
         scratch_starts, launchers, count = dict(arenas), list[Callable[..., None]](), 0
-        for where, own, launches, slots in outlines:
-            # The arena is the launcher's argument 0, and scratch memory lies at its end.
-            table = [(0, scratch_starts[where]), *[(0, offset) for offset in offsets], *own]
-            bound = [
-                _new(BoundLaunch, (function, pick(table), evaluated[kind][0], evaluated[kind][1], is_first))
-                for function, pick, kind, is_first in slots
-            ]
-            if scratch := max([evaluated[slot[2]][2] for slot in slots], default=0):
+        for where, launches, outline, pick_numbers in outlines:
+            own = pick_numbers(evaluated)
+            if scratch := max([each[2] for each in own], default=0):
                 arenas[where] = max(arenas[where], scratch_starts[where] + (scratch + 15) // 16 * 16)
+            bound = BoundLaunches(outline, own, (0, scratch_starts[where], *offsets))
             launchers.append(self.launcher(len(launchers), values, launches, bound))
-            count += 0 if self.options.skip_launches else len(bound)
+            count += 0 if self.options.skip_launches else len(launches)
         allocators = [self._allocator(self.memories[m], size) for m, size in zip(self._allocated, nbytes, strict=True)]
         arena_makers = [
             size and partial(self.device(where).allocator(size), (size,), (1,), torch.uint8)
@@ -121,21 +118,23 @@ class StageRunner:
         support = [Source(device, *function) for function in device.support]
         return device.launcher(bound, [*map(kernel_cache.load(support).__getitem__, support)])
 
-    def _outline(self, values: Sequence[int], misaligned: frozenset[int]) -> list[_Outline]:
+    def _outline(self, values: Sequence[int], misaligned: frozenset[int]) -> list[_KernelRun]:
         schedules = self.schedules(values, misaligned)
         functions = self._load(schedules, values, misaligned)
         firsts = [0, *accumulate(len(each.launches) for each in self._distinct_schedules(values, misaligned))]
-        in_arena = {memory: 1 + self._places.index(offset) for memory, offset in self.stage.offsets.items()}
+        # The arena is the launcher's argument 0. The offsets are 0, the start of the scratch, and then the places.
+        place_of = {offset: 2 + place for place, offset in enumerate(self._places)}
+        in_arena = {memory: (0, place_of[offset]) for memory, offset in self.stage.offsets.items()}
         outlines = []
         for (steps, bases), run, kinds in zip(self._runs, schedules, self._distinct(misaligned)[1], strict=True):
-            entries = in_arena | {memory: len(self._places) + place for memory, place in bases.items()}
-            outline = _Outline(steps[0].device, [(place, 0) for place in bases.values()], [], [])
+            entries = in_arena | {memory: (argument, 0) for memory, argument in bases.items()}
+            slots, launches, used = list[Slot](), list[Launch](), dict[int, int]()
             for step, schedule, kind in zip(steps, run, kinds, strict=True):
                 for at, (launch, source) in enumerate(zip(schedule.launches, schedule.sources, strict=True)):
-                    wanted = tuple(0 if x == SCRATCH else entries[step.buffers[x[0]][x[1]]] for x in launch.pointers)
-                    outline.slots.append((functions[source], picker(wanted), firsts[kind] + at, not outline.slots))
-                    outline.launches.append(launch)
-            outlines.append(outline)
+                    own = tuple((0, 1) if x == SCRATCH else entries[step.buffers[x[0]][x[1]]] for x in launch.pointers)
+                    slots.append(Slot(functions[source], own, used.setdefault(firsts[kind] + at, len(used)), not slots))
+                    launches.append(launch)
+            outlines.append(_KernelRun(steps[0].device, launches, Outline(slots), picker(list(used))))
         return outlines
 
     def _load(
@@ -158,8 +157,7 @@ class StageRunner:
         return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=memory.device)
 
     def _realigner(self, values: Sequence[int]) -> Bound:
-        bind = lru_cache(MAX_ALIGNMENT_PATTERNS)(partial(self.bind, values))
-        return lambda *tensors: bind(self.misaligned(tensors))[0](*tensors)
+        return lambda *tensors: self._bind_misaligned(tuple(values), self.misaligned(tensors))(*tensors)
 
     def misaligned(self, tensors: Sequence[torch.Tensor]) -> frozenset[int]:
         return frozenset(m for m, x in zip(self.stage.takes, tensors, strict=True) if x.data_ptr() % self.alignment)

@@ -4,10 +4,10 @@ from functools import cache
 
 import torch
 
+from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.cpu import CpuDevice
 from fusewright.devices.cpu.launcher import RUNNER
 from fusewright.devices.cpu.toolchain import CppToolchain
-from fusewright.devices.protocol import BoundLaunch
 from fusewright.fusion.kernel import Access, Affine, Buffer, Kernel, Op
 from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.primitives import COMPARISONS, compute_type

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.cpu import CpuDevice
 from fusewright.devices.cpu.launcher import RUNNER
 from fusewright.devices.cpu.toolchain import CppToolchain
-from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import ToolchainError
 from tests.devices.cpu.by_hand import Sketch, build
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from fusewright import compat
+from fusewright.devices.bound import BoundLaunch, BoundLaunches, Outline, Slot
 from fusewright.devices.cuda.driver import launcher, nvrtc
 from fusewright.devices.cuda.driver.card import Card
-from fusewright.devices.protocol import BoundLaunch
 from fusewright.errors import ToolchainError
 from fusewright.fusion.geometry import Grid, TensorMap
 from tests.emulation.handwritten import kernel_source, load
@@ -117,6 +117,26 @@ def test_tensor_maps_follow_the_values_on_their_boundary(monkeypatch):
     launcher.launcher(context, [launch, launch._replace(pointers=((2, 0), (0, 0)))], True)(100, 200, 300)
     unpacked = [struct.unpack("3q40x2q112x2q112x", argument) for argument in arguments]
     assert unpacked == [(104, 200, 7, 200, 8, 104, 16), (300, 100, 7, 100, 8, 300, 16)]
+
+
+def test_launches_of_one_outline_get_each_binding_s_numbers(monkeypatch):
+    seen = []
+
+    def record(config, handle, parameters, extra):
+        argument = ctypes.string_at(ctypes.c_uint64.from_address(parameters.value).value, 24)
+        seen.append((ctypes.c_uint32.from_address(config.value).value, *struct.unpack("3q", argument)))
+
+    monkeypatch.setattr(compat, "current_raw_stream", lambda index: 0)
+    monkeypatch.setattr(launcher, "library", lambda: SimpleNamespace(cuLaunchKernelEx=record))
+    context = SimpleNamespace(api=SimpleNamespace(cuCtxGetCurrent=lambda: (0, 5)), index=0, handle=5)
+    function = launcher.CudaFunction("f", 1)
+    outline = Outline([Slot(function, ((0, 1), (1 + at % 2, 0)), at // 2, at == 0) for at in range(3)])
+    for blocks, offset in (4, 16), (0, 32), (9, 48):
+        launches = BoundLaunches(outline, [((7,), Grid(blocks, 32)), ((offset,), Grid(2, 32))], (0, offset))
+        seen.clear()
+        launcher.launcher(context, launches, False)(1000, 2000, 3000)
+        expected = [(x.geometry.blocks, 1000 + offset, 1000 * (1 + x.pointers[1][0]), *x.values) for x in launches]
+        assert seen == [each for each in expected if each[0]] and len(seen) == (3 if blocks else 1)
 
 
 def two_steps(card):

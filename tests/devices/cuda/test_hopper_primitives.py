@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusewright.devices import device_for
-from fusewright.devices.protocol import BoundLaunch
+from fusewright.devices.bound import BoundLaunch
 from fusewright.fusion.geometry import Grid, TensorMap
 from tests.emulation.handwritten import load
 

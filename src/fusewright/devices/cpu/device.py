@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.cpu import products
 from fusewright.devices.cpu.allocator import Allocator, allocator
 from fusewright.devices.cpu.attention import attends, attention
@@ -20,7 +21,7 @@ from fusewright.devices.cpu.row import row
 from fusewright.devices.cpu.scan import scan
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.devices.cpu.transpose import transpose
-from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
+from fusewright.devices.protocol import Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.scheduler import Assumptions, Launch, Refusal, first_to_accept, missed_templates
 from fusewright.ir.graph import Node, View

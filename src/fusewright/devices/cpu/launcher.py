@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fusewright.devices.protocol import BoundLaunch
+from fusewright.devices.bound import BoundLaunch
 
 RUNNER = ("fw_run", '#include "runner.h"\n')
 # A thread is worth waking for this much work, in the units of `Elementwise.cost`: a few microseconds.

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.compat import profiling
-from fusewright.devices.protocol import BoundLaunch, Device
+from fusewright.devices.bound import BoundLaunch
+from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightWarning
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import Expr

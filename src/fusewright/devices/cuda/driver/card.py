@@ -7,12 +7,13 @@ import torch
 
 from fusewright import compat
 from fusewright.compat.allocator import has_private_pools
+from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.cuda.driver.context import DriverContext, check
 from fusewright.devices.cuda.driver.graph_memory import Allocator, recordable
 from fusewright.devices.cuda.driver.graphs import CurrentGraphs
 from fusewright.devices.cuda.driver.launcher import CudaFunction, launcher
 from fusewright.devices.cuda.driver.nvrtc import Compiler
-from fusewright.devices.protocol import BoundLaunch, Graphs, Toolchain
+from fusewright.devices.protocol import Graphs, Toolchain
 
 # The driver tells how large a cluster may be only for a given kernel. This one stands for all.
 _PROBE, _PROBE_THREADS = "fw_probe", 1024

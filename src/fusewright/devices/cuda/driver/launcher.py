@@ -9,19 +9,18 @@ import functools
 import operator
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, count
 from typing import Any
 
 from fusewright import compat
+from fusewright.devices.bound import BoundLaunch, BoundLaunches, Slot, picker
 from fusewright.devices.cuda.driver.context import DriverContext, check, failure, library
 from fusewright.devices.cuda.driver.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, encode
-from fusewright.devices.protocol import BoundLaunch, picker
 from fusewright.errors import FusewrightError
 from fusewright.fusion.geometry import Grid
 
 MAX_ARGUMENT_BYTES = 4096
-# Equal layers make equal launches, so a new shape needs few descriptions, and seldom a new form.
-MAX_DESCRIPTIONS, MAX_FORMS = 64, 256
 
 # A CUlaunchConfig is the dimensions of grid and block and the shared bytes, the stream, the address of the
 # attributes, and their number. A CUlaunchAttribute is an id and a union of 64 bytes.
@@ -54,36 +53,58 @@ class CudaFunction:
         self.carve_out = percent
 
 
-class _Form(threading.local):
-    """Where the parts of some launches lie in memory. Each thread has such memory of its own.
+class _Memory(threading.local):
+    """Each thread's own place to describe some launches in. `starts` has where each begins, and then their end."""
 
-    `pack(memory, 0, *order(fields))` fills it. The fields are the stream, then `inner`, each launch's dimensions,
-    attributes and values, all the pointers, and all the tensor maps.
+    def __init__(self, starts: Sequence[int]) -> None:
+        words = (ctypes.c_uint64 * (starts[-1] // 8))()
+        starts = [ctypes.addressof(words) + start for start in starts[:-1]]
+        inner = [start + at for start in starts for at in (_ATTRIBUTES_AT, _ARGUMENT_AT)]
+        places = [(ctypes.c_void_p(start), ctypes.c_void_p(start + _PARAMETERS_AT)) for start in starts]
+        self.parts = memoryview(words), inner, places
+
+
+class _Form:
+    """Where the parts of an outline's launches lie in memory. Those that have no blocks are left out.
+
+    `pack(memory, 0, *order(fields))` fills it. The fields are the stream, the addresses inside the memory, three fields
+    for each of the `kinds`, and the distinct pointers and tensor maps.
     """
 
-    def __init__(self, counts: tuple[tuple[int, int, int], ...]) -> None:
-        """`counts` are each launch's numbers of pointers, values and maps."""
+    def __init__(self, launches: BoundLaunches) -> None:
+        slots, first = list[Slot](), False
+        for slot in launches.outline.slots:
+            first = first or slot.first  # a skipped launch hands this on
+            if launches.numbers[slot.kind][1].blocks:
+                slots.append(slot._replace(first=first))
+                first = False
+        grids = [launches.numbers[slot.kind][1] for slot in slots]
+        mapped = [
+            [(x.pointers[spec.pointer], x.kind, at) for at, spec in enumerate(grid.maps)]
+            for x, grid in zip(slots, grids, strict=True)
+        ]
+        kinds = _numbered(((slot.function, slot.kind, slot.first) for slot in slots), 1 + 2 * len(slots), 3)
+        pointers = _numbered((x for slot in slots for x in slot.pointers), 1 + 2 * len(slots) + 3 * len(kinds))
+        maps = _numbered(chain(*mapped), 1 + 2 * len(slots) + 3 * len(kinds) + len(pointers))
         layout, order, starts = "=", list[int](), [0]
-        pointer_at = 1 + 5 * len(counts)
-        map_at = pointer_at + sum(pointers for pointers, _, _ in counts)
-        for number, (pointers, values, maps) in enumerate(counts):
-            padding = -8 * (pointers + values) % MAP_ALIGNMENT if maps else 0
-            if (size := 8 * (pointers + values) + padding + MAP_BYTES * maps) > MAX_ARGUMENT_BYTES:
+        for number, (slot, grid, own_maps) in enumerate(zip(slots, grids, mapped, strict=True)):
+            values = len(launches.numbers[slot.kind][0]) + grid.starts_early
+            padding = -8 * (len(slot.pointers) + values) % MAP_ALIGNMENT if own_maps else 0
+            if (size := 8 * (len(slot.pointers) + values) + padding + MAP_BYTES * len(own_maps)) > MAX_ARGUMENT_BYTES:
                 raise FusewrightError(f"A kernel takes at most {MAX_ARGUMENT_BYTES} bytes of arguments, not {size}.")
-            layout += f"{_HEAD}{pointers}Q{8 * values + padding}s" + f"{MAP_BYTES}s" * maps
-            inner, described = 1 + 2 * number, 1 + 2 * len(counts) + 3 * number
-            order += described, 0, inner, described + 1, inner + 1, *range(pointer_at, pointer_at + pointers)
-            order += described + 2, *range(map_at, map_at + maps)
-            pointer_at, map_at = pointer_at + pointers, map_at + maps
+            layout += f"{_HEAD}{len(slot.pointers)}Q{8 * values + padding}s" + f"{MAP_BYTES}s" * len(own_maps)
+            kind = kinds[slot.function, slot.kind, slot.first]
+            order += kind, 0, 1 + 2 * number, kind + 1, 2 + 2 * number, *map(pointers.__getitem__, slot.pointers)
+            order += kind + 2, *map(maps.__getitem__, own_maps)
             starts.append(starts[-1] + _ARGUMENT_AT + size)
-        memory = (ctypes.c_uint64 * (starts.pop() // 8))()
-        starts = [ctypes.addressof(memory) + start for start in starts]
-        own = [start + at for start in starts for at in (_ATTRIBUTES_AT, _ARGUMENT_AT)]
-        places = [(ctypes.c_void_p(start), ctypes.c_void_p(start + _PARAMETERS_AT)) for start in starts]
-        self.parts = struct.Struct(layout).pack_into, memoryview(memory), operator.itemgetter(*order), own, places
+        self.slots, self.kinds, self.handles = slots, list(kinds), [slot.function.address for slot in slots]
+        self.pack, self.order, self.memory = struct.Struct(layout).pack_into, picker(order), _Memory(starts)
+        self.pick_addresses, self.pick_offsets = (picker([pointer[part] for pointer in pointers]) for part in (0, 1))
+        self.pick_mapped, self.maps = picker([pointers[key[0]] for key in maps]), [key[1:] for key in maps]
 
 
-_form = functools.lru_cache(MAX_FORMS)(_Form)
+def _numbered(items: Iterable[Any], start: int, step: int = 1) -> dict[Any, int]:
+    return dict(zip(dict.fromkeys(items), count(start, step), strict=False))
 
 
 @functools.cache
@@ -94,42 +115,33 @@ def _attributes(cluster: int, dependent: bool) -> bytes:
     return _ATTRIBUTE_COUNT.pack(len(chosen)) + b"".join(chosen)
 
 
-@functools.lru_cache(MAX_DESCRIPTIONS)
-def _described(
-    pointers: int, values: tuple[int, ...], grid: Grid, first: bool, dependent_launch: bool
-) -> tuple[tuple[int, int, int], tuple[bytes, bytes, bytes]]:
-    """A launch's counts for `_Form`, and its dimensions, attributes and values as bytes."""
-    blocks, threads, cluster, shared_bytes, _, starts_early, maps = grid
+def _described(values: tuple[int, ...], grid: Grid, first: bool, dependent_launch: bool) -> tuple[bytes, bytes, bytes]:
+    """A launch's dimensions, attributes and values."""
+    blocks, threads, cluster, shared_bytes, _, starts_early, _ = grid
     if starts_early:
         values = (*values, not (first and dependent_launch))
-    return (pointers, len(values), len(maps)), (
+    return (
         _DIMENSIONS.pack(blocks, 1, 1, threads, 1, 1, shared_bytes),
         _attributes(cluster, dependent_launch and (starts_early or not first)),
         struct.pack(f"={len(values)}q", *values),
     )
 
 
-def launcher(context: DriverContext, launches: Sequence[BoundLaunch], dependent_launch: bool) -> Callable[..., None]:
-    functions, counts, described, pointers, mapped = [], [], list[bytes](), list[tuple[int, int]](), []
-    first = False
-    for function, own, values, grid, is_first in launches:
-        first = first or is_first  # a skipped launch hands this on
-        if grid.blocks:
-            if function.carve_out != grid.carve_out:
-                function.set_carve_out(context, grid.carve_out)
-            count, description = _described(len(own), values, grid, first, dependent_launch)
-            for spec in grid.maps:
-                mapped.append((len(pointers) + spec.pointer, spec))
-            functions.append(function)
-            counts.append(count)
-            described += description
-            pointers += own
-            first = False
-    if not functions:
+def launcher(context: DriverContext, given: Sequence[BoundLaunch], dependent_launch: bool) -> Callable[..., None]:
+    launches = BoundLaunches.of(given)
+    numbers, forms = launches.numbers, launches.outline.prepared
+    if not any(has_blocks := tuple([each[1].blocks > 0 for each in numbers])):
         return lambda *addresses: None
-    form, handles = _form(tuple(counts)), [function.address for function in functions]
-    (pick, offsets), (pick_mapped, specs) = _picking(pointers), _picking(mapped)
-    is_shifted = any(offsets)
+    form = forms.get(has_blocks) or forms.setdefault(has_blocks, _Form(launches))
+    described: list[bytes] = []
+    for function, kind, first in form.kinds:
+        values, grid = numbers[kind][:2]
+        if function.carve_out != grid.carve_out:
+            function.set_carve_out(context, grid.carve_out)
+        described += _described(values, grid, first, dependent_launch)
+    specs = [numbers[kind][1].maps[at] for kind, at in form.maps]
+    offsets = form.pick_offsets(launches.offsets)
+    is_shifted, pick, pack, order, handles = any(offsets), form.pick_addresses, form.pack, form.order, form.handles
     index, own_context, get_stream = context.index, int(context.handle), compat.current_raw_stream
     get_context, start = context.api.cuCtxGetCurrent, library().cuLaunchKernelEx
 
@@ -142,23 +154,18 @@ def launcher(context: DriverContext, launches: Sequence[BoundLaunch], dependent_
         if foreign:
             check(context.api.cuCtxPushCurrent, context.handle)
         try:
-            pack, memory, order, inner, places = form.parts
-            given = [*map(operator.add, pick(addresses), offsets)] if is_shifted else pick(addresses)
-            fields = [get_stream(index), *inner, *described, *given]
+            memory, inner, places = form.memory.parts
+            fields = [get_stream(index), *inner, *described]
+            fields += map(operator.add, pick(addresses), offsets) if is_shifted else pick(addresses)
             if specs:
-                fields += map(encode, pick_mapped(given), specs)
+                fields += map(encode, form.pick_mapped(fields), specs)
             pack(memory, 0, *order(fields))
             for at, (config, parameters) in enumerate(places):
                 if status := start(config, handles[at], parameters, None):
-                    dimensions = _DIMENSIONS.unpack(described[3 * at])
-                    raise failure(f"Launching {functions[at].name} with the dimensions {dimensions}", status)
+                    slot = form.slots[at]
+                    raise failure(f"Launching {slot.function.name} as {numbers[slot.kind][1]}", status)
         finally:
             if foreign:
                 check(context.api.cuCtxPopCurrent)
 
     return run
-
-
-def _picking(pairs: Sequence[tuple[int, Any]]) -> tuple[Callable[[Sequence[Any]], tuple[Any, ...]], list[Any]]:
-    """A picker for the first items of the pairs, and their second items."""
-    return picker(tuple([pair[0] for pair in pairs])), [pair[1] for pair in pairs]
