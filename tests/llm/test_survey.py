@@ -10,10 +10,10 @@ from fusewright.llm.methods import engine_of
 from tests.llm.models import FAMILIES, assert_generates_alike, prompts, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::fusewright.FusewrightWarning")
-_QUICK = ("gemma3_text",)
 
 
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[] if f in _QUICK else pytest.mark.slow) for f in FAMILIES])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_families(family, device, set_pace):
     """Past the window, across pages, with a prompt in pieces, and on from the cache that is returned."""
     set_pace(pieces=(32,))
