@@ -99,7 +99,7 @@ class ChoiceInputs(NamedTuple):
     chosen: Tensor  # a row for each turn, with a token for each slot; -1 if its probabilities are not numbers
     turn: Tensor  # counts the choices of this call
     numbers: Tensor  # the penalty, the temperature, 1 - top_p, min_p and top_k - 1
-    allowed_from: Tensor
+    allowed_from: Tensor | None
     seen: Tensor | None  # for each slot and token, whether the penalty applies
     noise: Tensor | None  # exponential: one for each token of the vocabulary, or for each candidate
     candidates: int
@@ -108,10 +108,12 @@ class ChoiceInputs(NamedTuple):
 def choose(inputs: ChoiceInputs) -> None:
     """A token for every slot. Only those whose request has just got its logits keep it."""
     slots, mailbox = inputs.chosen.shape[1], inputs.mailbox
-    scores, made, penalty = mailbox.logits[:slots].float(), mailbox.made[:slots], inputs.numbers[0]
+    scores, made, penalty = mailbox.logits[:slots], mailbox.made[:slots], inputs.numbers[0]
     if inputs.seen is not None:
+        scores = scores.float()
         scores = torch.where(inputs.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
-    scores = scores.masked_fill(made.clamp(min=0)[:, None] < inputs.allowed_from, -math.inf)
+    if inputs.allowed_from is not None:
+        scores = scores.masked_fill(made.clamp(min=0)[:, None] < inputs.allowed_from, -math.inf)
     if inputs.noise is None:
         tokens = chosen = scores.argmax(-1)
     else:
@@ -134,6 +136,7 @@ def _draw(scores: Tensor, noise: Tensor, numbers: Tensor, candidates: int) -> tu
     if candidates:
         is_by_token = noise.shape == scores.shape
         scores, tokens = scores.topk(candidates)
+        scores = scores.float()
         noise = noise.gather(-1, tokens) if is_by_token else noise
         least = scores[:, last_rank.long().clamp(0, candidates - 1)[None]]
         weights = (scores / temperature - scores[:, :1] / temperature).exp().masked_fill(scores < least, 0)
@@ -141,7 +144,8 @@ def _draw(scores: Tensor, noise: Tensor, numbers: Tensor, candidates: int) -> tu
         is_first = torch.arange(candidates, device=scores.device) == 0
         weights = weights.masked_fill((below <= tail * below[:, :1]) & ~is_first, 0)
     else:
-        weights = (scores / temperature - scores.amax(-1, keepdim=True) / temperature).exp()
+        scores = scores.float() / temperature
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
     best, winners = (weights.masked_fill(weights < min_p, 0) / noise).max(-1)
     return tokens.gather(-1, winners[:, None])[:, 0] if candidates else winners, ~best.isnan()
 
@@ -180,8 +184,8 @@ class _Outbox:
 class Sampler:
     """The tensors and the program for one kind of choice. A workspace keeps the latest for its next call."""
 
-    def __init__(self, workspace: Workspace, kind: tuple[int, int, bool]) -> None:
-        (candidates, draws, penalises), zeros = kind, workspace.zeros
+    def __init__(self, workspace: Workspace, kind: tuple[int, int, bool, bool]) -> None:
+        (candidates, draws, penalises, forbids), zeros = kind, workspace.zeros
         slots, vocabulary = workspace.capacity.slots, workspace.anatomy.vocabulary
         self._kind, self._allowed_from = kind, dict[int, int]()
         self._noise: Tensor | None = None
@@ -192,7 +196,7 @@ class Sampler:
             chosen=self._outbox.rows,
             turn=zeros((1,), torch.int64),
             numbers=zeros((5,), torch.float32),
-            allowed_from=zeros((vocabulary,), torch.int32),
+            allowed_from=zeros((vocabulary,), torch.int32) if forbids else None,
             seen=zeros((slots, vocabulary), torch.bool) if penalises else None,
             noise=zeros((slots, draws), torch.float32).fill_(1) if draws else None,
             candidates=candidates,
@@ -205,7 +209,7 @@ class Sampler:
         vocabulary = workspace.anatomy.vocabulary
         candidates = sampling.candidates(vocabulary)
         draws = ((rows is None and candidates) or vocabulary) if sampling.do_sample else 0
-        kind = candidates, draws, sampling.penalty != 1
+        kind = candidates, draws, sampling.penalty != 1, bool(sampling.allowed_from)
         if workspace.sampler is None or workspace.sampler._kind != kind:
             workspace.sampler = Sampler(workspace, kind)
         workspace.sampler._call = sampling, rows
@@ -213,13 +217,13 @@ class Sampler:
 
     def _begin(self, sampling: Sampling, rows: int | None) -> None:
         """This waits until the first choice, when the device is busy with the prompt."""
-        inputs, vocabulary = self._inputs, len(self._inputs.allowed_from)
+        inputs, vocabulary = self._inputs, self._inputs.mailbox.logits.shape[1]
         self._noise = None if inputs.noise is None else inputs.noise[:rows]
         inputs.turn.zero_()
         last_rank = (sampling.top_k or vocabulary) - 1
         numbers = [sampling.penalty, sampling.temperature, 1 - sampling.top_p, sampling.min_p, last_rank]
         upload(inputs.numbers, np.array(numbers, np.float32))
-        if sampling.allowed_from != self._allowed_from:
+        if inputs.allowed_from is not None and sampling.allowed_from != self._allowed_from:
             allowed_from = np.zeros(vocabulary, np.int32)
             for token, count in sampling.allowed_from.items():
                 if 0 <= token < vocabulary:
