@@ -1,5 +1,6 @@
 """What a door holds: a trace made callable, with a case for each range of sizes that it has been called with."""
 
+import ctypes
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +8,6 @@ from functools import lru_cache
 from typing import Any
 
 from fusewright.devices import device_for
-from fusewright.devices.cpu.allocator import release_free_memory
 from fusewright.ir.sizes import hint
 from fusewright.lower.trace import Trace
 from fusewright.options import Options
@@ -88,11 +88,21 @@ class _GrowingCases:
             conditions, program = case_for(self._trace, self.planned.to_plan_for(values), self._pipeline)
         made = Executable(program, self._pipeline.devices, options, self._restrides, self._trace)
         self.planned.add(conditions, made)
-        release_free_memory()
+        _release_free_memory()
         if not self.latest:
             self.latest.append(made)
             self.is_complete = not conditions
         return made
+
+
+def _release_free_memory() -> None:
+    """Have glibc give back the holes in its heap.
+
+    It keeps tensors of up to 32 MiB there. Once the lasting objects of a compilation lie between them, a freed one
+    stays resident, and a slightly larger one does not fit its place.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @contextmanager

@@ -23,16 +23,6 @@ def _madvise() -> Callable[[int, int, int], int]:
     )
 
 
-def release_free_memory() -> None:
-    """Have glibc give back the holes in its heap.
-
-    It keeps tensors of up to 32 MiB there. Once the lasting objects of a compilation lie between them, a freed one
-    stays resident, and a slightly larger one does not fit its place.
-    """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def allocator(nbytes: int) -> Allocator:
     empty = EMPTY_STRIDED["cpu"]
     if nbytes < MIN_HUGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):

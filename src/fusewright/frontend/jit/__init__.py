@@ -41,6 +41,8 @@ def jit(
         return partial(jit, mode=mode, options=options, background=background, strict=strict, dynamic=dynamic)
     if not callable(fn_or_module):
         raise TypeError(f"jit takes a function or a module, not {type(fn_or_module).__name__}.")
+    if dynamic is None and parsed.split_at:  # a server captures each of its sizes at start-up, and then no more
+        dynamic = False
     if background:
         parsed = replace(parsed, background=True)
     if isinstance(fn_or_module, torch.nn.Module):

@@ -52,6 +52,7 @@ class SizedPrograms:
         self._traces = [*(probe.trace for probe in recording.probes), recording.trace]
         self._general: list[Compiled | None] = [None] * len(self._traces)
         self._fixed: dict[tuple[int, ...], Compiled] = {}
+        self._most_fixed = 0 if options.split_at else MAX_FIXED_PROGRAMS  # a new program would lack the captures
         self._previous: tuple[int, ...] = ()
         self.latest: Compiled | None = None
         self.select = lru_cache(MAX_REMEMBERED_SIZES)(self._select)
@@ -80,7 +81,7 @@ class SizedPrograms:
         sized.points += STREAK_POINTS if sizes == self._previous else 1
         self._previous = sizes
         made = len(self._fixed)
-        if sized.points >= POINTS_FOR_A_PROGRAM * (made + 1) and made < MAX_FIXED_PROGRAMS and sizes not in self._fixed:
+        if sized.points >= POINTS_FOR_A_PROGRAM * (made + 1) and made < self._most_fixed and sizes not in self._fixed:
             sized.points = 0
             self._start(partial(self._fix, sizes, inputs))
         if fixed := self._fixed.get(sizes):
