@@ -220,6 +220,12 @@ def test_repeated_sizes_get_a_graph(gpu):
     assert stats().graph_captures > before or not torch.cuda.is_available()
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_split_at(gpu, dynamic, serve):
+    f = jit(lambda x: x.sin().logcumsumexp(1).cos(), options={"split_at": "aten::logcumsumexp"}, dynamic=dynamic)
+    serve(f, rows(3, 4, 5, *[6] * 8, device=gpu), eager=1 if dynamic else 5)
+
+
 def test_background(monkeypatch, compiled, recordings):
     release, real = threading.Event(), sized.Compiled
     monkeypatch.setattr(sized, "Compiled", lambda *args: release.wait(30) and real(*args))
