@@ -153,7 +153,10 @@ def test_graph_breaks_and_the_latest_run():
         compiled(x)
         before, latest = fusewright.stats(), fusewright.last_run(compiled)
         assert fusewright.stats() == before
-        assert latest.kernels[-1].ops == last_ops and str(latest) == str(fusewright.explain(compiled, x))
+        explained = fusewright.explain(compiled, x)
+        assert explained.eager_ops == {"is_nonzero": 1} and not latest.eager_ops
+        explained.eager_ops.clear()
+        assert latest.kernels[-1].ops == last_ops and str(latest) == str(explained)
 
 
 @torch.no_grad()
@@ -261,3 +264,19 @@ def test_a_product_that_misses_its_template_says_why():
 
     (call,) = fusewright.explain(F.linear, x.double(), counts[0].double()).fallbacks
     assert "float64" in call.reason
+
+
+def test_graph_breaks_and_eager_work_are_reported(fresh_dynamo, tmp_path):
+    @torch.compiler.disable
+    def aside(x):
+        return x.cos().cos().view(-1)
+
+    def broken(x):
+        return aside(x.sin() * 2).logcumsumexp(0) + 1
+
+    report = fusewright.explain(torch.compile(broken, backend="fusewright"), torch.randn(3, 4))
+    ((cause, line),) = report.graph_breaks
+    assert "disable" in cause and line == line_of(broken, 1)
+    assert report.eager_ops == {"cos": 2} and "2× cos" in str(report) and "2 eager ops" in str(report)
+    assert "graph break" in report.html(tmp_path / "report.html").read_text()
+    assert not fusewright.explain(norm_then_fallback, torch.randn(6, 40)).eager_ops

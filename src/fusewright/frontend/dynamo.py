@@ -31,7 +31,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Runner:
-    settings = with_logbook(Options.parse(mode, options))
+    settings = with_logbook(Options.parse(mode, options), module)
     compat.guard_on_forward_ad_level()
     if compat.forward_ad_level() >= 0:  # Dynamo's examples do not show which arguments have tangents
         _warn_uncompiled(Unsupported("it is called under forward-mode differentiation"))

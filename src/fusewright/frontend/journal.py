@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fusewright.compat import profiling
 from fusewright.frontend.recorder import LIBRARY_FOLDERS
 from fusewright.options import Options
-from fusewright.runtime.inspect.logbook import Logbook, Recompile, logger
+from fusewright.runtime.inspect.logbook import GraphBreak, Logbook, Recompile, logger
 from fusewright.runtime.inspect.tap import Tap
 
 _CALL_METHODS = ("forward", "__call__", "_call_impl", "_wrapped_call_impl")
@@ -28,8 +28,8 @@ _entries: "weakref.WeakKeyDictionary[Logbook, _CompiledFrame]" = weakref.WeakKey
 _numbers = count()
 
 
-def with_logbook(options: Options) -> Options:
-    """Call this as the back end begins. It logs the cause of a recompilation."""
+def with_logbook(options: Options, module: Any) -> Options:
+    """Call this as the back end begins, with the graph that it was given. It logs the cause of a recompilation."""
     if (compiling := profiling.compiling()) is None:
         return options
     (code, cause), (root, frame) = compiling, profiling.compiled_call()
@@ -39,6 +39,10 @@ def with_logbook(options: Options) -> Options:
         name = getattr(owner, "__qualname__", type(owner).__name__)
     earlier = (book for book, entry in list(_entries.items()) if cause and entry.code is code and entry.kind == kind)
     logbook = Logbook(name, next((book.recompiles for book in earlier), None), notes_runs=True)
+    if (ended := getattr(module, "compile_subgraph_reason", None)) and ended.graph_break:
+        places = [f"{frame.filename}:{frame.lineno}" for frame in ended.user_stack]
+        own = [place for place in places if not place.startswith(LIBRARY_FOLDERS)] or places or [""]
+        logbook.graph_break = GraphBreak(ended.reason.strip().partition("\n")[0], own[-1])
     _entries[logbook] = _CompiledFrame(next(_numbers), code, kind, id(owner))
     if cause:
         while frame and frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):

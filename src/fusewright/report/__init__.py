@@ -56,6 +56,7 @@ def _checked(fn: Any) -> Any:
 def _report(fn: Callable[..., Any], args: Any, kwargs: Any, timed: bool) -> "Report":
     from fusewright.aot.loaded import Loaded
     from fusewright.report.collect import collect
+    from fusewright.report.eager_work import eager_ops
     from fusewright.report.state import SavedState
     from fusewright.report.subject import Subject
     from fusewright.report.timing import measure
@@ -65,6 +66,8 @@ def _report(fn: Callable[..., Any], args: Any, kwargs: Any, timed: bool) -> "Rep
         subject = Subject(fn, args, kwargs, state)
         report = collect(subject.name, subject.actions)
         report.remark = subject.remark
+        report.eager_ops = eager_ops(subject.call)
+        state.restore()
         if timed:
             measure(subject, report)
     return report

@@ -35,6 +35,8 @@ def collect(name: str, actions: Iterable[Action]) -> Report:
         programs[program] = action.program
         if logbook := action.options.logbook:
             logbooks[id(logbook.recompiles)] = logbook
+            if logbook.graph_break and logbook.graph_break not in report.graph_breaks:
+                report.graph_breaks.append(logbook.graph_break)
     report.kernels = [entry for entry in entries.values() if isinstance(entry, KernelEntry)]
     report.fallbacks = [entry for entry in entries.values() if isinstance(entry, FallbackEntry)]
     report.copies = list(dict.fromkeys(copy for program in programs.values() for copy in copies_of(program)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fusewright.fusion.notes import Cut
-from fusewright.runtime.inspect.logbook import Recompile
+from fusewright.runtime.inspect.logbook import GraphBreak, Recompile
 
 
 @dataclass(eq=False, kw_only=True)
@@ -76,6 +76,9 @@ class Findings:
     fallbacks: list[FallbackEntry] = field(default_factory=list)
     copies: list[Cut] = field(default_factory=list)
     recompiles: list[Recompile] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    # How often the call ran each op outside any compiled program. `last_run` cannot know, and leaves this empty.
+    eager_ops: dict[str, int] = field(default_factory=dict)
     timeline: list[Visit] = field(default_factory=list)
     # From `profile`: for an ordinary call, and for the part of it that the host needs.
     seconds: float | None = None

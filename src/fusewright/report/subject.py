@@ -12,6 +12,7 @@ from fusewright.compat import profiling
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit import jit
 from fusewright.frontend.jit.function import JitFunction, JitMethod
+from fusewright.report.eager_work import uncounted
 from fusewright.report.state import SavedState
 from fusewright.report.work import counted
 from fusewright.runtime.background import submit
@@ -71,7 +72,9 @@ class Subject:
         roots = [x for x in results if isinstance(x, torch.Tensor) and x.grad_fn]
         if roots and self.state.differentiable and torch.is_grad_enabled():
             self.differentiates, roots = True, [x for x in roots if not x.ndim] or roots
-            torch.autograd.grad(roots, self.state.differentiable, [*map(torch.ones_like, roots)], allow_unused=True)
+            with uncounted():
+                seeds = [*map(torch.ones_like, roots)]
+            torch.autograd.grad(roots, self.state.differentiable, seeds, allow_unused=True)
 
     def _observed(self) -> list[Action]:
         actions: list[Action] = []

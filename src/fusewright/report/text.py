@@ -52,7 +52,8 @@ def summary(report: Findings) -> str:
     launches, calls = (sum(entry.launches for entry in part) for part in (report.kernels, report.fallbacks))
     moved = amount(sum(entry.bytes_moved * entry.launches for entry in report.entries), "B")
     kernels = f"{counted(launches, 'launch', 'es')} of {counted(len(report.kernels), 'kernel')}"
-    return f"{kernels}, {counted(calls, 'fallback call')}, {moved} moved"
+    eager = f", and {counted(count, 'eager op')}" if (count := sum(report.eager_ops.values())) else ""
+    return f"{kernels}, {counted(calls, 'fallback call')}, {moved} moved{eager}"
 
 
 def render(report: Findings) -> str:
@@ -72,6 +73,8 @@ def render(report: Findings) -> str:
         _section("Refused templates", ((k.number, reason) for k in report.kernels for reason in k.refusals)),
         _section("Fallbacks", ((x.number, f"{x.name} ({short(x.line)}): {x.reason}") for x in report.fallbacks)),
         _section("Copies", ((0, f"{x.op} ({short(x.line)}): {short(x.reason)}") for x in report.copies)),
+        _section("Graph breaks", ((0, f"{short(x.line)}: {x.cause}") for x in report.graph_breaks)),
+        _section("Ran eagerly", ((0, f"{count}× {op}") for op, count in report.eager_ops.items())),
         _section("Recompiles", ((0, f"{x.function} ({short(x.line)}): {x.cause}") for x in report.recompiles)),
     ]
     # A file name is the user's text, and must not steer a terminal.

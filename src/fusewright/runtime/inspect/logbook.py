@@ -19,12 +19,18 @@ class Recompile(NamedTuple):
     line: str  # that made the call
 
 
+class GraphBreak(NamedTuple):
+    cause: str
+    line: str
+
+
 class Logbook:
     """A jitted function has one, and so has each graph from Dynamo. It reaches their programs in the options."""
 
     def __init__(self, name: str, recompiles: "deque[Recompile] | None" = None, notes_runs: bool = False) -> None:
         self.name, self.notes_runs = name, notes_runs
         self.recompiles = deque[Recompile](maxlen=MAX_RECOMPILES) if recompiles is None else recompiles
+        self.graph_break: GraphBreak | None = None  # if Dynamo had to end this graph before the end of its function
         self.taps: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
