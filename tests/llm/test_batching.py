@@ -35,6 +35,8 @@ def test_the_signature_is_that_of_transformers(llama):
     ours, theirs = (inspect.signature(model.generate_batch).parameters.values() for model in llama)
     assert [(each.name, each.default) for each in ours] == [(each.name, each.default) for each in theirs]
     assert llama[1].generate_batch([]) == {}
+    with pytest.raises(TypeError, match="a list of token ids, but one is 'Hello'"):
+        llama[1].generate_batch(["Hello"])
 
 
 @pytest.mark.parametrize("more", [{}, {"repetition_penalty": 1.4, "min_new_tokens": 3}])

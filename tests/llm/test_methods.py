@@ -87,6 +87,9 @@ def test_adapters():
     model.add_adapter("other", lora())
     jitted = fusewright.jit(model.eval(), strict=True)
     first, _ = assert_generates_alike(model, jitted, **ARGUMENTS)
+    ((_, workspace),) = engine_of(jitted)._idle
+    jitted.generate(**ARGUMENTS)
+    assert engine_of(jitted)._idle[0][1] is workspace  # a call itself changes nothing in the model
     jitted.set_adapter("other")
     second, _ = assert_generates_alike(model, jitted, **ARGUMENTS)
     with jitted.disable_adapter():

@@ -7,7 +7,7 @@ import transformers
 import fusewright
 from fusewright.errors import Unsupported
 from fusewright.llm.methods import engine_of
-from tests.llm.models import FAMILIES, assert_generates_alike, prompts, tiny
+from tests.llm.models import FAMILIES, SIZES, assert_generates_alike, prompts, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::fusewright.FusewrightWarning")
 
@@ -133,6 +133,23 @@ def test_a_recurrence_that_cannot_go_on_from_its_state():
     model = tiny("jamba", **sizes, use_mamba_kernels=False).bfloat16()
     with pytest.raises(Unsupported, match="ignores its recurrent state"), torch.no_grad():
         engine_of(fusewright.jit(model)).standing()
+
+
+@pytest.mark.slow
+def test_a_model_that_can_see_takes_the_engine_for_text_alone():
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | FAMILIES["gemma3_text"],
+        vision_config=vision | {"image_size": 16, "patch_size": 8},
+        mm_tokens_per_image=4,
+        image_token_index=159,
+    )
+    model, ids = transformers.Gemma3ForConditionalGeneration(config).eval(), prompts(12, vocabulary=150)["input_ids"]
+    jitted, arguments = fusewright.jit(model), {"input_ids": ids, "max_new_tokens": 2}
+    assert_generates_alike(model, jitted, **arguments, token_type_ids=torch.zeros_like(ids))
+    ids[0, 3:7] = 159
+    image = {"pixel_values": torch.ones(1, 3, 16, 16), "token_type_ids": (ids == 159).long()}
+    assert_generates_alike(model, jitted, "transformers' loop", **arguments, **image)
 
 
 def test_dropout():

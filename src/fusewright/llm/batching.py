@@ -48,7 +48,10 @@ def generate_batch(
     given = settings.get("max_length") or (generation_config or model.generation_config).max_length
     jobs = []
     for number, prompt in enumerate(inputs):
-        tokens = [*map(operator.index, prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
+        try:
+            tokens = [*map(operator.index, prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
+        except TypeError:
+            raise TypeError(f"Each prompt must be a list of token ids, but one is {prompt!r:.60}.") from None
         most = max(given - len(tokens), 0) if given else DEFAULT_NEW_TOKENS
         most = most if config.max_new_tokens is None else config.max_new_tokens
         for suffix in (*(f"__child#{child}" for child in range(config.num_return_sequences - 1)), ""):

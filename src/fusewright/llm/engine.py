@@ -48,6 +48,10 @@ class Engine:
         self._capacities: set[Capacity] = set()  # that have programs
         self._idle: list[tuple[Any, Workspace]] = []  # one at most, with what it is for
 
+    @property
+    def is_multimodal(self) -> bool:
+        return self._model.config.get_text_config(decoder=True) is not self._model.config
+
     def note(self, method: str, refusal: str | None = None, instead: str = "transformers' loop") -> None:
         way = f"went through {instead}, because {refusal}" if refusal else "ran on Fusewright's engine"
         self.route, self.latest = f"{type(self._model).__name__}.{method} {way}.", []

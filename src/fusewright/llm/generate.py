@@ -43,7 +43,7 @@ class Generation:
             raise Unsupported("it was given a cache")
         if self.config.cache_implementation not in (None, "dynamic", "static"):
             raise Unsupported(f"it asks for a cache that is {self.config.cache_implementation}")
-        if others := given.keys() - _UNDERSTOOD:
+        if others := {name for name in given.keys() - _UNDERSTOOD if not self._says_only_text(name)}:
             raise Unsupported(f"it has {', '.join(sorted(others))}")
         self.rows = self.input_ids.tolist()
         self.prompts = _without_padding(self.rows, given.get("attention_mask"), given.get("position_ids"))
@@ -54,6 +54,13 @@ class Generation:
             raise Unsupported(f"it may pass {anatomy.fixed_rope_length} tokens, where the model's RoPE changes")
         if self.config.return_dict_in_generate and self.cache is not None and not anatomy.fills_caches:
             raise Unsupported("it returns a cache, and the model's cache holds other things than its attention reads")
+
+    def _says_only_text(self, name: str) -> bool:
+        """A model that can also see or hear has such arguments in every call."""
+        value = self.model_kwargs[name]
+        if name in ("token_type_ids", "mm_token_type_ids"):
+            return self.engine.is_multimodal and not value.any()
+        return name == "mm_encoder_outputs" and all(each is None for each in value.values())
 
     def run(self) -> Any:
         for prompt in self.prompts:
@@ -171,7 +178,9 @@ def check_tokens(prompt: Sequence[int], vocabulary: int) -> None:
     if not prompt:
         raise ValueError("A prompt needs at least one token.")
     for token in (min(prompt), max(prompt)):
-        if not isinstance(token, int) or not 0 <= token < vocabulary:
+        if not isinstance(token, int):
+            raise ValueError(f"Token ids are integers, but the prompt has {token!r}.")
+        if not 0 <= token < vocabulary:
             raise ValueError(f"The token id {token!r} is outside the model's vocabulary, of 0 to {vocabulary - 1}.")
 
 
