@@ -232,6 +232,7 @@ def test_a_profile(llama, device):
 
 
 @pytest.mark.filterwarnings("ignore::fusewright.FusewrightWarning")
+@pytest.mark.slow
 def test_what_goes_through_transformers_loop(device):
     model = tiny("llama", device)
     jitted, inputs = fusewright.jit(model), prompts(6, 4, device=device) | {"max_new_tokens": 3}

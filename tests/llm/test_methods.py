@@ -54,6 +54,7 @@ def test_copies_generate_on_an_engine_of_their_own():
         assert engine_of(other) not in (None, engine_of(jitted))
 
 
+@pytest.mark.slow
 def test_changed_weights_and_modules_take_effect():
     model = tiny()
     jitted = fusewright.jit(model, strict=True)
