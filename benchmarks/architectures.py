@@ -41,6 +41,7 @@ DECODERS = {
         "qwen3_5_text",
         _decoder(1024, 3584, 24, 8, 2, 248320, head_dim=256, linear_num_key_heads=16, linear_num_value_heads=16),
     ),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
     # For the CPU: 64 experts, and 0.4 billion parameters.
     "qwen3-moe-64": (
         "qwen3_moe",
@@ -84,6 +85,22 @@ def build_denoiser(name: str, settings: Settings) -> Any:
     return torch.nn.Module.to(model, settings.device, settings.dtype).eval()
 
 
+def _pack_experts(model: Any) -> None:
+    """Random MXFP4 codes and scales, in the form in which `from_pretrained` leaves a checkpoint's."""
+    from fusewright.llm.quantized.formats import MXFP4_GROUP, MXFP4_MAGNITUDES
+    from fusewright.llm.quantized.layers import install, is_experts
+    from fusewright.llm.quantized.weights import QuantizedWeight
+
+    place = {"device": model.device}
+    table = torch.tensor([sign * x for sign in (1, -1) for x in MXFP4_MAGNITUDES], dtype=model.dtype, **place)
+    for module in filter(is_experts, list(model.modules())):
+        for name in ("gate_up_proj", "down_proj"):
+            experts, width, outputs = getattr(module, name).shape
+            codes = torch.randint(256, (experts, outputs, width // 2), dtype=torch.uint8, **place).view(torch.int32)
+            scales = torch.randint(-8, -6, (experts, outputs, width // MXFP4_GROUP), **place).to(model.dtype).exp2()
+            install(module, name, QuantizedWeight("table", width, model.dtype, codes, scales, table=table))
+
+
 def build_model(name: str, settings: Settings) -> Any:
     # The parent process only lists workloads, and would spend seconds on this import.
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
@@ -94,6 +111,8 @@ def build_model(name: str, settings: Settings) -> Any:
     factory = AutoModelForCausalLM if name in DECODERS else AutoModel
     with torch.device(settings.device):
         model = factory.from_config(AutoConfig.for_model(model_type, **sizes), dtype=settings.dtype)
+    if model_type == "gpt_oss":
+        _pack_experts(model)
     # Biases start as zeros and norm weights as ones, which would hide a kernel that ignores them.
     for parameter in model.parameters():
         if parameter.dim() == 1:

@@ -115,6 +115,13 @@ class ExpertsTrial(GenerateTrial):
         ids = random_tokens(self.model, self.rows, length)
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
+    def sample(self, round_index: int) -> float:
+        """A streamer takes only one row."""
+        length, tokens = self.length + OFFSETS[round_index], self.settings.new_tokens
+        first = self.seconds(length, 1)
+        self.figures["first_token_ms"].append(1e3 * first)
+        return 1e3 * (self.seconds(length, 1 + tokens) - first) / tokens
+
     def step_bytes(self) -> float:
         """The choices are those of eager, for the last tokens of a text that the peer has generated."""
         model, config, tokens = self.model, self.model.config, self.settings.new_tokens
@@ -194,6 +201,7 @@ def suite(settings: Settings) -> Suite:
             ("gemma-3-1b", 5, settings.cuda),
             ("llama-3.1-8b", 22, False),
             ("qwen3.5-0.8b", 5, False),
+            ("gpt-oss-20b", 50, False),
             ("smollm2-135m", 2, not settings.cuda),
         ]
     ]

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
+from tests.devices import quantized
 from tests.frontend.door import assert_door_matches_eager, steps_of
 from tests.support import assert_matches_eager, assert_same, compiled_trace, interpret, schedulers_of
 
@@ -81,6 +82,33 @@ def test_packed_matrices_are_unpacked_as_they_are_read(target):
     assert max(memory.nbytes for memory in compiled_trace(fn, *args)[0].program.memories) == packed.nbytes
 
 
+@pytest.mark.parametrize(
+    ("form", "counts"), [("table", [3, 0, 9, 1, 7]), ("int4", [0, 70, 20, 1, 40]), ("int8", [9] * 5)]
+)
+def test_quantized_experts_are_decoded_in_registers(gpu, form, counts):
+    unpack, tensors = getattr(quantized, form)(gpu, BF16, 5 * 80, 384)
+
+    def fn(rows, ends, *tensors):
+        stacked = (own.view(5, 80, -1) if len(own) == 400 else own for own in tensors)
+        both = torch._grouped_mm(rows, unpack(*stacked).mT, ends)
+        return both[:, ::2].sigmoid() * both[:, 1::2]
+
+    args = torch.randn(sum(counts), 384, device=gpu).to(BF16), ends_of(counts, gpu), *tensors
+    assert assert_matches_eager(fn, *args, rtol=5e-2, atol=5e-2).std() > 0.2
+    (kernel,) = (each for each in fusewright.explain(fn, *args).kernels if each.scheduler == "grouped")
+    assert "fw::Decoder" in kernel.source
+
+
+@pytest.mark.parametrize("columns", [171, pytest.param(5003, marks=pytest.mark.slow)])
+def test_one_tokens_large_experts_are_taken_in_turns(gpu, columns):
+    def fn(x, weights, bias, chosen):
+        return (torch.bmm(weights[chosen], x.expand(2, -1)[..., None])[..., 0] + bias[chosen]).relu()
+
+    args = matrices(gpu, 1, 1024) * 32, matrices(gpu, 8, columns, 1024), matrices(gpu, 8, columns)
+    args += (torch.tensor([7, 2], device=gpu),)
+    assert_matches_eager(fn, *args, schedulers=["matvec"], **CLOSE[BF16])
+
+
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("experts", [sorted_experts, gathered_experts])
 def test_a_report_counts_only_the_experts_that_are_read(target, experts, tokens):
@@ -122,7 +150,7 @@ def test_the_count_of_rows_may_vary(fresh_dynamo):
 
 def test_jit_serves_any_count_of_rows_in_float32():
     jitted, weights = fusewright.jit(torch._grouped_mm), matrices("cpu", 8, 32, 64, dtype=F32).mT
-    for each in (3, 3, 3, 4, 4, 4, 5):
+    for each in (3, 3, 3, 4, 4, 4, 6, 6, 6, 5):
         args = torch.randn(8 * each, 64), weights, ends_of([each] * 8, "cpu")
         got, launches, fallbacks = steps_of(jitted, *args)
         assert_same(got, torch._grouped_mm(*args), **CLOSE[F32])
@@ -168,3 +196,13 @@ def test_a_short_depthwise_convolution_is_elementwise(target, options):
     args = [torch.randn(sizes, device=target) for sizes in [(2, 11, 24), (24, 1, 4), (24,)]]
     assert_same(interpret(fn, *args), fn(*args))
     assert_matches_eager(fn, *args, kernels=1)
+
+
+def test_a_long_convolution_keeps_the_channels_of_a_projection_side_by_side(target):
+    def fn(state, x, weight):
+        y = F.silu(F.conv1d(torch.cat([state, x.mT], -1), weight, padding=3, groups=32)[..., 4:-3]).mT
+        return (y[..., :16] * y[..., 16:]).softmax(-1), y[..., :16].contiguous()
+
+    args = [torch.randn(sizes, device=target) for sizes in [(1, 32, 4), (1, 40, 32), (32, 1, 4)]]
+    assert_matches_eager(fn, *args)
+    assert compiled_trace(fn, *args)[0].program.stages[0].steps[0].kernels[0].outer == (40, 32)

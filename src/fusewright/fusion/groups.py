@@ -7,22 +7,17 @@ import torch
 
 from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.product import find_product, side_of
-from fusewright.fusion.quantized import find_quantized
 from fusewright.ir.product import MIN_GROUP_ELEMENTS, Groups, Product
 from fusewright.ir.sizes import Size, hint
 from fusewright.plan.assumptions import Assumptions, Refusal
 
 # So few rows, with this many matrices for each, are one token's or hardly ever agree. Each takes its matrix alone.
 MAX_LONE_ROWS, MIN_MATRICES_FOR_A_ROW = 12, 4
-# The templates for one row unpack a quantized matrix this many times in the time that the sorting ones need for once.
-MAX_ROWS_FOR_A_QUANTIZED_MATRIX = 4
 # What reports call a launch that only sorts the rows.
 ROW_SORT = "row_sort"
 
 
-def are_lone(rows: Size, count: Size, is_quantized: bool, sizes: Assumptions) -> bool:
-    if is_quantized:
-        return sizes.at_most(rows, MAX_ROWS_FOR_A_QUANTIZED_MATRIX * count)
+def are_lone(rows: Size, count: Size, sizes: Assumptions) -> bool:
     return sizes.at_most(rows, MAX_LONE_ROWS) and sizes.at_most(MIN_MATRICES_FOR_A_ROW * rows, count)
 
 
@@ -30,7 +25,7 @@ def sorts_rows(planned: Product) -> bool:
     """Whether `find_groups` will take a node's product, at the hinted sizes."""
     rows = hint(planned.extent(planned.batch))
     count = hint(planned.groups.matrices) if planned.groups else 0
-    return count > 0 and not are_lone(rows, count, planned.is_quantized, Assumptions({}))
+    return count > 0 and not are_lone(rows, count, Assumptions({}))
 
 
 def find_groups(kernel: Kernel, sizes: Assumptions) -> Product | Refusal:
@@ -48,10 +43,7 @@ def find_groups(kernel: Kernel, sizes: Assumptions) -> Product | Refusal:
         if columns and only_by_index and plain.left.axes.isdisjoint(columns):
             count = kernel.ops[index].attr.size
             found = plain._replace(batch=(), rows=rows, columns=columns, groups=Groups(count, index))
-            is_quantized = not isinstance(find_quantized(kernel), Refusal)
-            if are_lone(found.m, count, is_quantized, sizes) or not sizes.at_most(
-                MIN_GROUP_ELEMENTS, found.n * found.k
-            ):
+            if are_lone(found.m, count, sizes) or not sizes.at_most(MIN_GROUP_ELEMENTS, found.n * found.k):
                 return Refusal("it has too few rows, or too small matrices, to sort the rows")
             return found
     return Refusal("no index chooses a matrix for each row")

@@ -39,7 +39,7 @@ def pack(
     last_use: dict[Node, int] = {}
     packs: defaultdict[tuple[torch.device, str], list[int]] = defaultdict(list)
     lasting = {memories[view.node] for view in graph.returned} | {node for node in graph.nodes if node.op == "input"}
-    barrier = -1
+    barrier, readers = -1, graph.readers()
     for root, fused in _gathered(segments, overwritten, choices):
         at = len(steps)
         if fused is None:
@@ -51,7 +51,9 @@ def pack(
             written = [memory for memory, buffer in zip(touched, fused.kernel.buffers, strict=True) if buffer.written]
             if (family := limits(root.device).pack(fused.kernel)) is not None:
                 after = max(barrier, *(last_write.get(m, -1) for m in touched), *(last_use.get(m, -1) for m in written))
-                if sum(hint(memory.nbytes) for memory in written if memory not in lasting) > SMALL_RESULT_BYTES:
+                new_bytes = sum(hint(memory.nbytes) for memory in written if memory not in lasting)
+                # Moving up the states that a step writes back at its end would put each on the way of a layer.
+                if new_bytes > SMALL_RESULT_BYTES or (root.op == "scatter" and not readers[root]):
                     after = max(after, at - NEAR_STEPS - 1)
                 known = packs[root.device, family]
                 candidates = known[bisect_left(known, after + 1) :][:NEAR_STEPS]

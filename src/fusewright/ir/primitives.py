@@ -58,6 +58,9 @@ ELEMENTWISE = {
     **_each("pow atan2 hypot fmod", 2, FLOATS, 32),
 }
 
+# The attribute of a `cast` that only gives its operand eager's layout. Readers that can should read the operand.
+AVOIDABLE = True
+
 # The elementwise op that each reduction folds with. Operands are float32, float64, int32 or int64.
 REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 # The reduction of which each scan gives every prefix.

@@ -146,7 +146,7 @@ def _matrices_to_choose_from(operand: Node) -> Size | None:
             sizes, strides, _ = node.args[1].layout
             if sum(size != 1 and stride == 0 for size, stride in zip(sizes, strides, strict=True)) >= 2:
                 return node.indexing.dims[0].size
-        if (node.op in ELEMENTWISE or node.op == "gather") and len(pending) < MAX_SEARCHED:
+        if (node.op in ELEMENTWISE or node.op in ("gather", "concat")) and len(pending) < MAX_SEARCHED:
             pending += [arg.node for arg in node.args if arg.node not in pending]
     return None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fusewright.ir.build import Value, iota, where
 from fusewright.ir.graph import Graph, Node, Operand, View
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS
+from fusewright.ir.primitives import AVOIDABLE, ELEMENTWISE, REDUCTIONS
 from fusewright.ir.sizes import Size, hint
 from fusewright.lower.registry import aten
 from fusewright.plan.layouts import Mover
@@ -28,10 +28,15 @@ class Preferences(NamedTuple):
 
 def rearrange_convolutions(graph: Graph, preferences: Callable[[Node], Preferences]) -> None:
     """`preferences` is asked about each call of a two-dimensional convolution, whose operands are input and weight."""
-    if calls := {node: preferences(node) for node in graph.nodes if _is_convolution(node)}:
+    calls = {node: preferences(node) for node in graph.nodes if _is_convolution(node)}
+    if calls or any(map(_is_avoidable, graph.nodes)):
         # All move or none does, because each change of layout costs a pass over the activations.
         moves = any(wish.channels_last for wish in calls.values())
         _Rearranger(graph, calls, moves).run()
+
+
+def _is_avoidable(node: Node) -> bool:
+    return node.op == "cast" and node.attr is AVOIDABLE
 
 
 def _is_convolution(node: Node) -> bool:
@@ -117,12 +122,15 @@ class _Rearranger(Mover):
 
     def run(self) -> None:
         nodes, self.graph.nodes = self.graph.nodes, []
+        follows = self.moves
         for node in nodes:
             if node in self.calls:
                 self.convolution(node)
             elif node.op == "result" and node.args[0].node in self.calls:
                 self.result(node)
-            elif self.moves and (node.op in ELEMENTWISE or node.op == "concat"):
+            elif _is_avoidable(node):
+                self.moved[node], node.attr, follows = node.args[0].node, None, True
+            elif follows and (node.op in ELEMENTWISE or node.op == "concat"):
                 self.follow(node)
             elif node.op in REDUCTIONS:
                 node.args = tuple(map(self.read, node.args))

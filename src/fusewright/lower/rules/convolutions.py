@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from fusewright.errors import Unsupported
-from fusewright.ir.build import Value, concat, elementwise
+from fusewright.ir.build import Value, concat, elementwise, make
+from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import AVOIDABLE
 from fusewright.ir.sizes import Size, hint
 from fusewright.lower.origins import original
 from fusewright.lower.registry import Context, aten, lowers
@@ -48,4 +50,9 @@ def convolution(
 
     if isinstance(length, int) and length <= MAX_SEPARATE_RESULTS:
         return concat([results(at, 1) for at in range(length)], 2)
-    return results(0, length)
+    y, eager = results(0, length), context.results[0]
+    if channels == 1 or original(x.narrow(2, x.sizes[2] - 1, 1), context.overwritten).strides[1] != 1:
+        return y
+    # The channels came side by side, as a projection leaves them, and what follows most likely wants them so too.
+    y = y.copy(Layout.dense(y.sizes, (0, 2, 1)), eager.dtype)
+    return make("cast", [y], AVOIDABLE, eager.dtype, eager.layout, y.device)

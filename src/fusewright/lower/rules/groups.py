@@ -46,11 +46,13 @@ class _Picker:
         if node not in self.picked:
             self.picked[node], dim = None, node.layout.order[0]
             is_lookup = node.op == "gather" and node.args[0].layout.strides[dim] == 0
-            if (node.op in ELEMENTWISE or is_lookup) and all(x.node not in self.overwritten for x in node.args):
-                self.budget -= 1 if is_lookup else ELEMENTWISE[node.op].cost
+            moves = is_lookup or (node.op == "concat" and node.dim != dim)
+            if (node.op in ELEMENTWISE or moves) and all(x.node not in self.overwritten for x in node.args):
+                self.budget -= 1 if moves else ELEMENTWISE[node.op].cost
                 if self.budget >= 0:
                     args = [self.pick(Value(*arg), dim) for arg in node.args]
-                    layout = node.layout._replace(sizes=args[0].sizes)
+                    sizes = (*node.layout.sizes[:dim], self.index.sizes[0], *node.layout.sizes[dim + 1 :])
+                    layout = node.layout._replace(sizes=sizes)
                     self.picked[node] = make(node.op, args, node.attr, node.dtype, layout, node.device).node
         return self.picked[node]
 

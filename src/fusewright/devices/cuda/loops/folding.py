@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.loops.pointwise import write_shift
 from fusewright.devices.cuda.writing.body import Body
-from fusewright.devices.cuda.writing.lanes import Lanes, accesses, choose_lanes, spans
+from fusewright.devices.cuda.writing.lanes import Lanes, choose_lanes, spans
 from fusewright.devices.cuda.writing.parts import MAX_STATIC_BYTES, Part, part
 from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import FOLDS, Kernel
@@ -136,9 +136,18 @@ def _column_bytes(kernel: Kernel, lanes: int, side_by_side: int) -> int:
     return lanes * (THREADS // 32) * side_by_side * sum(types.values()) if side_by_side < THREADS else 0
 
 
+def _moves_inside(kernel: Kernel, access: int) -> bool:
+    """Whether its address changes along an inner axis, through a stride or through an index."""
+    op = kernel.ops[access]
+    indices = op.args[op.kind != "load" :]
+    return any(stride != 0 for stride in op.attr.place.strides[len(kernel.outer) :]) or any(
+        map(kernel.is_inner, indices)
+    )
+
+
 def reduction(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     axis = len(kernel.outer) - 1
-    moving = [op for op in accesses(kernel) if any(stride != 0 for stride in op.attr.place.strides[axis + 1 :])]
+    moving = [kernel.ops[at] for at in kernel.find("load", "store") if _moves_inside(kernel, at)]
     main = [op for op in moving if spans(kernel, op)] or moving
     votes = sum((op.attr.place.strides[axis] == 1) - (op.attr.place.strides[-1] == 1) for op in main)
     if votes <= 0:

@@ -6,6 +6,7 @@ import torch
 
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products import codes, skinny
+from fusewright.devices.cuda.products.skinny import MIN_DEPTH
 from fusewright.devices.cuda.products.tilings import DECODING, why_not_tiled
 from fusewright.devices.prologues import follows_groups, may_follow
 from fusewright.fusion.groups import sorts_rows
@@ -28,8 +29,8 @@ REACH = {1: ((8, math.inf), (32, 8192), (MAX_ROWS, 4096)), 2: ((32, math.inf), (
 LARGE_BATCH = 1 << 22
 # With operands and a result this small, a launch saved is worth more than wide accesses and full blocks.
 SMALL_ELEMENTS = 1 << 18
-# Shorter sums, and narrower results, leave most of a block idle.
-MIN_DEPTH, MIN_COLUMNS = 256, 8
+# Narrower results leave most of a block idle.
+MIN_COLUMNS = 8
 # A vector's sum is not split over the card, so a long one needs enough columns to fill it.
 SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
 # With more on average, a product in groups is bound by arithmetic. PyTorch has one kernel for that on some cards.
@@ -80,7 +81,7 @@ def _why_not_skinny(request: Request) -> str | None:
             return "it has too few results for so long a sum"
     elif not any(rows <= most and outputs <= rows * width for most, width in REACH[itemsize]):
         return "it has many rows"
-    elif itemsize == 4 and depth < MIN_DEPTH:
+    elif itemsize == 4 and depth < MIN_DEPTH and outputs * depth > skinny.MAX_EXACT_TERMS:
         return "the tensor cores drop a float32's last bit, which only a longer sum's rounding hides"
     matrices = count * columns * depth
     is_plain_batch = count > 1 and matrices >= LARGE_BATCH and not product.right.computed

@@ -82,7 +82,7 @@ template <class Body> struct InTile : Body {
 
   using Body::place_line;
   FW_INLINE void place_line(typename Body::Left, typename Body::Point& at, typename Body::Index line) const {
-    at = points[line];
+    FW_EACH(axis, Body::outer_axes) at.c[axis] = points[line].c[axis];
   }
 };
 
@@ -93,9 +93,10 @@ FW_INLINE void grouped(const Body& body, u32 block) {
   using T = typename Body::Element;
   constexpr int threads = 32 * Warps, products = Body::products, lefts = Body::Left::count;
   constexpr int row_steps = Rows / 8, column_steps = Columns / 16 / Warps, stride = 2 * piece<T>;
+  constexpr int codes = Body::codes_in_an_element;  // of the right panel
   struct Stage {
-    Panel<T, typename Body::Left, Rows, Depth> left;
-    Panel<T, typename Body::Right, Columns, Depth> right;
+    Panel<T, typename Body::Left, Rows, Depth, (codes > 1)> left;
+    Panel<T, typename Body::Right, Columns, Depth / codes> right;
   };
   __shared__ Point points[Rows];
   launch_dependents();
@@ -117,11 +118,19 @@ FW_INLINE void grouped(const Body& body, u32 block) {
   const InTile<Body> tiled{body, points};
   const Point corner = points[0];
   Stage* stages = dynamic_shared<Stage>();
+  typename decltype(Stage::left)::template Copier<threads> left_copier;
+  typename decltype(Stage::right)::template Copier<threads> right_copier;
+  constexpr bool copies_left = codes > 1 && Body::Left::plain;
+  if constexpr (codes > 1) right_copier.aim(tiled, corner, column, body.columns());
+  if constexpr (copies_left) left_copier.aim(tiled, corner, Index(0), Index(tile.count));
   const auto fill = [&](int stage, Index step) {
     if (step < steps) {
+      auto& [left, right] = stages[stage];
       const Index k = step * Depth, end = body.depth();
-      stages[stage].right.template fill<threads, false>(tiled, corner, column, body.columns(), k, end);
-      stages[stage].left.template fill<threads, false>(tiled, corner, Index(0), Index(tile.count), k, end);
+      if constexpr (codes > 1) right_copier.fill(right, k / codes, end / codes);
+      else right.template fill<threads, false>(tiled, corner, column, body.columns(), k, end);
+      if constexpr (copies_left) left_copier.fill(left, k, end);
+      else left.template fill<threads, false>(tiled, corner, Index(0), Index(tile.count), k, end);
     }
     copy_async_commit();
   };
@@ -130,20 +139,26 @@ FW_INLINE void grouped(const Body& body, u32 block) {
 
   // The columns are the 16 rows of mma.sync, and the rows its 8 columns.
   const u32 lane = threadIdx.x % 32, own = threadIdx.x / 32 * column_steps * 16;
-  float sums[row_steps][column_steps][products][4] = {};
+  float sums[products][column_steps][row_steps][4] = {};
+  struct Plain { const Body& body; };
+  struct Origin { Point at; Index column; };
+  Choose<(codes > 1), QuantizedShare<Depth, column_steps, row_steps, Body>, Plain> quantized{body};
+  if constexpr (codes > 1) quantized.begin(*stages, Origin{corner, column}, 0, own, 0, 0);
   int stage = 0;
   for (Index step = 0; step < steps; ++step) {
     copy_async_wait<Stages - 2>();
     __syncthreads();
     fill(stage ? stage - 1 : Stages - 1, step + Stages - 1);
-    FW_EACH(i, Depth / stride) {
+    if constexpr (codes > 1) {
+      quantized.multiply(sums, stages[stage], step * Depth, (step + 1) * Depth);
+    } else FW_EACH(i, Depth / stride) {
       u32 w[column_steps][products][4];
       FW_EACH(n, column_steps) FW_EACH(p, products) stages[stage].right.load(w[n][p], p, own + 16 * n, i * stride);
       FW_EACH(m, row_steps) {
         if (m >= 2 && 16 * (m / 2) >= tile.count) break;
         u32 x[lefts][2];
         FW_EACH(p, lefts) stages[stage].left.load(x[p], p, 8 * m, i * stride);
-        FW_EACH(n, column_steps) FW_EACH(p, products) multiply_add<T>(sums[m][n][p], w[n][p], x[p % lefts]);
+        FW_EACH(n, column_steps) FW_EACH(p, products) multiply_add<T>(sums[p][n][m], w[n][p], x[p % lefts]);
       }
     }
     stage = stage + 1 == Stages ? 0 : stage + 1;
@@ -155,21 +170,30 @@ FW_INLINE void grouped(const Body& body, u32 block) {
   __syncthreads();
   FW_EACH(m, row_steps) FW_EACH(n, column_steps) FW_EACH(p, products) FW_EACH(i, 4) {
     const u32 line = 8 * m + lane % 4 * 2 + i % 2;
-    results[(p * Rows + line) * pitch + own + 16 * n + lane / 4 + i / 2 * 8] = sums[m][n][p][i];
+    results[(p * Rows + line) * pitch + own + 16 * n + lane / 4 + i / 2 * 8] = sums[p][n][m][i];
   }
   __syncthreads();
-#pragma unroll 4
-  for (int element = threadIdx.x; element < tile.count * Columns; element += threads) {
-    const int line = element / Columns, n = element % Columns;
-    if (column + n >= body.columns()) continue;
-    Point at = points[line];
-    body.place_line(typename Body::Right{}, at, column + n);
-    typename Body::Extra extra;
-    body.fetch(Early{}, extra, at);
-    body.fetch(Late{}, extra, at);
-    float totals[products];
-    FW_EACH(p, products) totals[p] = results[(p * Rows + line) * pitch + n];
-    body.finish(totals, extra, at);
+  constexpr int together = 8, apart = threads / Columns;
+  static_assert(threads % Columns == 0);
+  const int n = threadIdx.x % Columns;
+  if (column + n >= body.columns()) return;
+#pragma unroll 1
+  for (int first = threadIdx.x / Columns; first < tile.count; first += together * apart) {
+    // All loads are issued before the first store, which might otherwise be taken to change what they read.
+    Point at[together];
+    typename Body::Extra extras[together];
+    FW_EACH(i, together) {
+      at[i] = points[minimum(first + i * apart, tile.count - 1)];
+      body.place_line(typename Body::Right{}, at[i], column + n);
+      body.fetch(Early{}, extras[i], at[i]);
+      body.fetch(Late{}, extras[i], at[i]);
+    }
+    FW_EACH(i, together) {
+      if (first + i * apart >= tile.count) break;
+      float totals[products];
+      FW_EACH(p, products) totals[p] = results[(p * Rows + first + i * apart) * pitch + n];
+      body.finish(totals, extras[i], at[i]);
+    }
   }
 }
 

@@ -145,6 +145,72 @@ FW_INLINE void matvec(const Body& body, u32 block) {
   }
 }
 
+// As `matvec`, for a matrix that an index chooses. None of it can be loaded early, so a second wave of blocks would start
+// with memory idle. Instead a block takes several tiles in turn, and the next one is on its way to L2 meanwhile.
+template <int Threads, int Chunks, int Columns, class Body> FW_INLINE void chosen_matvec(const Body& body, u32 block) {
+  using Index = typename Body::Index;
+  using Point = typename Body::Point;
+  constexpr int axis = Body::column_axis, products = Body::products, warps = Threads / 32;
+  launch_dependents();
+
+  VectorShare<Threads, Chunks, true, Body> vector{body};
+  body.place_tile(vector.tile, block);
+  const Index start = vector.tile.c[axis] * body.turns() * Columns;
+  const Index end = min(start + body.turns() * Columns, body.columns());
+  const auto column = [&](Point at, Index n) {
+    at.c[axis] = min(n, end - 1);
+    return at;
+  };
+  typename Body::Matrix matrix[Chunks][Columns];
+  const auto fetch_matrix = [&](auto phase, Index first) {
+    vector.each_chunk(0, [&](int c, Index, const Point& at) {
+      FW_EACH(n, Columns) body.fetch(phase, matrix[c][n], column(at, first + n), vector.row);
+    });
+  };
+  const auto start_turn = [&](Index first) {
+    fetch_matrix(Early{}, first);
+    fetch_matrix(Late{}, first);
+    if (first + Columns < end) fetch_matrix(Ahead{}, first + Columns);
+  };
+
+  vector.fetch(Early{});
+  wait_for_previous_kernel();
+  body.choose(vector.row, vector.tile);
+  start_turn(start);
+  vector.fetch(Late{});
+  // Each result has a thread, which finishes it after the last turn.
+  const Point output = column(vector.tile, start + threadIdx.x);
+  const bool finishes = start + threadIdx.x < end;
+  typename Body::Extra extra;
+  if (finishes) body.fetch(Early{}, extra, output), body.fetch(Late{}, extra, output);
+  vector.reduce();
+
+  __shared__ float partial[products][warps][32];
+#pragma unroll 1
+  for (Index first = start; first < end; first += Columns) {
+    float sums[Columns][products][1] = {};
+    vector.each_chunk(0, [&](int c, Index, const Point& at) {
+      float x[Body::vectors][Body::lanes];
+      body.vector(x, vector.held[c], vector.row, at);
+      FW_EACH(n, Columns) body.multiply(sums[n], x, matrix[c][n], vector.row, column(at, first + n));
+    });
+    if (first + Columns < end) start_turn(first + Columns);
+    FW_EACH(p, products) {
+      float own[Columns];
+      FW_EACH(n, Columns) own[n] = sums[n][p][0];
+      const float sum = sum_across_warp(own);
+      const u32 place = first - start + threadIdx.x % 32 / (32 / Columns);
+      if (threadIdx.x % (32 / Columns) == 0) partial[p][threadIdx.x / 32][place] = sum;
+    }
+  }
+  __syncthreads();
+  if (finishes) {
+    float totals[products] = {};
+    FW_EACH(p, products) FW_EACH(w, warps) totals[p] += partial[p][w][threadIdx.x];
+    body.finish(totals, extra, output, vector.row);
+  }
+}
+
 // For a matrix that is contiguous along N. SideBySide threads cover the tile; such groups, in each of the Blocks of a
 // cluster, share out K. The vector goes through shared memory.
 template <int Threads, int Chunks, bool Holds, int SideBySide, int InFlight, int Blocks, class Body>

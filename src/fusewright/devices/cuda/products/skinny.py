@@ -29,6 +29,9 @@ from fusewright.ir.sizes import Size, ceil_div, product
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
 FINISH_THREADS = 256
+# A shorter sum leaves most of a block idle, and its rounding does not hide that the tensor cores drop a float32's last
+# bit. Such a product goes to the template for one row if it has at most so many terms in all.
+MIN_DEPTH, MAX_EXACT_TERMS = 256, 1 << 19
 # The mailbox, and the gap that aligns the dynamic shared memory after it.
 STATIC_BYTES = 128
 
@@ -54,6 +57,9 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
     if len(dtypes) > 1 or not dtypes <= set(DTYPES):
         return Refusal("its operands are not of one dtype that the tensor cores take")
     (dtype,) = dtypes
+    is_planned = any(kernel.ops[at].attr for at in kernel.find("matmul"))
+    if dtype.itemsize == 4 and not is_planned and _is_tiny(found, sizes):
+        return Refusal("it is so small that each row can be multiplied alone, with all bits of a float32")
     if dtype.itemsize == 1 and card.capability < (8, 9):
         return Refusal("the card has no tensor cores for 8-bit floats")
     left = found.left
@@ -116,6 +122,10 @@ def skinny(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel
         # Other blockings share operands between blocks, each of which would prefetch them again.
         first = first._replace(then=second, prefetches=True)
     return first._replace(scheduler=name, shared_bytes=shared(stages), prefetches=first.prefetches or codes > 1)
+
+
+def _is_tiny(found: Product, sizes: Assumptions) -> bool:
+    return not sizes.at_most(MIN_DEPTH, found.k) and sizes.at_most(product(found.extents), MAX_EXACT_TERMS)
 
 
 def _all_columns(kernel: Kernel) -> Size:
