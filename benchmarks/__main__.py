@@ -24,6 +24,7 @@ SUITES = (
     "scaling",
     "generate",
     "serving",
+    "attention",
     "training",
     "export",
 )

@@ -156,6 +156,7 @@ template <class T = u8> T* dynamic_shared() { return static_cast<T*>(emulation::
 // The card would make the load even if its result were never used.
 template <class T, int N> __attribute__((noipa)) Pack<T, N> load_streaming(const Pack<T, N>* global) { return *global; }
 
+inline void prefetch_l1(const void*) {}
 inline void prefetch_l2(const void*) {}
 
 inline void copy_async16(void* shared, const void* global, bool valid) {

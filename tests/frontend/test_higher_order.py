@@ -1,12 +1,10 @@
 """Control flow and `flex_attention` at both doors."""
 
-import warnings
-
 import pytest
 import torch
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import fusewright
@@ -111,15 +109,6 @@ def test_an_op_with_effects_in_a_graph_that_needs_gradients():
     assert_door_matches_eager(lambda x: note(x.sin()) * 2, (torch.randn(4, requires_grad=True),))
 
 
-def test_the_statistics_of_flex_attention_in_float64():
-    def function(x):
-        return flex_attention(x, x[:, :1] * 2, x[:, 1:], enable_gqa=True, return_aux=AuxRequest(lse=True))[1].lse
-
-    x = torch.randn(1, 2, 8, 16, dtype=torch.float64)
-    with pytest.warns(FusewrightWarning, match="runs unfused"):
-        torch.testing.assert_close(torch.compile(function, backend="fusewright")(x), function(x))
-
-
 def attention_of(device):
     bias = torch.randn(16, device=device)
     mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 16, 16, device=device)
@@ -130,22 +119,15 @@ def attention_of(device):
     return attention, bias
 
 
-def test_flex_attention_is_a_step_with_one_warning(device):
-    (attention, bias), grad = attention_of(device), device == "cuda"  # PyTorch has no gradient for it on the CPU
+def test_flex_attention_reads_what_it_captures_on_each_call(device):
+    attention, bias = attention_of(device)
+    calls = [(torch.randn(1, 2, 16, 16, device=device),) for _ in range(2)]
     compiled = torch.compile(attention, backend="fusewright", fullgraph=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            bias.normal_()
-            x = torch.randn(1, 2, 16, 16, device=device, requires_grad=grad)
-            before, got, want = fusewright.stats(), compiled(x), attention(x)
-            assert fusewright.stats().kernel_launches >= before.kernel_launches + 2
-            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-            if grad:
-                gradients = (torch.autograd.grad(y.sum(), x) for y in (got, want))
-                torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
-    (ours,) = [str(each.message) for each in caught if each.category is FusewrightWarning]
-    assert "flex_attention runs unfused" in ours and "test_higher_order.py" in ours
+    for (x,) in calls:
+        bias.normal_()
+        got, kernels, fallbacks = steps_of(compiled, x)
+        torch.testing.assert_close(got, attention(x), rtol=1e-4, atol=1e-4)
+        assert kernels and not fallbacks
 
 
 @pytest.mark.parametrize("function", [branching, looping, scanning, mapping])

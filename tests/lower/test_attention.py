@@ -106,7 +106,7 @@ def test_a_score_can_outweigh_a_large_bias(target, from_positions):
 
 def test_elementwise_work_after_attention_is_its_epilogue(target):
     def gated(q, k, v, gate):
-        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2) * gate.sigmoid()
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v)).transpose(1, 2).flatten(2) * gate.sigmoid()
 
     args = [x.to(target) for x in (*operands(3), torch.randn(2, 3, 96))]
     compiled, run = compiled_trace(gated, *args, options={"check": True})

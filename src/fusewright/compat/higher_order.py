@@ -36,6 +36,9 @@ class StepOp:
 
 
 step_op = cache(StepOp)
+# The op with which the score function of `flex_attention` gives the gradient of a tensor that it indexes. PyTorch
+# defines it only once Dynamo is imported.
+ZEROS_AND_SCATTER = "flex_lib::zeros_and_scatter"
 
 
 def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -51,6 +54,18 @@ def definition(op: Any) -> Callable[..., Any]:
     """What the op does on real tensors, in Python. PyTorch's own for `cond` and `scan` refuse to run under a mode."""
     own: dict[str, Callable[..., Any]] = {"cond": _cond, "scan": _scan}
     return own.get(op.name()) or op.py_kernels.get(_C.DispatchKey.CompositeExplicitAutograd, op)
+
+
+def indexing_under_vmap() -> Any:
+    """A context in which `x[i]` works under `vmap` for a zero-dimensional `i`, as `flex_attention` needs."""
+    return import_module("torch._dynamo._trace_wrapped_higher_order_op").TransformGetItemToIndex()
+
+
+def call_flex_attention(q: Any, k: Any, v: Any, score_mod: Any, mask_mod: Any, captured: Any) -> Any:
+    """The result and the log-sum-exp, with a scale of 1 and no blocks. Both functions get the `captured` tensors."""
+    block_mask = import_module("torch.nn.attention.flex_attention")._create_empty_block_mask(q, k).as_tuple()
+    arguments: Any = (score_mod, (*block_mask[:-1], mask_mod), 1.0, {}, tuple(captured), tuple(captured))
+    return torch.ops.higher_order.flex_attention(q, k, v, *arguments)[:2]
 
 
 def written_by_triton(call: dict[str, Any]) -> list[str]:

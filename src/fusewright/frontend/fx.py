@@ -11,9 +11,9 @@ import torch
 from torch.fx.experimental import symbolic_shapes
 
 from fusewright import compat
-from fusewright.compat.higher_order import definition, step_op
+from fusewright.compat.higher_order import ZEROS_AND_SCATTER, definition, step_op
 from fusewright.errors import Unsupported
-from fusewright.frontend import higher_order
+from fusewright.frontend import flex, higher_order
 from fusewright.frontend.eager_ops import EagerOps
 from fusewright.frontend.eager_strides import with_eager_strides
 from fusewright.frontend.recorder import LIBRARY_FOLDERS, Recorder, aten
@@ -213,6 +213,8 @@ class _FxRecorder(Recorder):
             body, operands = region(*args, **kwargs)
             values |= zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
             result = self.run_graph(body, values)
+        elif name in flex.DEFINITIONS:
+            result = flex.DEFINITIONS[name](*map_leaves(partial(self.as_function, values), args), **kwargs)
         elif name in higher_order.WRAPPERS:
             result = definition(node.target)(*args, **kwargs)
         else:
@@ -225,7 +227,21 @@ class _FxRecorder(Recorder):
             symbolic_shapes.rebind_unbacked(self.shape_env, node, result)
         return result
 
+    def as_function(self, values: dict[torch.fx.Node, Any], leaf: Any) -> Any:
+        """A graph among an op's arguments becomes a function whose ops are recorded with the rest."""
+        line = self.line
+
+        def call(*operands: Any) -> Any:
+            given = zip(leaf.graph.find_nodes(op="placeholder"), operands, strict=True)
+            result, self.line = self.run_graph(leaf, values | dict(given)), line
+            return result[0] if isinstance(result, list | tuple) and len(result) == 1 else result
+
+        return call if isinstance(leaf, torch.fx.GraphModule) else leaf
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.name() == ZEROS_AND_SCATTER:
+            with self:
+                return flex.scatter_into_zeros(*args)
         if not (name := _higher_order_name(op)):
             return super().__torch_dispatch__(op, types, args, kwargs)
         step = higher_order.step_for(op, args, kwargs or {}, self.compile_body, self.line)

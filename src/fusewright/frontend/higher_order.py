@@ -26,8 +26,8 @@ REGIONS: dict[str, Callable[..., tuple[Any, Sequence[Any]]]] = {
 WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional", "with_effects")
 TRITON = "triton_kernel_wrapper_mutation"
 # PyTorch runs these whole. None writes to an operand.
-_UNFUSED = ("flex_attention", "associative_scan")
-_OPAQUE = (*_UNFUSED, "flex_attention_backward", "out_dtype", "run_and_save_rng_state", "run_with_rng_state")
+_UNFUSED = ("associative_scan",)
+_OPAQUE = (*_UNFUSED, "out_dtype", "run_and_save_rng_state", "run_with_rng_state")
 
 
 def _slices(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -93,11 +93,9 @@ def step_for(op: Any, args: Any, kwargs: Any, compile_body: BodyCompiler | None,
 
 def fake_results(op: Any, args: Any, kwargs: Any) -> Any:
     """As the step gives them: each on memory of its own, with no element repeated."""
-    # Its fake kernel says float32 for the statistics of float64 scores.
-    dtype = torch.float64 if op.name() == "flex_attention" and args[0].dtype == torch.float64 else None
 
     def fresh(x: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(x.shape, _dense(x).stride(), dtype=dtype or x.dtype, device=x.device)
+        return torch.empty_strided(x.shape, _dense(x).stride(), dtype=x.dtype, device=x.device)
 
     return compat.pytree.tree_map_only(torch.Tensor, fresh, op(*args, **kwargs))
 

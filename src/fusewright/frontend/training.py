@@ -14,6 +14,7 @@ from fusewright.frontend import fx
 from fusewright.frontend.decompositions import decompositions, first_value
 from fusewright.frontend.draws import drop_anchors, partition_keeping_draws
 from fusewright.frontend.eager_calls import correct_calls
+from fusewright.frontend.written_out import rewrite_attention
 from fusewright.ir.graph import leaves
 from fusewright.lower import schema
 from fusewright.lower.registry import aten
@@ -41,6 +42,7 @@ def needs_autograd(module: GraphModule) -> bool:
 
 def compile_both_passes(compiler: PassCompiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     forward, backward = (partial(_compile_pass, compiler, is_backward) for is_backward in (False, True))
+    rewrite_attention(module)
     correct_calls(module)
     return through_aot_autograd(module, inputs, decompositions(), partition_keeping_draws, forward, backward)
 

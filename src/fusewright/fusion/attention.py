@@ -35,16 +35,28 @@ class AttentionKernel:
         return self.kernel.ops[self.op.args[4]]
 
     @property
+    def crossing(self) -> Op:
+        """The load of what is multiplied with the values, if the attention is `crossed`."""
+        return self.kernel.ops[self.op.args[3]]
+
+    @property
     def is_latent(self) -> bool:
         """Whether each value is the start of its key, in memory."""
         key, value = self.key.attr, self.value.attr
         alike = (key.buffer, key.steps, key.place.offset) == (value.buffer, value.steps, value.place.offset)
         steps = [[x.place.strides[axis] for axis in (BATCH, HEAD, KEY)] for x in (key, value)]
         same_columns = key.place.strides[DEPTH] == value.place.strides[WIDTH] and self.width <= self.depth
-        return alike and steps[0] == steps[1] and same_columns
+        return self.attending.softmax and alike and steps[0] == steps[1] and same_columns
+
+    def uses_sight(self, rows: int, keys: int) -> bool:
+        """Whether each step of a template, of so many rows and keys, lies within one block of the `sight`."""
+        queries_a_block, keys_a_block = self.attending.sight_block
+        return self.attending.sight is not None and queries_a_block % rows == 0 and keys_a_block % keys == 0
 
     def head_and_row_axes(self, by_token: bool = False) -> tuple[list[int], list[int]]:
         """The axes that choose the keys, and those along which queries share them, each from the slowest on."""
+        if not self.attending.softmax or (self.attending.sight is not None and not by_token):
+            return [BATCH, HEAD, GROUP], [QUERY]
         if not self.attending.paging:
             return [BATCH, HEAD], [GROUP, QUERY]
         return ([QUERY, HEAD], [GROUP]) if by_token else ([HEAD], [QUERY, GROUP])

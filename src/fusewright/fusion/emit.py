@@ -156,15 +156,18 @@ class _Emitter:
 
     def attention(self, node: Node) -> int:
         attending, (q, k, v, *others) = node.attending, node.args
-        batch, keys, page = q.sizes[0], k.sizes[2], tuple[int, ...]()
+        batch, keys, page = q.sizes[0], k.sizes[-2], tuple[int, ...]()
         if paging := attending.paging:
             batch, keys = paging.sequences, others[0].sizes[1] * paging.page_size
             page = (self.load(others[0], (BATCH, KEY)),)
-        self.attention_extents = (batch, *q.sizes[1:4], v.sizes[3], keys, q.sizes[4])
+        self.attention_extents = (batch, *q.sizes[1:4], v.sizes[-1], keys, q.sizes[4])
         loads = [self.load(q, (BATCH, HEAD, GROUP, QUERY, DEPTH))]
         for view, columns in (k, DEPTH), (v, WIDTH):
             steps = view.layout.strides[:1] if paging else ()
-            loads.append(self.load(view, (None if paging else BATCH, HEAD, KEY, columns), page, steps))
+            heads = (None if paging else BATCH, HEAD, GROUP)[: len(view.sizes) - 2]
+            loads.append(self.load(view, (*heads, KEY, columns), page, steps))
+        if attending.crossed:
+            loads.append(self.load(others[0], (BATCH, HEAD, GROUP, QUERY, DEPTH)))
         if paging:
             loads += [*page, self.load(others[1], (BATCH,))]
         terms: list[int] = []
@@ -186,7 +189,7 @@ class _Emitter:
                 return self.op(Op("position", term.dtype, (), _along(term.place, _SCORE_AXES)))
             case "operand":
                 pairs = zip(args, term.dims, strict=True)
-                indices = tuple(self.op(Op("checked", torch.int64, (index,), dim)) for index, dim in pairs)
+                indices = tuple(self.op(Op("checked", torch.int64, (x,), dim)) if dim.error else x for x, dim in pairs)
                 return self.load(node.args[term.operand], _SCORE_AXES, indices, tuple(x.stride for x in term.dims))
         return self.op(Op(term.op, term.dtype, args))
 

@@ -21,7 +21,7 @@ FOLDS = (*REDUCTIONS, "matmul")
 _ATTENTION_AXES = {
     "attention": frozenset(range(WIDTH + 1)),
     "logsumexp": frozenset(range(WIDTH)),
-    "score": frozenset((*range(WIDTH), KEY)),
+    **dict.fromkeys(("score", "cross"), frozenset((*range(WIDTH), KEY))),
 }
 
 
@@ -67,7 +67,7 @@ class Op(NamedTuple):
     matmul       (a, b)           the tiling that planning chose, or None; the sum of a * b over all inner axes
     attention    (q, k, v, ...)   an Attending, whose functions are positions of ops; see `Kernel`
     logsumexp    (q, k, v, ...)   the same
-    score        ()               in an attention's score function, the scaled product of the query and the key
+    score, cross ()               the products from which an attention's score function starts
     the rest     (operands...)    an elementwise primitive
 
     Where `mask` is false a load touches no memory, `checked`, `quotient` and `rest` do not fail, and the value of

@@ -14,7 +14,7 @@ from fusewright.fusion.indexing import ZERO, Point, address, axes_in, covers, le
 from fusewright.fusion.notes import RETURNED, why_loaded
 from fusewright.fusion.scheduler import Limits
 from fusewright.fusion.segment import Member, Place, Segment, Use, domain, is_fold
-from fusewright.ir.attention import ATTENTIONS
+from fusewright.ir.attention import ATTENTIONS, WIDTH
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
@@ -103,37 +103,45 @@ class _Segmenter:
         if self.attentions[_attention_of(node)] is not node:
             return
         widest = min(results, key=lambda result: ATTENTIONS.index(result.op))
-        if not (places := self.epilogue_places(widest, results)):
+        inlined = self.epilogue_places(widest, results)
+        if inlined:
+            home, point, *_ = next(iter(inlined[widest]))
+        else:
             home = self.segments[widest] = Segment(widest, self.positions[node])
             point = home.root_point()
-            places = {x: {Place(home, point if x.op == widest.op else _without(point, (4,))): []} for x in results}
-        (home, point, *_), *_ = places[widest]
         home.attention_dims = home.dims_for_attention(point)
         for axis in home.outer:
             axis.may_split = False
-        for result, there in places.items():
-            (member,) = self.compute_at(result, there)
-            if home.root is widest:
+        for result in results:
+            place = Place(home, point if result.op == widest.op else _without(point, (WIDTH,)))
+            (member,) = self.compute_at(result, inlined.get(result) or {place: []})
+            if result not in inlined:
                 member.stored = True
                 self.reasons.setdefault(result, RETURNED if result in self.returned else _NO_EPILOGUE)
 
     def epilogue_places(self, widest: Node, results: dict[Node, list[Use]]) -> dict[Node, dict[Place, list[Use]]]:
-        """Where an attention's results are computed, if the one kernel that reads them can be its epilogue."""
-        readers = {use.segment for uses in results.values() for use in uses}
-        if len(readers) != 1 or next(iter(readers)).folded or not self.returned.isdisjoint(results):
+        """Where an attention's only reader reads each result that no other kernel does, if it can be the epilogue."""
+        readers = {use.segment for use in results[widest]}
+        if len(readers) != 1 or (home := readers.pop()).folded or widest in self.returned:
             return {}
-        found = {result: self.places(result, uses) for result, uses in results.items()}
-        if any(loaded or len(places) != 1 for places, loaded in found.values()):
-            return {}
-        places = {result: place for result, ((place,), _) in found.items()}
-        home, point, *_ = places[widest]
+        found = {}
+        for result, uses in results.items():
+            if result in self.returned or any(use.segment is not home for use in uses):
+                if any(use.segment.position <= home.position for use in uses):
+                    return {}
+                continue  # the kernel stores it for later ones
+            found[result], loaded = self.places(result, uses)
+            if loaded or len(found[result]) != 1:
+                return {}
+        places = {result: place for result, (place,) in found.items()}
+        point = places[widest].point
         if home.dims_for_attention(point) is None or not covers(point, widest.layout.sizes, home.outer):
             return {}
         for result, place in places.items():
-            own, wanted = ([x.current() for x in at[:4]] for at in (place.point, point))
+            own, wanted = ([x.current() for x in at[:WIDTH]] for at in (place.point, point))
             if place.mask or own != wanted or not self.fits(result, place):
                 return {}
-        return {result: there for result, (there, _) in found.items()}
+        return found
 
     def join_twin(self, node: Node, uses: list[Use]) -> bool:
         """Writes to two like parts of a buffer share a kernel, so that each may read the other, as a rotation does."""

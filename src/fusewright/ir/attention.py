@@ -6,6 +6,8 @@ then by the mask. The op `attention` gives the values weighted by the softmax of
 `logsumexp` has the same operands and attribute, and gives that of each query's scores, [B, Hk, G, Sq, 1] in the compute
 type. A query that sees no key gives zeros and minus infinity.
 
+Without a softmax, k and v are [B, Hk, G, Sk, ...], so each head of a group may have its own.
+
 The functions are written in `Term`s, at a point of [B, Hk, G, Sq, Sk]. The operands that they read have those sizes.
 """
 
@@ -26,6 +28,7 @@ class Term(NamedTuple):
     """One scalar op of a function. `args` are the positions of earlier terms.
 
     score       ()              the scaled product of the query and the key, in the compute type
+    cross       ()              see `Attending.crossed`
     full        ()              `number`, which is the repr of a Python number or else a size
     position    ()              where `place` puts the point, as int64
     operand     (indices...)    the element of the node's operand number `operand`, moved as by a gather with `dims`
@@ -71,14 +74,22 @@ class Attending(NamedTuple):
     # The others are the same for all of a query's keys. It sees none before `begin`, and none from `end` on.
     begin: int | None = None
     end: int | None = None
-    # The mask is known to be true for the keys from the first of these up to the second.
-    unmasked_begin: int | None = None
-    unmasked_end: int | None = None
+    # The score function may give the weights themselves, as for a gradient. A hidden key then has a weight of 0.
+    softmax: bool = True
+    # The fourth operand is like q. Its product with each value is the term `cross`, and the keys are weighted in place
+    # of the values. That needs D and Dv to be equal.
+    crossed: bool = False
+    # These only spare work. Within each block of `sight_block` queries and keys, `sight` is one number: 0 if the mask
+    # hides all, 2 if it does nothing, and 1 if `partial_mask` can stand in for it. With none, that too does nothing.
+    sight: int | None = None
+    partial_mask: int | None = None
+    sight_block: tuple[int, int] = (1, 1)
     reach: Size | None = None  # `end - begin` is never more than this
     paging: Paging | None = None
+    has_library: bool = False  # whether PyTorch has a fused kernel for it, which planning may prefer
 
     @property
     def functions(self) -> dict[str, int]:
         """By name, those that it has."""
-        names = ("score", "mask", "begin", "end", "unmasked_begin", "unmasked_end")
+        names = ("score", "mask", "begin", "end", "sight", "partial_mask")
         return {name: term for name in names if (term := getattr(self, name)) is not None}

@@ -150,22 +150,26 @@ class Interpreter:
             table, starts = (self.read(arg).long() for arg in node.args[3:5])
             k, v, token = _from_pages(k, table), _from_pages(v, table), torch.arange(q.shape[3], device=q.device)
             owned = ((starts[:-1, None] <= token) & (token < starts[1:, None]))[:, None, None, :, None]
-        scores = q @ k.unsqueeze(2).mT * attending.scale
+        k, v = (x.unsqueeze(2) if x.ndim == 4 else x for x in (k, v))
+        products = {"score": (scores := q @ k.mT * attending.scale)}
+        if attending.crossed:
+            products["cross"], v = self.read(node.args[3]).to(v.dtype) @ v.mT, k
         terms: list[torch.Tensor] = []
         for term in attending.terms:
-            terms.append(self.term(node, term, [terms[arg] for arg in term.args], scores).to(q.device, term.dtype))
+            terms.append(self.term(node, term, [terms[arg] for arg in term.args], products).to(q.device, term.dtype))
         scores, seen = _adjusted(scores, attending, terms)
         seen = seen & owned
-        scores = scores.masked_fill(~seen, -torch.inf)
-        weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-        result = weights @ v.masked_fill(~seen.flatten(2, 3).any(2).unsqueeze(-1), 0).unsqueeze(2)
+        weights = scores = scores.masked_fill(~seen, -torch.inf if attending.softmax else 0)
+        if attending.softmax:
+            weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+        result = weights @ torch.where(seen.any(3).unsqueeze(-1), v, 0)
         totals = scores.logsumexp(-1, keepdim=True)
         return (result.sum(0, keepdim=True), totals.amax(0, keepdim=True)) if attending.paging else (result, totals)
 
-    def term(self, node: Node, term: Term, args: list[torch.Tensor], scores: torch.Tensor) -> torch.Tensor:
+    def term(self, node: Node, term: Term, args: list[torch.Tensor], products: dict[str, torch.Tensor]) -> torch.Tensor:
         match term.op:
-            case "score":
-                return scores
+            case "score" | "cross":
+                return products[term.op]
             case "full":
                 number = literal_value(term.number) if isinstance(term.number, str) else self.size(term.number)
                 return torch.tensor(number, dtype=compute_type(term.dtype))

@@ -85,7 +85,8 @@ class Indexed(NamedTuple):
     size: Size
     stride: Size
     wraps: bool  # whether a negative index counts from the end
-    # What eager raises on the CPU for an index out of range. With None, a scatter leaves such an element out.
+    # What eager raises on the CPU for an index out of range. With None, a scatter leaves such an element out,
+    # and an attention trusts that there is none.
     error: type[Exception] | None = IndexError
 
 

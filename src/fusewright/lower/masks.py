@@ -18,6 +18,11 @@ CUDNN_HIDING_BIAS = -65504
 MAX_STEPS = 200
 
 
+def lowest(dtype: torch.dtype) -> float:
+    """The highest bias that counts as the lowest value. A mask may have been made in bfloat16, and widened."""
+    return max(torch.finfo(dtype).min, torch.finfo(torch.bfloat16).min)
+
+
 def selection(mask: Value, for_cudnn: bool = False) -> tuple[Value, float] | None:
     """For an additive mask that is 0 for some keys and hides the rest: which it keeps, and what it adds to the rest.
 
@@ -28,7 +33,7 @@ def selection(mask: Value, for_cudnn: bool = False) -> tuple[Value, float] | Non
     shown, hidden = map(fill_value, mask.node.args[1:])
     if shown != 0 or hidden is None:
         return None
-    is_lowest = hidden <= max(torch.finfo(mask.dtype).min, torch.finfo(torch.bfloat16).min)
+    is_lowest = hidden <= lowest(mask.dtype)
     was_bool = for_cudnn and rounded(hidden, mask.dtype) == rounded(CUDNN_HIDING_BIAS, mask.dtype)
     return (kept, hidden) if is_lowest or was_bool else None
 
@@ -50,6 +55,14 @@ def mask_kind(mask: Value, for_cudnn: bool = False) -> Literal["full", "causal"]
     if not conditions:
         return "full"
     return "causal" if all(f.plus(causal, -1).is_zero(mask.sizes) for f in conditions) else None
+
+
+def gathered_view(x: Value) -> Value | None:
+    """`x` as a view of its source, if it is a gather whose indices are linear in its positions and in range."""
+    try:
+        return aligned(x, _Prover().gathered(x.node))
+    except _Unknown:
+        return None
 
 
 class _Unknown(Exception):

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.errors import Unsupported
-from fusewright.ir.attention import Paging
+from fusewright.ir.attention import Attending, Paging
 from fusewright.ir.build import Value, concat, elementwise, gather, iota, scatter, where
 from fusewright.ir.graph import Node
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import Indexed
 from fusewright.ir.sizes import Size, ceil_div, symbols_of
-from fusewright.lower.attending import attend, logsumexp_of, plain_scores
+from fusewright.lower.attending import attend, plain_scores, with_sink
 from fusewright.lower.origins import fill_value
 from fusewright.lower.registry import Write, mutates
 from fusewright.ops.rules import clamp
@@ -143,21 +143,16 @@ def _paged(
         score = elementwise("tanh", plain_scores((), q) / soft_cap) * soft_cap
     result = attend(
         operands,
-        float(scale),
+        Attending(float(scale), reach=window, paging=Paging(sequences, pages, page_size, any_batch)),
         Layout.dense((1, *groups, tokens, width), (0, 3, 1, 2, 4)),
         dtype=q.dtype if sinks is None else torch.float32,
-        reach=window,
-        paging=Paging(sequences, pages, page_size, any_batch),
         score=score,
         begin=None if window is None else end - window,
         end=end,
     )
     if sinks is not None:
-        # A sink takes its share of the weight, and gives nothing for it.
-        sink = latest(sinks).unflatten(0, groups).unsqueeze(2).unsqueeze(3).to(torch.float32)
-        log_total = logsumexp_of(result.node)
-        share = where(log_total.eq(-torch.inf), 0, elementwise("sigmoid", log_total - sink))
-        result = (result * share).copy(result.layout, q.dtype)
+        sink = latest(sinks).unflatten(0, groups).unsqueeze(2).unsqueeze(3)
+        result = with_sink(result, sink).copy(result.layout, q.dtype)
     result = result.restride(output.sizes, Layout.dense(output.sizes).strides)
     # The primitive gives zeros for padding. That will do unless the output holds something else.
     if output.node.op == "empty" or fill_value(output) == 0:

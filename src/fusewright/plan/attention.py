@@ -15,6 +15,6 @@ def refusal_for(attention: Node, target: Target, sizes: Assumptions, libraries: 
     """Why the attention is left to the library, or None if it is generated."""
     q, _, v = attention.args[:3]
     fits = all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in (q.sizes[-1], v.sizes[-1]))
-    if not libraries and fits and compute_type(q.dtype) == torch.float32:
+    if not libraries and attention.attending.softmax and fits and compute_type(q.dtype) == torch.float32:
         return None
     return target.attends(attention, sizes)

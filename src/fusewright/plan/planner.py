@@ -17,6 +17,7 @@ from fusewright.plan import attention, products
 from fusewright.plan.assumptions import CaseAssumptions, Refusal
 from fusewright.plan.epilogues import Epilogues
 from fusewright.plan.target import Target
+from fusewright.plan.written_out import fuse_written_out
 
 # For each isolated product, the candidate that was chosen. Its scheduler finds that in the kernel's `matmul` op.
 Choices = Mapping[Node, Candidate]
@@ -37,6 +38,8 @@ def choose(
 ) -> Choices:
     if not any(node.op == "either" for node in graph.nodes):
         return {}
+    if strategy.templates:
+        fuse_written_out(graph, lambda attention: not targets(attention.device).attends(attention, sizes))
     return _resolve(graph, _Planner(graph, targets, sizes, strategy).decide)
 
 

@@ -23,13 +23,17 @@ ELEMENT_COST = 4
 # With more queries it pays to copy the keys and values into tiles.
 MAX_QUERIES = 8
 # As in flash.h, and the widest panel of any target.
-FLASH_QUERIES, FLASH_KEYS, PANEL = 128, 96, 32
+FLASH_QUERIES, FLASH_KEYS, SIGHTED_KEYS, PANEL = 128, 96, 64, 32
 # As in paged.h.
 KEYS_AHEAD = 2
 
 
 def attends(attention: Node, sizes: Assumptions) -> Refusal | None:
     q, k, v = attention.args[:3]
+    if not attention.attending.softmax:
+        return Refusal("the CPU has no template for the gradients of attention")
+    if not attention.attending.has_library:
+        return None
     if compute_type(q.dtype) != torch.float32 or k.layout.strides[-1] != 1 or v.layout.strides[-1] != 1:
         return Refusal("it is in float64, or its keys or values are not contiguous")
     if sizes.at_most(q.sizes[-2], MAX_QUERIES):
@@ -127,8 +131,8 @@ class _Attention:
                 f.out.line("return fw::ok;")
             f.out.line("if (outcome) status = outcome, x = fw::floats{};\nreturn x;")
 
-    def define_functions(self, rescore_lanes: int) -> None:
-        f, score, mask = self.f, self.attending.score, self.attending.mask
+    def define_functions(self, mask: int | None, rescore_lanes: int) -> None:
+        f, score = self.f, self.attending.score
         if mask is None:
             f.out.line("const fw::Absent bias;")
         else:
@@ -190,7 +194,7 @@ class _InRows(_Attention):
             rows(f, name, self.block, padded(extents[axis]))
         self.find_spans()
         self.define_keys_and_values()
-        self.define_functions(rescore_lanes=KEY)
+        self.define_functions(self.attending.mask, rescore_lanes=KEY)
         with f.loops([self.shared], [], [self.shared]), f.along(DEPTH), f.loops([DEPTH], []):
             f.hoist([query])
             padding = f"fw::only(live, {f.vector(query)}, fw::floats{{}})"
@@ -227,11 +231,18 @@ class _InTiles(_Attention):
         f.array("flash", torch.float32, _flash_floats(depth, width))
         self.find_spans()
         self.define_keys_and_values()
-        self.define_functions(rescore_lanes=QUERY)
+        sight = self.attending.sight if self.attention.uses_sight(FLASH_QUERIES, SIGHTED_KEYS) else None
+        self.define_functions(self.attending.mask if sight is None else self.attending.partial_mask, QUERY)
+        if sight is None:
+            f.out.line("const fw::Absent sight;")
+        else:
+            with self.function("sight", DEPTH, f"i64 i{KEY}", [KEY]):
+                f.hoist([sight])
+                f.out.line(f"x = fw::all(float({f.names[sight]}));")
         with self.function("query", DEPTH, f"i64, i64 i{DEPTH}", [DEPTH]):
             f.hoist(self.attention.op.args[:1])
             f.out.line(f"x = {f.vector(self.attention.op.args[0])};")
-        arguments = f"results, log_totals, spans, {self.scale}, query, key, value, bias, rescore"
+        arguments = f"results, log_totals, spans, {self.scale}, query, key, value, bias, rescore, sight"
         f.out.line(f"((fw::Flash<{depth}, {width}>*)flash)->attend({arguments});")
         self.epilogue()
 

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from fusewright import compat
 from fusewright.compat import collectives, higher_order
+from fusewright.frontend import flex
 
 _INLINED = ("cond", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
 
@@ -25,10 +24,4 @@ def definition_of(func: Any) -> Callable[..., Any] | None:
 
 def _run_inline(op: Any, *args: Any, **kwargs: Any) -> Any:
     higher_order.forgive_skipped_frames()
-    run = higher_order.definition(op)
-    if op.name() != "flex_attention" or not torch.is_autocast_enabled(kind := args[0].device.type):
-        return run(*args, **kwargs)
-    # Autocast narrows its query, key and value, and leaves what it does inside alone.
-    narrowed = [x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in args[:3]]
-    with torch.autocast(kind, enabled=False):
-        return run(*narrowed, *args[3:], **kwargs)
+    return (flex.DEFINITIONS.get(op.name()) or higher_order.definition(op))(*args, **kwargs)

@@ -7,6 +7,7 @@ from fusewright.lower.rules import (  # noqa: F401
     convolutions,
     creation,
     elementwise,
+    flex,
     gradients,
     group_norm,
     groups,

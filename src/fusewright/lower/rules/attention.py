@@ -6,15 +6,17 @@ from typing import Any
 import torch
 
 from fusewright.errors import Unsupported
+from fusewright.ir.attention import Attending
 from fusewright.ir.build import Value, either, full, iota, where
 from fusewright.ir.graph import Operand
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Size, divide, minimum, provably_le, symbols_of
-from fusewright.lower.attending import attend
+from fusewright.ir.sizes import divide, hint, minimum, provably_le, symbols_of
+from fusewright.lower.attending import attend, is_cheap, without_repeats
 from fusewright.lower.masks import mask_kind, selection
-from fusewright.lower.origins import copied_from, original
+from fusewright.lower.origins import original
 from fusewright.lower.registry import Context, aten, lowers_first_result
 from fusewright.lower.schema import library_call
+from fusewright.lower.visibility import BLOCK, Visibility
 
 MAX_FLASH_HEAD_SIZE = 256
 
@@ -84,7 +86,7 @@ def attention(
     mask = None if attn_mask is None else attn_mask.expand((*q.sizes[:3], k.sizes[2]))
     if mask is not None and (kind := mask_kind(mask, for_cudnn)):
         mask, is_causal = None, is_causal or kind == "causal"
-    keys, values = _without_repeats(k, v, context)
+    keys, values = without_repeats(k, v, context.overwritten)
     if (group := divide(q.sizes[1], keys.sizes[1])) is None or k.sizes[0] != q.sizes[0]:
         raise Unsupported("its heads do not form groups")
     split = (keys.sizes[1], group)
@@ -118,10 +120,22 @@ def _generated(operands: list[Value], mask: Value | None, scale: float, causal: 
     q, wanted = operands[0], context.results[0].layout
     layout = Layout.dense(wanted.sizes, (*(dim for dim in wanted.order if dim != 3), 3))
     grouped = Value(q.node, layout, q.dtype).unflatten(1, q.sizes[1:3]).layout
-    end = iota([q.sizes[3], 1], 0, q.device) + 1 if causal else None
+    visibility, sizes = Visibility(context.overwritten), (*q.sizes[:4], operands[1].sizes[2])
+    if causal:
+        visibility.ends.append(iota([q.sizes[3], 1], 0, q.device) + 1)
+    # For few queries, finding out which keys are hidden would take as long as it does to skip them one by one.
+    if mask is not None and hint(q.sizes[3]) >= BLOCK:
+        mask = visibility.take_over(mask)
+    functions = visibility.functions(sizes, bias=mask)
     # The layers of a model share their mask, so it is computed once and read from memory.
+    stored = {x.node for x in (mask, *visibility.rest) if x is not None}
     made = attend(
-        operands, scale, grouped, inlines=lambda x: end is not None and x.node is end.node, mask=mask, end=end
+        operands,
+        Attending(scale, sight_block=visibility.sight_block, has_library=True),
+        grouped,
+        inlines=lambda x: x.node not in stored and is_cheap(x),
+        overwritten=context.overwritten,
+        **functions,
     )
     return Value(made.node, layout, q.dtype)
 
@@ -152,27 +166,3 @@ def _plain_mask(mask: Value, for_cudnn: bool, context: Context) -> Value:
     kept = kept.restride([1 if step == 0 else size for size, step in zip(*kept.layout[:2], strict=True)], kept.strides)
     bias = where(kept.to(torch.int32).amax(3) > 0, -math.inf, full((), hidden, mask.dtype, mask.device))
     return where(kept, 0, bias).expand(mask.sizes)
-
-
-def _repeats(x: Value) -> Size:
-    """How many neighbouring heads are the same, if `x` is an expanded tensor or a copy of one."""
-    node = x.node
-    if x.strides[1] == 0:
-        return x.sizes[1]
-    if node.op != "cast":
-        return 1
-    dims = zip(node.layout.sizes, node.layout.strides, node.args[0].layout.strides, strict=True)
-    return next((size for size, stride, read in dims if size != 1 and stride == x.strides[1] and read == 0), 1)
-
-
-def _without_repeats(k: Value, v: Value, context: Context) -> tuple[Value, Value]:
-    repeats = _repeats(k)
-    if repeats == 1 or (heads := divide(k.sizes[1], repeats)) is None:
-        return k, v
-    found = []
-    for x in (k.unflatten(1, (heads, repeats)), v.unflatten(1, (heads, repeats))):
-        source = x if x.strides[2] == 0 else copied_from(x)
-        if source is None or source.strides[2] != 0 or source.strides[4] != 1 or source.node in context.overwritten:
-            return k, v
-        found.append(source.squeeze([2]))
-    return found[0], found[1]

@@ -63,8 +63,9 @@ lowers(aten.__rshift__)(partial(_same_type_function, "bitwise_right_shift"))
 
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, aten.alias_copy, aten.detach_copy)
-def clone(x: Value, **options: Any) -> Value:
-    return x
+def clone(x: Value | float, **options: Any) -> Value:
+    """`vmap` converts a Python number with `_to_copy`."""
+    return x if isinstance(x, Value) else full((), x, options["dtype"], options.get("device") or torch.device("cpu"))
 
 
 @lowers(aten.copy)

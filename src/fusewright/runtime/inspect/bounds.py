@@ -133,6 +133,8 @@ class Bounds(Interpreter):
 
     def _attention_slack(self, node: Node, distinct: list[torch.Tensor]) -> torch.Tensor:
         views = dict(zip(dict.fromkeys(node.args), distinct, strict=True))
+        if not node.attending.softmax:  # weights of both signs may cancel, so the error is that of the largest sums
+            return self._at(node, distinct).abs().nan_to_num(0).amax() * torch.finfo(node.args[0].dtype).eps ** 0.5
         q, k, v = (_wide(views[arg]) for arg in node.args[:3])
         longest = k.norm(dim=-1).nan_to_num(0).amax((0, 2) if node.attending.paging else 2, keepdim=True)
         scores = q.norm(dim=-1, keepdim=True) * longest[..., None, None] * abs(node.attending.scale)

@@ -9,7 +9,7 @@
 namespace fw {
 
 // As in attention.py. Both are whole tiles and whole vectors on every target.
-constexpr int FLASH_QUERIES = 128, FLASH_KEYS = 96;
+constexpr int FLASH_QUERIES = 128, FLASH_KEYS = 96, SIGHTED_KEYS = 64;
 
 namespace {  // kernels differ in their vectors, so they must not share these functions
 
@@ -65,10 +65,11 @@ template <int Depth, int Width> struct Flash {
     multiply_panel<1, width>({(float*)sums[panel], Width, PANEL}, values[0], (float*)scores, count, true, [] {});
   }
 
-  // For the rows of `out`, whose memory reaches to a whole panel, as does that of `log_totals`.
-  template <class Query, class Key, class Value, class Bias, class Rescore>
+  // For the rows of `out`, whose memory reaches to a whole panel, as does that of `log_totals`. If there is a
+  // `block_sight`, it gives the attention's `sight`, which is the same for all rows and for SIGHTED_KEYS keys.
+  template <class Query, class Key, class Value, class Bias, class Rescore, class BlockSight>
   __attribute__((always_inline)) void attend(Rows out, float* log_totals, const Span* spans, float scale, Query query,
-                                             Key key, Value value, Bias bias, Rescore rescore) {
+                                             Key key, Value value, Bias bias, Rescore rescore, BlockSight block_sight) {
     const auto [begin, end] = hull(spans, out.count);
     const int used = (out.count + PANEL - 1) / PANEL;
     const auto rows_of = [&](int panel) { return minimum(out.count - panel * PANEL, i64(PANEL)); };
@@ -79,11 +80,17 @@ template <int Depth, int Width> struct Flash {
       clear({(float*)sums[panel], width, PANEL});
       for (int v = 0; v < TILE_VECTORS; v++) top[panel][v] = all(MASKED), total[panel][v] = floats{};
     }
-    for (i64 first = begin; first < end; first += FLASH_KEYS) {
-      const i64 last = minimum(first + FLASH_KEYS, end);
+    constexpr bool sighted = !same<BlockSight, Absent>;
+    constexpr int step = sighted ? SIGHTED_KEYS : FLASH_KEYS;
+    for (i64 first = sighted ? begin / step * step : begin; first < end; first += step) {
+      const i64 last = minimum(first + step, end);
+      Sight known = Sight::some;
+      if constexpr (sighted) known = Sight(int(block_sight(0, first, Part{1})[0]));
+      if (known == Sight::none) continue;
       bool filled = false;
       for (int panel = 0; panel < used; panel++) {
-        const Sight sight = look({panel * PANEL, rows_of(panel), first, last, end}, spans, bias);
+        const Patch patch{panel * PANEL, rows_of(panel), first, last, end};
+        const Sight sight = known == Sight::all ? look(patch, spans, Absent{}) : look(patch, spans, bias);
         if (sight == Sight::none) continue;
         if (!filled) {
           fill<true>(keys[0], depth, {first, last - first, 0, Depth, Depth}, key);

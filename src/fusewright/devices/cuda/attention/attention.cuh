@@ -57,7 +57,7 @@ template <class Body, int R, int Tiles> struct RunningAttention {
   FW_INLINE void load_mask(Ahead& ahead, Index first) const {
     if constexpr (Body::masked) FW_EACH(u, Tiles) FW_EACH(r, R) FW_EACH(j, 4) {
       const Index key = first + u * TILE_KEYS + threadIdx.x % 4 * 4 + j;
-      ahead.mask[u][r][j] = body.template mask<1>(rows[r], key, key < spans[r].end).v[0];
+      ahead.mask[u][r][j] = body.template mask<1>(body.row(rows[r]), key, key < spans[r].end).v[0];
     }
   }
 
@@ -134,7 +134,7 @@ template <class Body, int R, int Tiles> struct RunningAttention {
         float& score = scores[u][r][j];
         if constexpr (Body::rescored) {
           float x[1] = {score * Body::scale()};
-          body.rescore(rows[r], first + u * TILE_KEYS + 4 * t + j, x);
+          body.rescore(body.row(rows[r]), first + u * TILE_KEYS + 4 * t + j, x);
           score = x[0];
         }
         const float scale = Body::rescored ? 1.0f : Body::scale();

@@ -1,7 +1,8 @@
-// Attention for many queries on Hopper. One warpgroup copies tiles of keys and of values into a ring in shared memory.
-// Two others take 64 rows each. While the tensor cores add one step's values, they work out the next step's weights.
+// Attention for many queries on Hopper. A block stays on its multiprocessor, and takes one tile of 128 rows after another.
 //
-// The copies take their addresses from the functor, a row at a time, so they serve any strides and pages of any size.
+// One warp has the copy engine bring keys and values into a ring in shared memory, and two more find the next rows and
+// copy their queries. All three run ahead. Two warpgroups take 64 rows each. While the tensor cores add one step's values,
+// a warpgroup works out the next step's weights.
 #ifndef FW_ATTENTION_HOPPER_CUH
 #define FW_ATTENTION_HOPPER_CUH
 
@@ -14,42 +15,40 @@ namespace fw {
 template <int Keys, int Slots, class Body> struct Ring {
   using T = typename Body::Element;
   static constexpr int rows = 128, depths = (Body::depth + 63) / 64, widths = (Body::width + 63) / 64;
-  // The lines of wgmma.cuh. A tile has the first 64 columns of all its rows, then the next 64, and so on.
+  // The lines of wgmma.cuh. Queries and keys have the first 64 columns of all their rows, then the next 64, and so on.
+  // The lines of values run across the sum, so their columns go on after every 64 keys.
   using Line = Pack<T, 8>[8];
+  static_assert(!Body::crossed || Keys == 64, "keys that are weighted must also lie as values do");
 
   struct Shared {
-    Line queries[depths][rows];
+    Line queries[1 + Body::crossed][depths][rows];
     Line slots[Slots][(depths > widths ? depths : widths) * Keys];
-    Barrier full[Slots], empty[Slots], queries_full[2];
+    Barrier full[Slots], empty[Slots], queries_full[2], queries_empty[2], turns[2];
+    // These come with each warpgroup's queries. Rows that have no splits mean that there are no more.
+    RowPlace<typename Body::Index> row_places[2];
+    StepPlace step_places[2];
   };
 
   Shared& shared;
   int slot = 0;
-  u32 parity = 0;
+  u32 parity = 0, queries_parity = 0, turn_parity = 0;
 
   static FW_INLINE Shared& allocate() {
     u8* start = dynamic_shared();
     return *reinterpret_cast<Shared*>(start + (-shared_address(start) & 1023));
   }
 
+  FW_INLINE void open() const {
+    FW_EACH(i, Slots) barrier_init(&shared.full[i], 1), barrier_init(&shared.empty[i], 8);
+    FW_EACH(i, 2) {
+      barrier_init(&shared.queries_full[i], 1), barrier_init(&shared.queries_empty[i], 4);
+      barrier_init(&shared.turns[i], 4);
+    }
+    fence_barrier_init();
+  }
+
   FW_INLINE void advance() {
     if (++slot == Slots) slot = 0, parity ^= 1;
-  }
-
-  // Eight threads copy a row, whose pieces of 64 columns lie `gap` lines apart. Past Length, the row gets zeros.
-  template <int Length> static FW_INLINE void copy_row(Line* tile, int line, int gap, const T* from, bool valid) {
-    const int piece = threadIdx.x % 8;
-    FW_EACH(c, (Length + 63) / 64) {
-      const bool inside = 64 * c + 64 <= Length || 64 * c + 8 * piece < Length;
-      copy_async16(&tile[c * gap + line][piece ^ line % 8], from + 64 * c + 8 * piece, valid && inside);
-    }
-  }
-
-  // By a whole warp, once its copies have landed.
-  static FW_INLINE void announce(Barrier* barrier) {
-    fence_async_shared();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
   }
 
   // By a consumer's warp: waits for the next tile, and gives its slot.
@@ -60,147 +59,222 @@ template <int Keys, int Slots, class Body> struct Ring {
     return taken;
   }
 
-  FW_INLINE void give_back(int taken) const {
-    if (threadIdx.x % 32 == 0) barrier_arrive(&shared.empty[taken]);
+  static FW_INLINE void arrive(Barrier& barrier) {
+    if (threadIdx.x % 32 == 0) barrier_arrive(&barrier);
   }
 };
 
-// The tiles go round in the order of their use: the first keys, then each step's keys before the last step's values.
-template <int Keys, int Slots, class Body, class Block>
-FW_INLINE void copy_tiles(Ring<Keys, Slots, Body> ring, const Block& block, Span keys, Span seen) {
+// By a whole warp. A lane copies one box of keys, which lies within a page. The tiles go round in the order of their use:
+// each step's keys before the values of the step before, or if `crossed` before its own.
+//
+// A map has the rows of one head, or of one page. Its third dimension steps by 16 bytes, so it reaches any of those. A
+// box that is not needed, or whose page does not exist, is taken from below the map, which gives zeros.
+template <int Keys, int Slots, class Body>
+FW_INLINE void copy_tiles(Ring<Keys, Slots, Body>& ring, Steps<Keys, Body> step) {
   using Tiles = Ring<Keys, Slots, Body>;
-  const Body& body = block.body;
-  const auto at = block.at(0);
-  int landing = -1;
-  const auto copy = [&](int first, bool values) {
-    typename Body::Page pages[Keys / 16];
-    FW_EACH(i, Keys / 16) pages[i] = body.page(at, minimum<int>(first + 16 * i + threadIdx.x / 8, keys.end - 1));
+  constexpr int box = Body::box;
+  const Body& body = step.body;
+  const int row = threadIdx.x % 32 * box;
+  const auto page_of = [&](int first) { return body.page(step.at, minimum(first + row, step.end - 1)); };
+  const auto copy = [&](int first, int page, bool values) {
+    const int key = first + row, height = Body::paged ? Body::page_size : int(body.keys());
+    const int y = page < 0 || key >= step.end ? height : Body::paged ? key % height : key;
+    const int z = values ? body.value_place(step.at, maximum(page, 0)) : body.key_place(step.at, maximum(page, 0));
+    const bool across = values && !Body::crossed;
+    const int pieces = values ? Tiles::widths : Tiles::depths;
+    auto* to = ring.shared.slots[ring.slot] + (across ? row / 64 * 64 * pieces + row % 64 : row);
+    Barrier* full = &ring.shared.full[ring.slot];
     barrier_wait(&ring.shared.empty[ring.slot], ring.parity ^ 1);
-    auto* tile = ring.shared.slots[ring.slot];
-    FW_EACH(i, Keys / 16) {
-      const int row = 16 * i + threadIdx.x / 8, key = first + row, page = body.checked(pages[i]);
-      const int line = LaneRows<1, Keys, Body>::place_of_key(row);
-      const bool valid = key < keys.end && page >= 0 && (!Body::has_begin || key >= seen.begin);
-      // The lines of values run across the sum, so their columns go on after every 64 keys.
-      const int value_line = line / 64 * 64 * Tiles::widths + line % 64;
-      if (values) Tiles::template copy_row<Body::width>(tile, value_line, 64, body.value(at, key, 0, page), valid);
-      else Tiles::template copy_row<Body::depth>(tile, line, Keys, body.key(at, key, 0, page), valid);
+    if (row == 0) barrier_arrive_expecting(full, pieces * Keys * sizeof *to);
+    __syncwarp();
+    if (row < Keys) {
+      FW_EACH(c, pieces) {
+        load_tile<Eviction::normal>(to + c * (across ? 64 : Keys), body.maps + values, 64 * c, y, z, full);
+      }
     }
-    copy_async_commit();
-    copy_async_wait<1>();
-    if (landing >= 0) Tiles::announce(&ring.shared.full[landing]);
-    landing = ring.slot;
     ring.advance();
   };
+  int before = -1, page_before = 0;
+  auto listed = page_of(step.first);
 #pragma unroll 1
-  for (int first = keys.begin; first < keys.end + Keys; first += Keys) {
-    if (first < keys.end) copy(first, false);
-    if (first > keys.begin) copy(first - Keys, true);
+  while (step.more()) {
+    const int first = step.first, page = body.checked(listed);
+    step.next();
+    listed = page_of(step.first);
+    copy(first, page, false);
+    body.prefetch(step.at, minimum<int>(first + threadIdx.x % 32 * (Keys / 32), step.end - 1));
+    if (Body::crossed) copy(first, page, true);
+    else if (before >= 0) copy(before, page_before, true);
+    before = first, page_before = page;
   }
-  copy_async_wait<0>();
-  Tiles::announce(&ring.shared.full[landing]);
+  if (!Body::crossed) copy(before, page_before, true);
 }
 
-template <bool Split, int Keys, int Slots, class Body, class Block>
-FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body> ring, const Block& block, Span keys, int group) {
-  using T = typename Body::Element;
-  using Tiles = Ring<Keys, Slots, Body>;
-  using Lane = LaneRows<1, Keys, Body>;
-  constexpr int line = 128 / 16;  // in the units of a descriptor
-  FW_EACH(i, 4) {
-    const int row = 64 * group + 16 * i + threadIdx.x % 128 / 8;
-    Tiles::template copy_row<Body::depth>(ring.shared.queries[0], row, Tiles::rows, block.body.query(block.at(row)), true);
+// By a whole warp: the 64 rows of one warpgroup. Eight lanes copy a row.
+template <int Keys, int Slots, class Body, class Block>
+FW_INLINE void copy_queries(Ring<Keys, Slots, Body>& ring, const Block& block, const StepPlace& step, int group) {
+  const int piece = threadIdx.x % 8;
+  barrier_wait(&ring.shared.queries_empty[group], ring.queries_parity ^= 1);
+  if (threadIdx.x % 32 == 0) ring.shared.row_places[group] = block, ring.shared.step_places[group] = step;
+#pragma unroll 4
+  for (int row = 64 * group + threadIdx.x % 32 / 8; row < 64 * group + 64; row += 4) {
+    const auto at = block.at(row);
+    FW_EACH(which, 1 + Body::crossed) FW_EACH(c, (Body::depth + 63) / 64) {
+      const auto* from = (which ? block.body.crossing(at) : block.body.query(at)) + 64 * c + 8 * piece;
+      const bool inside = 64 * c + 64 <= Body::depth || 64 * c + 8 * piece < Body::depth;
+      copy_async16(&ring.shared.queries[which][c][row][piece ^ row % 8], from, inside);
+    }
   }
   copy_async_commit();
+  copy_async_wait<0>();
+  fence_async_shared();
+  __syncwarp();
+  ring.arrive(ring.shared.queries_full[group]);
+}
+
+// The warpgroups start their products in turn, so that one works out weights while the other's are running.
+template <bool Split, int Keys, int Slots, class Body, class Block>
+FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body>& ring, const Block& block, Steps<Keys, Body> step, int group) {
+  using T = typename Body::Element;
+  using Tiles = Ring<Keys, Slots, Body>;
+  using Lane = LaneRows<1, Keys, false, Body>;
+  using Flat = float[Keys / 2];
+  constexpr int line = 128 / 16;  // in the units of a descriptor
+  auto& shared = ring.shared;
   Lane lane(block, 64 * group + threadIdx.x / 32 % 4 * 16);
+  lane.load_rows();
   float sums[1][8 * Tiles::widths][4] = {};
-  typename Lane::Scores scores;
+  typename Lane::Scores scores, crosses;
   u32 weights[Keys / 16][4];
   auto& all_sums = reinterpret_cast<float (&)[32 * Tiles::widths]>(sums);
-  auto& all_scores = reinterpret_cast<float (&)[Keys / 2]>(scores);
+  Flat &all_scores = reinterpret_cast<Flat&>(scores), &all_crosses = reinterpret_cast<Flat&>(crosses);
+  int keys_slot, crossed_slot, values_slot;
 
-  const u32 queries = describe(ring.shared.queries[0][64 * group]);
-  const auto start_scores = [&] {
+  const auto multiply = [&](Flat& products, int which) {
     const int slot = ring.take();
-    const u32 tile = describe(ring.shared.slots[slot]);
+    const u32 queries = describe(shared.queries[which][0][64 * group]), tile = describe(shared.slots[slot]);
     wgmma_fence();
     FW_EACH(d, (Body::depth + 15) / 16) {
       const u32 left = queries + d / 4 * Tiles::rows * line + d % 4 * 2, right = tile + d / 4 * Keys * line + d % 4 * 2;
-      wgmma<T, false, false>(all_scores, left, right, d > 0);
+      wgmma<T, false, false>(products, left, right, d > 0);
     }
-    wgmma_commit();
     return slot;
   };
-  const auto start_sums = [&] {
-    const int slot = ring.take();
-    const u32 tile = describe(ring.shared.slots[slot]);
+  const auto start_scores = [&] {
+    keys_slot = multiply(all_scores, 0);
+    if constexpr (Body::crossed) crossed_slot = multiply(all_crosses, 1);
+    wgmma_commit();
+  };
+  // The rest of a sequence's last page may hold anything, and even a weight of 0 would not hide a NaN. Every warp clears
+  // all of it, so that none waits for another.
+  const auto clear_rest_of_page = [&] {
+    const int length = block.span(block.at(block.end - block.first - 1)).end - (step.first - Keys);
+    if (length >= Keys || length % Body::box == 0) return;
+    for (int row = length + threadIdx.x % 32 / 8; row < (length / Body::box + 1) * Body::box; row += 4) {
+      FW_EACH(c, Tiles::widths) shared.slots[values_slot][(row / 64 * Tiles::widths + c) * 64 + row % 64][threadIdx.x % 8] = {};
+    }
+    fence_async_shared();
+    __syncwarp();
+  };
+  const auto start_sums = [&](bool is_last) {
+    if constexpr (!Body::crossed) values_slot = ring.take();
+    if (Body::paged && is_last) clear_rest_of_page();
+    const u32 tile = describe(shared.slots[values_slot]);
     wgmma_fence();
     FW_EACH(n, Keys / 16) wgmma_from_registers<T>(all_sums, weights[n], tile + (n / 4 * 64 * Tiles::widths + n % 4 * 16) * line);
     wgmma_commit();
-    return slot;
   };
-  const auto weigh = [&](int slot, int first, auto fade) {
+  const auto weigh = [&](auto fade) {
     wgmma_settle(all_scores);
-    ring.give_back(slot);
-    lane.adjust(scores, first, [&] { return lane.masks(first); });
+    if constexpr (Body::crossed) wgmma_settle(all_crosses);
+    ring.arrive(shared.empty[Body::crossed ? crossed_slot : keys_slot]);
+    const int first = step.first;
+    const bool needs_mask = step.needs_mask();
+    step.next();
+    if (!step.more()) ring.arrive(shared.queries_empty[group]);
+    lane.adjust(scores, Body::crossed ? crosses : scores, first, needs_mask, [&] { return lane.masks(first); });
     lane.weigh(scores, fade);
   };
-  const auto end_sums = [&](int slot) {
+  const auto end_sums = [&] {
     wgmma_wait<0>();
     wgmma_settle(all_sums);
-    ring.give_back(slot);
+    ring.arrive(shared.empty[values_slot]);
   };
   const auto round_weights = [&] {
     FW_EACH(n, Keys / 16) FW_EACH(i, 4) weights[n][i] = narrow_pair<T>(all_scores[8 * n + 2 * i], all_scores[8 * n + 2 * i + 1]);
+    if constexpr (Body::crossed) values_slot = keys_slot;
   };
 
-  copy_async_wait<0>();
-  Tiles::announce(&ring.shared.queries_full[group]);
-  barrier_wait(&ring.shared.queries_full[group], 0);
-  if (keys.begin < keys.end) {
-    const int first_slot = start_scores();
+  if (!step.more()) {
+    ring.arrive(shared.queries_empty[group]);
+  } else {
+    start_scores();
     wgmma_wait<0>();
-    weigh(first_slot, keys.begin, [](int, int, float) {});
+    weigh([](int, int, float) {});
     round_weights();
 #pragma unroll 1
-    for (int first = keys.begin + Keys; first < keys.end; first += Keys) {
-      const int keys_slot = start_scores(), values_slot = start_sums();
+    while (step.more()) {
+      barrier_wait(&shared.turns[group], (ring.turn_parity ^= 1) ^ group);
+      start_scores(), start_sums(false);
+      ring.arrive(shared.turns[group ^ 1]);
       wgmma_wait<1>();
       float fades[2];
       bool fading = false;
-      weigh(keys_slot, first, [&](int, int r, float factor) { fades[r] = factor, fading = true; });
-      end_sums(values_slot);
+      weigh([&](int, int r, float factor) { fades[r] = factor, fading = true; });
+      end_sums();
       if (fading) FW_EACH(i, 32 * Tiles::widths) all_sums[i] *= fades[i / 2 % 2];
       round_weights();
     }
-    end_sums(start_sums());
+    start_sums(true), end_sums();
   }
   lane.template write<Split>(block, sums, 0);
 }
 
 // If Split, the keys may be split, and the sums then go to scratch.
 template <int Keys, int Slots, int Together, bool Split, class Body>
-FW_INLINE void attention_hopper(const Body& body, u32 number) {
+FW_INLINE void attention_hopper(const Body& body, u32 own) {
   using Tiles = Ring<Keys, Slots, Body>;
+  using Block = RowBlock<Tiles::rows, Together, Body>;
+  Tiles ring{Tiles::allocate()};
+  if (threadIdx.x == 0) ring.open();
+  if (threadIdx.x < 2) prefetch_map(body.maps + threadIdx.x);
+  __syncthreads();
   launch_dependents();
   wait_for_previous_kernel();
-  const RowBlock<Tiles::rows, Together, Body> block(body, number, Split ? body.splits() : 1);
-  if (!block.has(0)) return;
-  const Span seen = block.template seen_by_any<Tiles::rows>(0), keys = block.template share<Keys>(seen);
-  const Tiles ring{Tiles::allocate()};
-  const int group = shuffle(int(threadIdx.x / 128), 0), consumers = block.has(64) ? 2 : 1;
-  if (threadIdx.x == 0) {
-    FW_EACH(i, Slots) barrier_init(&ring.shared.full[i], 4), barrier_init(&ring.shared.empty[i], 4 * consumers);
-    FW_EACH(i, 2) barrier_init(&ring.shared.queries_full[i], 4);
-    fence_barrier_init();
-  }
-  __syncthreads();
-  if (group == 0) {
+
+  // The tiles of rows come longest first, and are dealt out back and forth.
+  const auto each_block = [&](auto visit) {
+    const u32 resident = body.resident();
+#pragma unroll 1
+    for (u32 dealt = 0, place = own; dealt + place < u32(body.blocks()); dealt += resident, place = resident - 1 - place) {
+      Block block(body, dealt + place, Split ? body.splits() : 1);
+      const Span keys = block.template share<Keys, Body::paged ? Body::box : 1>(block.template seen_by_any<Tiles::rows>(0));
+      if (block.has(0)) visit(block, Steps<Keys, Body>(body, block.at(0), keys));
+    }
+  };
+  const int warp = shuffle(int(threadIdx.x / 32), 0);
+  if (warp < 4) {
     release_registers<56>();
-    if (keys.begin < keys.end) copy_tiles(ring, block, keys, seen);
+    if (warp < 3) each_block([&](const Block& block, const auto& step) {
+      if (warp < 2) copy_queries(ring, block, step, warp);
+      else if (step.more()) copy_tiles(ring, step);
+    });
+    if (warp < 2) {
+      barrier_wait(&ring.shared.queries_empty[warp], ring.queries_parity ^ 1);
+      if (threadIdx.x % 32 == 0) ring.shared.row_places[warp].splits = 0;
+      ring.arrive(ring.shared.queries_full[warp]);
+    }
   } else {
     claim_registers<224>();
-    if (group <= consumers) attend_to_tiles<Split>(ring, block, keys, group - 1);
+    const int group = warp / 4 - 1;
+#pragma unroll 1
+    for (u32 parity = 0;; parity ^= 1) {
+      barrier_wait(&ring.shared.queries_full[group], parity);
+      const Block block(body, ring.shared.row_places[group]);
+      const StepPlace step = ring.shared.step_places[group];
+      if (any(block.splits == 0)) break;
+      attend_to_tiles<Split>(ring, block, Steps<Keys, Body>(body, block.at(0), step), group);
+    }
   }
 }
 

@@ -12,11 +12,11 @@ FW_INLINE void attention_tiled(const Body& body, u32 number) {
   using Tiles = Flash<Teams, Sets, Slices, Keys, Stages, Body>;
   launch_dependents();
   if constexpr (!Body::settled) wait_for_previous_kernel();
-  const RowBlock<Tiles::rows, Together, Body> block(body, number, Split ? body.splits() : 1);
+  RowBlock<Tiles::rows, Together, Body> block(body, number, Split ? body.splits() : 1);
+  const Span seen = block.template seen_by_any<Tiles::rows>(0), keys = block.template share<Keys>(seen);
   if (Body::paged && !block.has(0)) return wait_for_previous_kernel();
   Tiles own;
   typename Tiles::Lane lane(block, 16 * Sets * own.team);
-  const Span seen = block.template seen_by_any<Tiles::rows>(0), keys = block.template share<Keys>(seen);
   const Span needed = block.template seen_by_any<16 * Sets>(lane.first_row);
   const auto at = block.at(0);
 
@@ -32,8 +32,10 @@ FW_INLINE void attention_tiled(const Body& body, u32 number) {
   wait_for_previous_kernel();
   for (int row = threadIdx.x / 8; row < Tiles::rows; row += Tiles::rows_a_pass) {
     const auto query = block.at(row);
-    own.copy_query(row, [&](int column) { return body.query(query, column); });
+    own.copy_query(0, row, [&](int column) { return body.query(query, column); });
+    if constexpr (Body::crossed) own.copy_query(1, row, [&](int column) { return body.crossing(query, column); });
   }
+  lane.load_rows();
   const auto fetch = [&](int stage, int first) {
     FW_EACH(i, Tiles::passes) {
       const int row = Tiles::copied_row(i), key = minimum(first + row, keys.end - 1), found = body.checked(pages[i]);
@@ -43,14 +45,16 @@ FW_INLINE void attention_tiled(const Body& body, u32 number) {
     }
     look_up(first + Keys);
   };
-  own.stream(keys.begin, keys.end, fetch, [&](int stage, int first) {
+  own.stream({body, at, keys}, fetch, [&](int stage, const Steps<Keys, Body>& step) {
+    const int first = step.first;
     if (Slices == 1 && (first >= needed.end || (Body::has_begin && first + Keys <= needed.begin))) return;
     // A mask in memory is loaded while the tensor cores work.
     typename Tiles::Lane::Masks loaded;
     if constexpr (Body::mask_is_loaded) loaded = lane.masks(first);
-    typename Tiles::Scores scores = {};
-    own.score(stage, scores);
-    lane.adjust(scores, first, [&] { return Body::mask_is_loaded ? loaded : lane.masks(first); });
+    typename Tiles::Scores scores = {}, crosses = {};
+    own.score(stage, false, scores);
+    if constexpr (Body::crossed) own.score(stage, true, crosses);
+    lane.adjust(scores, crosses, first, step.needs_mask(), [&] { return Body::mask_is_loaded ? loaded : lane.masks(first); });
     lane.weigh(scores, [&](int s, int r, float factor) { own.fade(s, r, factor); });
     own.add_values(stage, scores);
   });

@@ -3,7 +3,7 @@
 import torch
 
 from fusewright.devices.cuda.attention.spread import TILE_ROWS, key_bytes, spread
-from fusewright.devices.cuda.attention.tiled import tiled
+from fusewright.devices.cuda.attention.tiled import has_hopper_template, tiled
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.parts import Part
 from fusewright.fusion.attention import AttentionKernel
@@ -13,7 +13,7 @@ from fusewright.ir.attention import BATCH, DEPTH, GROUP, HEAD, KEY, QUERY, WIDTH
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node
 from fusewright.ir.primitives import compute_type
-from fusewright.ir.sizes import ceil_div, hint, product, provably_le
+from fusewright.ir.sizes import ceil_div, hint, product, provably_le, symbols_of
 
 MAX_HEAD_SIZE = 256
 # Every 16 queries read the keys and values again. With more, the tiled template wins unless that is little in all.
@@ -25,6 +25,8 @@ TILED_WINS = {2: ((64, 1 << 29), (128, 1 << 28)), 4: ((64, None),)}
 
 def attends(attention: Node, sizes: Assumptions, card: Card) -> Refusal | None:
     q, k, v = (Value(*arg) for arg in attention.args[:3])
+    if not attention.attending.has_library:
+        return None
     for x in (q, k, v):
         size = x.sizes[-1]
         if not (isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE and size % 8 == 0 and x.strides[-1] == 1):
@@ -36,11 +38,21 @@ def attends(attention: Node, sizes: Assumptions, card: Card) -> Refusal | None:
     wins = TILED_WINS[q.dtype.itemsize]
     if any(head <= largest and (most is None or sizes.at_most(terms, most)) for largest, most in wins):
         return None
+    if has_hopper_template(q.dtype.itemsize, head, card) and _hopper_wins(attention, head):
+        return None
     passes = ceil_div(q.sizes[GROUP] * q.sizes[QUERY], TILE_ROWS)
     little = q.dtype.itemsize == 2 and provably_le(passes * (k.numel + v.numel) * 2, MAX_BYTES_READ)
     if little or sizes.at_most(q.sizes[QUERY], MAX_QUERIES):
         return None
     return Refusal("with this many queries and keys the vendor's library is faster")
+
+
+def _hopper_wins(attention: Node, head: int) -> bool:
+    """Of the library's kernels only cuDNN's are as fast, and they take tens of milliseconds at each new length."""
+    q, k = attention.args[:2]
+    attending = attention.attending
+    skips_more = attending.begin is not None or attending.sight is not None
+    return bool(symbols_of((*q.sizes, *k.sizes))) or skips_more or (head > 64 and attending.mask is None)
 
 
 def attention(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -52,6 +64,8 @@ def attention(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
 
 def _has_few_queries(attention: AttentionKernel, sizes: Assumptions) -> bool:
     extents, paging = attention.kernel.extents, attention.attending.paging
+    if not attention.attending.softmax:
+        return False
     runs = ((attention.query, DEPTH), (attention.key, DEPTH), (attention.value, WIDTH))
     if any(
         x.attr.place.strides[axis] != 1 or extents[axis] % 8 or hint(extents[axis]) > MAX_HEAD_SIZE for x, axis in runs

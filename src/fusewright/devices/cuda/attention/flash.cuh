@@ -22,11 +22,11 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class Body> str
   // Eight threads copy a row.
   static constexpr int rows_a_pass = threads / 8, passes = Keys / rows_a_pass;
   static_assert(passes * rows_a_pass == Keys);
-  using Lane = LaneRows<Sets, Keys, Body>;
+  using Lane = LaneRows<Sets, Keys, true, Body>;
   using Scores = typename Lane::Scores;
 
   struct Shared {
-    T queries[rows][pitch];
+    T queries[1 + Body::crossed][rows][pitch];
     T stages[Stages][Body::latent ? Keys : 2 * Keys][pitch];  // the keys, then any values
     Pack<float, 4> scores[Teams][Sets][Keys / 8][Slices][32];  // allocated only if there are several slices
   };
@@ -52,8 +52,8 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class Body> str
     }
   }
 
-  template <class From> FW_INLINE void copy_query(int row, From from) const {
-    copy_row<Body::depth>(shared.queries[row], true, from);
+  template <class From> FW_INLINE void copy_query(int which, int row, From from) const {
+    copy_row<Body::depth>(shared.queries[which][row], true, from);
   }
 
   template <class K, class V> FW_INLINE void copy_key(int stage, u32 key, bool valid, K from_key, V from_value) const {
@@ -62,28 +62,30 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class Body> str
     if constexpr (!Body::latent) copy_row<Body::width>(shared.stages[stage][Keys + row], valid, from_value);
   }
 
-  // `fetch(stage, first)` starts to copy a step's keys, and `visit(stage, first)` is called when they have come.
-  template <class Fetch, class Visit> FW_INLINE void stream(int begin, int end, Fetch fetch, Visit visit) {
-    const auto start = [&](int stage, int first) {
-      if (first < end) fetch(stage, first);
+  // `fetch(stage, first)` starts to copy a step's keys, and `visit(stage, step)` is called when they have come.
+  template <class Fetch, class Visit> FW_INLINE void stream(Steps<Keys, Body> step, Fetch fetch, Visit visit) {
+    Steps<Keys, Body> ahead = step;
+    const auto start = [&](int stage) {
+      if (ahead.more()) fetch(stage, ahead.first), ahead.next();
       copy_async_commit();
     };
 #pragma unroll 1
-    for (int stage = 0; stage < Stages - 1; ++stage) start(stage, begin + stage * Keys);
-    for (int first = begin, stage = 0; first < end; first += Keys, stage = stage + 1 < Stages ? stage + 1 : 0) {
+    for (int stage = 0; stage < Stages - 1; ++stage) start(stage);
+    for (int stage = 0; step.more(); step.next(), stage = stage + 1 < Stages ? stage + 1 : 0) {
       copy_async_wait<Stages - 2>();
       __syncthreads();
-      start(stage ? stage - 1 : Stages - 1, first + (Stages - 1) * Keys);
-      visit(stage, first);
+      start(stage ? stage - 1 : Stages - 1);
+      visit(stage, step);
     }
     copy_async_wait<0>();
   }
 
-  // With several slices, all the block's threads call this together.
-  FW_INLINE void score(int stage, Scores& scores) const {
+  // The queries with the keys, or if `cross` the second queries with the values. With several slices, all the block's
+  // threads call this together.
+  FW_INLINE void score(int stage, bool cross, Scores& scores) const {
     const int start = stride * depths * slice;
-    const T* queries = &shared.queries[16 * Sets * team + lane % 16][start + lane / 16 * piece<T>];
-    const T* keys = &shared.stages[stage][lane / 16 * 8 + lane % 8][start + lane / 8 % 2 * piece<T>];
+    const T* queries = &shared.queries[cross][16 * Sets * team + lane % 16][start + lane / 16 * piece<T>];
+    const T* keys = &shared.stages[stage][cross * Keys + lane / 16 * 8 + lane % 8][start + lane / 8 % 2 * piece<T>];
     FW_EACH(d, depths) {
       u32 q[Sets][4], k[4];
       FW_EACH(s, Sets) load_matrices(q[s], queries + 16 * s * pitch + stride * d);
@@ -93,6 +95,7 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class Body> str
       }
     }
     if constexpr (Slices > 1) {
+      if (cross) __syncthreads();
       FW_EACH(s, Sets) FW_EACH(n, Keys / 8) shared.scores[team][s][n][slice][lane] = pack<float>(scores[s][n]);
       __syncthreads();
       FW_EACH(s, Sets) FW_EACH(n, Keys / 8) FW_EACH(other, Slices) {
@@ -105,7 +108,7 @@ template <int Teams, int Sets, int Slices, int Keys, int Stages, class Body> str
   FW_INLINE void fade(int s, int r, float factor) { FW_EACH(w, 2 * widths) FW_EACH(i, 2) sums[s][w][2 * r + i] *= factor; }
 
   FW_INLINE void add_values(int stage, const Scores& weights) {
-    const T* values = &shared.stages[stage][Body::latent ? 0 : Keys][16 * widths * slice];
+    const T* values = &shared.stages[stage][Body::latent || Body::crossed ? 0 : Keys][16 * widths * slice];
     if constexpr (is_half<T>) {
       FW_EACH(n, Keys / 16) {
         u32 left[Sets][4], v[4];

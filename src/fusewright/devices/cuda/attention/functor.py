@@ -3,18 +3,20 @@
 Its constants describe the attention. Its methods take a row, which is a point with no coordinate along the keys:
 
 - `query`, `key` and `value` give addresses, and `page` gives the table's entry for a key, which `checked` then judges.
-- `span` gives the keys that the row may see, `mask` a vector of its mask, and `rescore` applies the score function.
+- `span` gives the keys that the row may see, and `sight` tells whether a step of keys is hidden or needs the mask.
+- `mask` gives a vector of the row's mask, and `rescore` applies the score function. Both take what `row` gives, and
+  `prefetch` asks for what they load along the keys.
 - `finish` takes some of the row's results and its log-sum-exp, and runs the epilogue.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import gcd
 
 import torch
 
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes, is_wide
-from fusewright.devices.render import C_TYPES, literal
+from fusewright.devices.render import C_TYPES, held_type, literal
 from fusewright.fusion.attention import AttentionKernel
 from fusewright.fusion.kernel import Op
 from fusewright.fusion.scheduler import Assumptions
@@ -31,27 +33,33 @@ class Functor(Body):
         attention: AttentionKernel,
         sizes: Assumptions,
         *,
+        tile: tuple[int, int] | None = None,
         key_run: int = 1,
         result_lanes: int = 1,
         by_token: bool = False,
     ) -> None:
         """A lane holds the scores of `key_run` neighbouring keys, and finishes up to `result_lanes` columns at once.
 
-        With `by_token`, a block has the rows of one token of a paged attention, and looks for its keys before the
-        previous kernel has ended.
+        A `tile` is the rows and the keys of a block's step, if the template can skip steps. With `by_token`, a block
+        has the rows of one token of a paged attention, and looks for its keys before the previous kernel has ended.
         """
         kernel, attending = attention.kernel, attention.attending
         super().__init__(kernel, Lanes(DEPTH), sizes)
         self.attention, self.by_token = attention, by_token
-        steering = [at for name, at in attending.functions.items() if name not in ("score", "mask")]
-        loads = self._loads(*steering, *attention.op.args[3:])
+        self.sighted = tile is not None and attention.uses_sight(*tile)
+        self.mask = attending.partial_mask if self.sighted else attending.mask
+        steering = [attending.begin, attending.end, attending.sight if self.sighted else None]
+        loads = self._loads(*steering, *(attention.op.args[3:] if attending.paging else ()))
         # Whether what tells a block its keys may be read before the previous kernel ends.
         self.settled = all(kernel.buffers[kernel.ops[at].attr.buffer].constant for at in loads)
-        self.capping = _soft_cap(attention)
+        self.soft_caps = _soft_caps(attention)
+        # Whether no step reaches past the last key, so that what the functions load needs no bound.
+        loads_keys = self._loads_along_keys(attending.score, self.mask)
+        self.whole_steps = bool(tile and loads_keys and sizes.divides(tile[1], kernel.extents[KEY]))
         self.key_lanes = self._key_lanes(key_run)
         self._constants()
         self._places()
-        self._spans()
+        self._steering()
         self._functions()
         self.use_lanes(Lanes(WIDTH, gcd(result_lanes, attention.width)))
         with self.method("void finish(Point at, Index column, const float (&x)[V], float log_total)", vector=True):
@@ -72,17 +80,21 @@ class Functor(Body):
         self.varying = {at for at, axes in enumerate(self.kernel.axes) if lanes.axis in axes}
 
     def narrow_load(self, op: Op, names: Mapping[int, str], lane: bool) -> str:
-        if self.by_token and not self.settled and self.lanes.axis == DEPTH:
+        if self.by_token and self.attention.attending.paging and not self.settled and self.lanes.axis == DEPTH:
             return f"fw::load_fresh({self.pointer(op, names, lane)})"
         return super().narrow_load(op, names, lane)
 
     def _define(self, position: int, names: dict[int, str]) -> None:
-        if (
-            position == self.capping
-            and self.attention.itemsize == 2
-            and self.kernel.ops[position].dtype == torch.float32
-        ):
-            self.out.line(f"const float v{position} = fw::quick_tanh({names[self.kernel.ops[position].args[0]]});")
+        op = self.kernel.ops[position]
+        # Weights are rounded to 16 bits, so the last bits of these functions do not show.
+        quick = "quick_tanh" if position in self.soft_caps else "fast_exp2" if op.kind == "exp2" else None
+        if op.kind == "checked" and op.mask is None:
+            check = f"fw::checked_without_message<{str(op.attr.wraps).lower()}>"
+            bound = self.arguments.value(op.attr.size, position)
+            self.out.line(f"const fw::i64 v{position} = {check}({names[op.args[0]]}, {bound});")
+            names[position] = f"v{position}"
+        elif quick and self.attention.itemsize == 2 and self.lanes.axis == KEY and op.dtype != torch.float64:
+            self.out.line(f"const float v{position} = {self._rounded(position, f'fw::{quick}({names[op.args[0]]})')};")
             names[position] = f"v{position}"
         else:
             super()._define(position, names)
@@ -100,10 +112,10 @@ class Functor(Body):
     def _key_lanes(self, run: int) -> int:
         """Few widths are tried, because a length that changes would compile each of them."""
         attending = self.attention.attending
-        loads = [op for op in self._loads_along_keys(attending.score, attending.mask) if not op.args]
+        loads = [op for op in self._loads_along_keys(attending.score, self.mask) if not op.args]
         if not loads or run == 1:
             return 1
-        for width in (gcd(run, ACCESS_BYTES // max(op.dtype.itemsize for op in loads)), 4):
+        for width in (gcd(run, ACCESS_BYTES // max(op.dtype.itemsize for op in loads)), gcd(run, 4)):
             wide = (is_wide(self.kernel, op, Lanes(KEY, width), self.sizes) for op in loads)
             if self.sizes.divides(width, self.kernel.extents[KEY]) and any(wide):
                 return width
@@ -111,7 +123,7 @@ class Functor(Body):
 
     def _constants(self) -> None:
         attention, kernel = self.attention, self.kernel
-        attending, mask = attention.attending, attention.attending.mask
+        attending, mask = attention.attending, self.mask
         flags = {
             "aligned": is_aligned(attention, self.sizes),
             "latent": attention.is_latent,
@@ -119,12 +131,15 @@ class Functor(Body):
             "settled": self.settled,
             "positive": attending.scale > 0,
             "rescored": attending.score is not None,
-            "moderate": self.capping is not None,
+            "moderate": _is_moderate(attention),
+            "softmax": attending.softmax,
+            "crossed": attending.crossed,
             "masked": mask is not None,
             "mask_is_loaded": self._mask_is_loaded(),
             "has_begin": attending.begin is not None,
             "has_end": attending.end is not None,
-            "has_unmasked": attending.unmasked_end is not None,
+            "sighted": self.sighted,
+            "whole_steps": self.whole_steps,
         }
         types = {
             "Element": attention.query.dtype,
@@ -145,17 +160,18 @@ class Functor(Body):
         self.out.line(f"static constexpr int {', '.join(f'{name} = {number}' for name, number in numbers.items())};")
 
     def _mask_is_loaded(self) -> bool:
-        mask = self.attention.attending.mask
+        mask = self.mask
         return mask is not None and self.kernel.ops[mask].kind == "load" and not self.kernel.ops[mask].args
 
     def _places(self) -> None:
         attention, paging = self.attention, self.attention.attending.paging
-        heads, rows = attention.head_and_row_axes(self.by_token)
+        (heads, rows), crossed = attention.head_and_row_axes(self.by_token), attention.attending.crossed
         self.getter("rows", attention.count(rows))
         self.placer("place_head", heads)
         self.placer("place_row", rows)
-        with self.method("auto query(Point at, Index column = 0)"):
-            self.out.line(f"at.c[{DEPTH}] = column;\nreturn {self.pointer(attention.query, {}, False)};")
+        for name, load in ("query", attention.query), ("crossing", attention.crossing if crossed else attention.query):
+            with self.method(f"auto {name}(Point at, Index column = 0)"):
+                self.out.line(f"at.c[{DEPTH}] = column;\nreturn {self.pointer(load, {}, False)};")
         for name, load, axis in ("key", attention.key, DEPTH), ("value", attention.value, WIDTH):
             with self.method(f"auto {name}(Point at, Index key, Index column, int page)"):
                 place = f"fw::u32(at.c[{KEY}] + key) % page_size" if paging else f"at.c[{KEY}] + key"
@@ -176,31 +192,51 @@ class Functor(Body):
                     f"return fw::clamped({self.narrow_load(attention.start, {}, False)}, {self.extent(QUERY)});"
                 )
 
-    def _spans(self) -> None:
+    def _steering(self) -> None:
         attending = self.attention.attending
-        spans = {
-            "span": (attending.begin, attending.end),
-            "unmasked": (attending.unmasked_begin, attending.unmasked_end),
-        }
-        for name, ends in spans.items():
-            with self.method(f"fw::Span {name}(const Point& at)"):
-                names, _ = self.prepare([at for at in ends if at is not None], {})
-                begin, end = (
-                    otherwise if at is None else f"fw::clamped({names[at]}, keys())"
-                    for at, otherwise in zip(ends, ("0", "int(keys())"), strict=True)
-                )
-                self.out.line(f"return {{{begin}, {end}}};")
+        with self.method("fw::Span span(const Point& at)"):
+            names, _ = self.prepare([at for at in (attending.begin, attending.end) if at is not None], {})
+            begin, end = (
+                otherwise if at is None else f"fw::clamped({names[at]}, keys())"
+                for at, otherwise in ((attending.begin, "0"), (attending.end, "int(keys())"))
+            )
+            self.out.line(f"return {{{begin}, {end}}};")
+        if self.sighted and attending.sight is not None:
+            with self.method("int sight(Point at, Index key)"):
+                self.out.line(f"at.c[{KEY}] = key;")
+                self.out.line(f"return {self.prepare([attending.sight], {})[0][attending.sight]};")
+        with self.method("void prefetch(Point at, Index key)"):
+            self.out.line(f"at.c[{KEY}] = key;")
+            for op in self._loads_along_keys(attending.score, self.mask):
+                if not op.args and op.attr.place.strides[QUERY] == 0:
+                    self.out.line(f"fw::prefetch_l1({self.pointer(op, {}, False)});")
+
+    def _row(self) -> dict[int, str]:
+        """Writes `Row`, a point with what the functions load once for all its keys. Gives the names of those values."""
+        kernel, functions = self.kernel, [at for at in (self.attention.attending.score, self.mask) if at is not None]
+        moving = [at for at in kernel.needed(functions) if KEY in kernel.axes[at]]
+        used = dict.fromkeys(operand for at in moving for operand in kernel.ops[at].operands)
+        held = [at for at in used if KEY not in kernel.axes[at] and self._loads(at)]
+        self.out.line()
+        with self.out.block("struct Row : Point", ";"):
+            for at in held:
+                self.out.line(f"{held_type(kernel.ops[at].dtype)} v{at};")
+        with self.method("Row row(const Point& at)"):
+            names, _ = self.prepare(held, {})
+            self.out.line(f"return {{{', '.join(['at', *(names[at] for at in held)])}}};")
+        return {at: f"at.v{at}" for at in held}
 
     def _functions(self) -> None:
-        kernel, score, mask = self.kernel, self.attention.attending.score, self.attention.attending.mask
+        kernel, score, mask = self.kernel, self.attention.attending.score, self.mask
         self.use_lanes(Lanes(KEY, self.key_lanes))
+        held = self._row()
 
         def move_to_key(function: int) -> None:
             """A template may ask past the last key, and then hides the answer."""
-            may_fail = self._loads_along_keys(function)
+            may_fail = self._loads_along_keys(function) and not self.whole_steps
             self.out.line(f"at.c[{KEY}] = {'fw::minimum<Index>(key, keys() - V)' if may_fail else 'key'};")
 
-        with self.method("fw::Pack<Mask, V> mask(Point at, Index key, bool wanted)", vector=True):
+        with self.method("fw::Pack<Mask, V> mask(Row at, Index key, bool wanted)", vector=True):
             if mask is None:
                 self.out.line("return {};")
             elif self._mask_is_loaded() and (self.key_lanes == 1 or self.is_wide(kernel.ops[mask])):
@@ -210,13 +246,14 @@ class Functor(Body):
             else:
                 move_to_key(mask)
                 self.out.line("fw::Held<Mask> x[V];")
-                with self.compute([mask], {}) as names:
+                with self.compute([mask], held) as names:
                     self.out.line(f"x[l] = {names[mask]};")
                 self.out.line("return fw::pack<Mask>(x);")
         if score is not None:
-            with self.method("void rescore(Point at, Index key, float (&x)[V])", vector=True):
+            with self.method("void rescore(Row at, Index key, float (&x)[V], const float* y = nullptr)", vector=True):
                 move_to_key(score)
-                with self.compute([score], dict.fromkeys(kernel.find("score"), "x[l]")) as names:
+                products = dict.fromkeys(kernel.find("score"), "x[l]") | dict.fromkeys(kernel.find("cross"), "y[l]")
+                with self.compute([score], held | products) as names:
                     self.out.line(f"x[l] = {names[score]};")
 
 
@@ -225,21 +262,31 @@ def is_aligned(attention: AttentionKernel, sizes: Assumptions) -> bool:
     kernel, runs = attention.kernel, ((attention.query, DEPTH), (attention.key, DEPTH), (attention.value, WIDTH))
     return all(
         is_wide(kernel, load, Lanes(axis, 8), sizes) and kernel.extents[axis] * attention.itemsize % ACCESS_BYTES == 0
-        for load, axis in runs
+        for load, axis in (*runs, *([(attention.crossing, DEPTH)] if attention.attending.crossed else []))
     )
 
 
-def _soft_cap(attention: AttentionKernel) -> int | None:
-    """If the score function ends in a small multiple of a tanh, the position of that tanh."""
-    ops = attention.kernel.ops
+def _capped(ops: Sequence[Op], at: int) -> int | None:
+    """If an op is a small multiple of a tanh, but for roundings, the position of that tanh."""
 
     def before_rounding(at: int) -> int:
         while ops[at].kind == "cast" and ops[at].dtype.is_floating_point:
             at = ops[at].args[0]
         return at
 
-    if attention.attending.score is None or (last := ops[before_rounding(attention.attending.score)]).kind != "mul":
+    if (last := ops[before_rounding(at)]).kind != "mul":
         return None
     factors = {ops[at].kind: at for at in map(before_rounding, last.args)}
     is_cap = factors.keys() == {"tanh", "number"} and abs(float(ops[factors["number"]].attr)) <= MAX_MODERATE_CAP
     return factors["tanh"] if is_cap else None
+
+
+def _soft_caps(attention: AttentionKernel) -> set[int | None]:
+    return {_capped(attention.kernel.ops, at) for at in attention.kernel.find("mul")}
+
+
+def _is_moderate(attention: AttentionKernel) -> bool:
+    """Whether the score function ends in a soft-cap, so that no score overflows in powers of two."""
+    return (
+        attention.attending.score is not None and _capped(attention.kernel.ops, attention.attending.score) is not None
+    )

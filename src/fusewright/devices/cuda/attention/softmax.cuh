@@ -45,6 +45,13 @@ template <class Reached> FW_INLINE int last_reached(int count, Reached reached) 
 // A load that leaves nothing in the L1 cache, so that a later one sees what an earlier kernel has stored meanwhile.
 template <class T> FW_INLINE T load_fresh(const T* from) { return *static_cast<const volatile T*>(from); }
 
+// As `checked`, but without the call that prints a message. Any call would make Hopper's products wait for each other.
+template <bool Wraps> FW_INLINE i64 checked_without_message(i64 index, i64 bound) {
+  if (Wraps && index < 0) index += bound;
+  if (u64(index) >= u64(bound)) __trap();
+  return index;
+}
+
 // A score or a mask's element in powers of two. A finite one stays finite.
 FW_INLINE float as_power(bool kept) { return kept ? 0.0f : -infinity<float>(); }
 FW_INLINE float as_power(float x) { return x == -infinity<float>() ? x : maximum(x * LOG2_E, LOWEST_FLOAT); }
@@ -63,35 +70,58 @@ template <class Body> FW_INLINE float* partial_of(const Body& body, i64 head, i6
   return body.scratch() + ((head * body.rows() + row) * body.splits() + split) * (Body::width + 2);
 }
 
-// The launch that follows a split. It has a block for each row.
-template <int Threads, class Body> FW_INLINE void attention_combine(const Body& body, u32 block) {
-  constexpr int together = 16, width = Body::width;
+// In place of the first split's total weight: the row was not split after all, and has its result.
+constexpr float FINISHED = -1.0f;
+
+// The launch that follows a split. A row is summed by `sharing()` warps, which are one or all of a block.
+template <int Warps, class Body> FW_INLINE void attention_combine(const Body& body, u32 block) {
+  constexpr int width = Body::width, columns = (width + 31) / 32, together = columns > 8 ? 2 : 32 / (columns + 2) + 1;
   launch_dependents();
-  const typename Body::Index head = block / body.rows(), row = block % body.rows();
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, sharing = body.sharing(), splits = body.splits();
+  const typename Body::Index number = sharing > 1 ? block : block * Warps + warp;
+  const typename Body::Index head = number / body.rows(), row = number % body.rows();
   typename Body::Point at{};
   body.place_head(at, head);
   body.place_row(at, row);
-  const float* partials = partial_of(body, head, row, 0);
-  const int splits = body.splits();
   wait_for_previous_kernel();
-  for (int column = threadIdx.x; column < width; column += Threads) {
-    float top = -infinity<float>(), sum = 0.0f, total = 0.0f;
-    for (int first = 0; first < splits; first += together) {
-      float tops[together], sums[together], totals[together], highest = top;
+  if (number >= body.all_rows()) return;
+
+  float top = -infinity<float>(), total = 0.0f, sums[columns] = {};
+  bool is_finished = false;
+  const auto add = [&](const float* partials, int begin, int end, int step) {
+    for (int first = begin; first < end && !is_finished; first += together * step) {
+      float tops[together], totals[together], own[together][columns], highest = top;
       FW_EACH(i, together) {
-        const float* part = partials + minimum(first + i, splits - 1) * (width + 2);
-        sums[i] = part[column], tops[i] = part[width], totals[i] = part[width + 1];
+        const float* part = partials + minimum(first + i * step, end - 1) * (width + 2);
+        tops[i] = part[width], totals[i] = part[width + 1];
+        FW_EACH(c, columns) own[i][c] = load_one(part + 32 * c + lane, 32 * c + lane < width);
       }
-      FW_EACH(i, together) highest = ::fmaxf(highest, tops[i]);
+      is_finished = partials[width + 1] == FINISHED;
+      FW_EACH(i, together) if (first + i * step < end) highest = ::fmaxf(highest, tops[i]);
       const float fade = fast_exp2(top - shift_for(highest));
-      top = highest, sum *= fade, total *= fade;
+      top = highest, total *= fade;
+      FW_EACH(c, columns) sums[c] *= fade;
       FW_EACH(i, together) {
+        if (first + i * step >= end) continue;
         const float factor = fast_exp2(tops[i] - shift_for(top));
-        if (first + i < splits) sum = ::fmaf(sums[i], factor, sum), total = ::fmaf(totals[i], factor, total);
+        total = ::fmaf(totals[i], factor, total);
+        FW_EACH(c, columns) sums[c] = ::fmaf(own[i][c], factor, sums[c]);
       }
     }
-    const float result[1] = {sum * inverse_of(total)};
-    body.finish(at, column, result, log_of_total(top, total));
+  };
+  add(partial_of(body, head, row, 0), sharing > 1 ? warp : 0, splits, sharing);
+  if (sharing > 1) {
+    float* const shared = dynamic_shared<float>();
+    float* const own = shared + warp * (width + 2);
+    FW_EACH(c, columns) if (32 * c + lane < width) own[32 * c + lane] = sums[c];
+    if (lane == 0) own[width] = top, own[width + 1] = total;
+    __syncthreads();
+    if (warp > 0) return;
+    add(shared, 1, Warps, 1);
+  }
+  FW_EACH(c, columns) {
+    const float result[1] = {sums[c] * inverse_of(total)};
+    if (!is_finished && 32 * c + lane < width) body.finish(at, 32 * c + lane, result, log_of_total(top, total));
   }
 }
 

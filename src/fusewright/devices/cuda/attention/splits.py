@@ -2,19 +2,36 @@
 
 from collections.abc import Sequence
 
-from fusewright.devices.cuda.writing.parts import Part
+from fusewright.devices.cuda.attention.functor import Functor
+from fusewright.devices.cuda.driver.card import Card
+from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.fusion.attention import AttentionKernel
-from fusewright.ir.sizes import Size, minimum
+from fusewright.fusion.scheduler import Assumptions
+from fusewright.ir.sizes import Size, ceil_div, minimum
 
-COMBINE_THREADS = 128
+WARPS = 8
+# The warps of a block share a row if that leaves a multiprocessor at most this many blocks.
+MAX_SHARING_BLOCKS = 2
 
 
-def with_combination(parts: Sequence[Part], attention: AttentionKernel, splits: Size) -> Part:
+def with_combination(
+    parts: Sequence[Part],
+    attention: AttentionKernel,
+    splits: Size,
+    sizes: Assumptions,
+    card: Card,
+    by_token: bool = False,
+) -> Part:
     """The parts in turn, and then the launch that combines the last one's splits. With one split it has no blocks."""
     rows = attention.rows * minimum(splits - 1, 1)
-    parts = [part._replace(scratch=4 * rows * splits * (attention.width + 2) + 4) for part in parts]
-    template = f"fw::attention_combine<{COMBINE_THREADS}>"
-    chain = parts[-1]._replace(template=template, blocks=rows, threads=COMBINE_THREADS, shared_bytes=0)
-    for part in reversed(parts):
-        chain = part._replace(then=chain)
+    sharing = WARPS if sizes.at_most(rows, MAX_SHARING_BLOCKS * card.multiprocessors) else 1
+    body = Functor(attention, sizes, by_token=by_token)
+    for name, size in ("splits", splits), ("sharing", sharing), ("all_rows", rows):
+        body.getter(name, size)
+    template, row_bytes = f"fw::attention_combine<{WARPS}>", 4 * (attention.width + 2)
+    blocks = ceil_div(rows * sharing, WARPS)
+    chain = part(parts[-1].scheduler, template, body, blocks, 32 * WARPS, shared_bytes=WARPS * row_bytes)
+    chain = chain._replace(brief=parts[-1].brief, scratch=rows * splits * row_bytes + 4)
+    for earlier in reversed(parts):
+        chain = earlier._replace(scratch=chain.scratch, then=chain)
     return chain

@@ -14,7 +14,7 @@ from fusewright.ir.sizes import Size, ceil_div, maximum, minimum
 TILE_KEYS, TILE_ROWS, TILE_COLUMNS = 16, 16, 64
 # The partial results of a block's warps, which must leave shared memory for the next kernel.
 MAX_PARTIAL_BYTES = 32 << 10
-MAX_WARPS = 8
+MAX_WARPS, MAX_SPLITS = 8, 64
 # Keys are split until each multiprocessor has this many warps.
 WANTED_WARPS = 7
 # Lengths are rounded up to one of these, so that a growing cache rarely compiles.
@@ -26,6 +26,10 @@ LIGHT_KEY_BYTES, LIGHT_WARPS, OTHER_WARPS = 512, 16, 12
 MIN_SPLIT_BYTES, MIN_MASKED_SPLIT_BYTES, SPLIT_WARPS = 4 << 20, 16 << 20, 8
 # The sequences of a paged cache differ in length, and a long one must not be left to fewer warps than this.
 MIN_PAGED_WARPS = 4
+# Most of a paged cache's sequences are short, and then a larger cluster only takes longer to start and to sum.
+MAX_PAGED_CLUSTER = 8
+# A table with room for this many keys is taken for a sign of long sequences. Any other gets clusters.
+LONG_TABLE = 16384
 
 
 class Spread(NamedTuple):
@@ -55,8 +59,8 @@ def spread(attention: AttentionKernel, sizes: Assumptions, card: Card) -> Part:
     shape = choose_shape(attention, heads, rows, sizes, card)
     tiles = ceil_div(rows, shape.rows)
     warps = maximum(heads * tiles * shape.warps, 1)
-    splits = maximum(SPLIT_WARPS * card.multiprocessors // warps, 1) if shape.split else 1
-    body = Functor(attention, sizes, result_lanes=4, by_token=attention.attending.paging is not None)
+    splits = maximum(minimum(SPLIT_WARPS * card.multiprocessors // warps, MAX_SPLITS), 1) if shape.split else 1
+    body = Functor(attention, sizes, result_lanes=4, by_token=True)
     body.getter("tiles", tiles)
     body.getter("splits", splits)
     body.placer("place_block", (*head_axes, GROUP), (*(attention.kernel.extents[axis] for axis in head_axes), tiles))
@@ -75,7 +79,7 @@ def spread(attention: AttentionKernel, sizes: Assumptions, card: Card) -> Part:
         blocks_per_multiprocessor=LIGHT_WARPS // shape.warps if light else 1,
         brief=True,
     )
-    return with_combination([first], attention, splits) if shape.split else first
+    return with_combination([first], attention, splits, sizes, card, by_token=True) if shape.split else first
 
 
 def choose_shape(attention: AttentionKernel, heads: Size, all_rows: Size, sizes: Assumptions, card: Card) -> Spread:
@@ -88,6 +92,7 @@ def choose_shape(attention: AttentionKernel, heads: Size, all_rows: Size, sizes:
     rows = sizes.bucket(all_rows, (1, 2, 4, 8, 16) if is_small else (2, 4, 8))
     clusters = heads * ceil_div(all_rows, rows)
     columns = -(-attention.width // TILE_COLUMNS) * TILE_COLUMNS
+    largest = min(card.largest_cluster, MAX_PAGED_CLUSTER) if attending.paging else card.largest_cluster
 
     def wants_more(parts: int) -> bool:
         return parts * TILE_KEYS < keys and not sizes.at_most(WANTED_WARPS * card.multiprocessors, clusters * parts)
@@ -95,9 +100,8 @@ def choose_shape(attention: AttentionKernel, heads: Size, all_rows: Size, sizes:
     teams = [1 << n for n in range(MAX_WARPS.bit_length()) if (rows * columns * 4 << n) <= MAX_PARTIAL_BYTES]
     least = MIN_MASKED_SPLIT_BYTES if attending.mask is not None or attending.paging else MIN_SPLIT_BYTES
     if keys > KEY_COUNTS[-2] and sizes.at_most(least, clusters * length * size):
-        # A table's capacity says little of its lengths, so clusters are preferred wherever they reach half the card.
-        clustered = card.largest_cluster if attending.paging else 1
-        if sizes.at_most(2 * clusters * teams[-1] * clustered, SPLIT_WARPS * card.multiprocessors):
+        may_be_long = not attending.paging or sizes.at_most(LONG_TABLE, length)
+        if may_be_long and sizes.at_most(2 * clusters * teams[-1], SPLIT_WARPS * card.multiprocessors):
             return Spread(rows, teams[-1], 1, 1, loops=True, split=True)
         if not (attending.paging and wants_more(teams[-1])):
             # The largest blocks that are all resident at once.
@@ -105,7 +109,7 @@ def choose_shape(attention: AttentionKernel, heads: Size, all_rows: Size, sizes:
             fitting = (warps for warps in teams[:0:-1] if sizes.at_most(clusters, room // warps * card.multiprocessors))
             return Spread(rows, max(next(fitting, 1), MIN_PAGED_WARPS * bool(attending.paging)), 1, 1, loops=True)
     warps, blocks = next((warps for warps in teams[:-1] if not wants_more(warps)), teams[-1]), 1
-    while blocks < card.largest_cluster and wants_more(warps * blocks):
+    while blocks < largest and wants_more(warps * blocks):
         blocks *= 2
     loops = warps * blocks * TILE_KEYS < keys
     if loops or warps == 1 or 2 * size > LIGHT_KEY_BYTES:

@@ -156,6 +156,10 @@ template <class T, int N> FW_INLINE Pack<T, N> load_streaming(const Pack<T, N>* 
   return loaded;
 }
 
+FW_INLINE void prefetch_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 FW_INLINE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }
