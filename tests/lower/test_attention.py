@@ -104,6 +104,23 @@ def test_a_score_can_outweigh_a_large_bias(target, from_positions):
     torch.testing.assert_close(compiled_trace(biased, *args)[1](), v[:, :, 7:8].expand_as(q))
 
 
+@pytest.mark.parametrize("kind", ["bool", "additive", "window"])
+def test_blocks_that_a_long_mask_hides_are_not_read(monkeypatch, target, kind):
+    def masked(q, k, v, mask):
+        i, j = (torch.arange(n, device=q.device) for n in mask.shape)
+        return F.scaled_dot_product_attention(q, k, v, (j > i[:, None] + 255) if kind == "window" else mask)
+
+    monkeypatch.setattr("fusewright.lower.visibility.MIN_SURVEYED_SCORES", 0)
+    monkeypatch.setattr("fusewright.plan.attention.refusal_for", lambda *args: None)
+    mask = torch.rand(130, 420) < 0.7
+    mask[:, :128], mask[:, 128:256] = True, False
+    mask = torch.where(mask, (torch.arange(420) > 300).float(), torch.finfo().min) if kind == "additive" else mask
+    args = [x.to(target) for x in (*operands(130, heads=2, keys=420), mask)]
+    want, (_, run) = masked(*args), compiled_trace(masked, *args)
+    args[2][:, :, 128:256] = torch.nan
+    torch.testing.assert_close(run(), want, atol=2e-5, rtol=0)
+
+
 def test_elementwise_work_after_attention_is_its_epilogue(target):
     def gated(q, k, v, gate):
         return F.scaled_dot_product_attention(q, repeat(k), repeat(v)).transpose(1, 2).flatten(2) * gate.sigmoid()

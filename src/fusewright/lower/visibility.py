@@ -73,14 +73,14 @@ class Visibility:
         elif found and (found[1] == -math.inf or mask_kind(mask)):
             self.require(found[0])
         else:
-            self.hide_lowest(distinct(mask) > lowest(mask.dtype), mask.sizes)
+            self.hide_lowest(distinct(mask) > lowest(mask.dtype), mask.sizes, distinct(mask).eq(0))
             return mask
         return None
 
-    def hide_lowest(self, above: Value, sizes: Shape) -> None:
+    def hide_lowest(self, above: Value, sizes: Shape, untouched: Value | None = None) -> None:
         """A score that is not `above` the lowest value has no weight, unless all of its query's scores are like it."""
         above = distinct(above)
-        self.survey((above | above.to(torch.int32).amax(KEYS).eq(0)).expand(sizes))
+        self.survey((above | above.to(torch.int32).amax(KEYS).eq(0)).expand(sizes), untouched)
 
     def require(self, condition: Value, truth: bool = True) -> None:
         for part, holds in self._conjuncts(condition, truth, MAX_DEPTH):
@@ -136,8 +136,11 @@ class Visibility:
             return sum(slopes[:-1]) - slopes[-1]
         return None if any(slopes) else 0
 
-    def survey(self, seen: Value) -> None:
-        """Finds the `blocks` at run time, if that pays. No query may see a key where `seen` is false."""
+    def survey(self, seen: Value, untouched: Value | None = None) -> None:
+        """Finds the `blocks` at run time, if that pays. No query may see a key where `seen` is false.
+
+        The mask does nothing where it is `untouched`, which for a bool mask is the same.
+        """
         sharing = math.prod(hint(seen.sizes[dim]) for dim in range(QUERIES) if not varies(seen, dim))
         is_large = (
             hint(seen.sizes[QUERIES]) >= BLOCK and hint(seen.sizes[QUERIES] * seen.sizes[KEYS]) >= MIN_SURVEYED_SCORES
@@ -145,7 +148,8 @@ class Visibility:
         if self.blocks or not is_large or sharing < MIN_SHARING_HEADS:
             return
         seen = distinct(seen)
-        some, every = (_in_blocks(seen, padding).to(torch.int32) for padding in (False, True))
+        untouched = seen if untouched is None else untouched.expand(seen.sizes)
+        some, every = _in_blocks(seen, False).to(torch.int32), _in_blocks(untouched, True).to(torch.int32)
         table = (some.amax(4, 6) + every.amin(4, 6)).squeeze([4, 6])
         self.blocks = Blocks(table, BLOCK, BLOCK)
 
@@ -166,8 +170,8 @@ class Visibility:
             ends.append(_looked_up(where(is_seen, number + 1, 0).amax(KEYS), row) * self.blocks.keys)
             sight = _looked_up(table, row, column)
             found = {"sight": sight, "partial_mask": mask, "mask": sight.ne(0) if mask is None else sight.ne(0) & mask}
-            if bias is not None:  # it is added wherever a block is not hidden
-                found = {"sight": elementwise("minimum", sight, 1), "partial_mask": bias, "mask": bias}
+            if bias is not None:  # it hides the hidden blocks by itself
+                found = {"sight": sight, "partial_mask": bias, "mask": bias}
         for name, op, bounds in ("begin", "maximum", begins), ("end", "minimum", ends):
             found[name] = reduce(lambda a, b, op=op: elementwise(op, a, b), bounds) if bounds else None  # type: ignore[misc]
         return found

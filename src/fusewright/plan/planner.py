@@ -38,6 +38,7 @@ def choose(
 ) -> Choices:
     if not any(node.op == "either" for node in graph.nodes):
         return {}
+    drop_dead_code(graph)  # a product that is never computed must not make a case of its own
     if strategy.templates:
         fuse_written_out(graph, lambda attention: not targets(attention.device).attends(attention, sizes))
     return _resolve(graph, _Planner(graph, targets, sizes, strategy).decide)

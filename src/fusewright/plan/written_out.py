@@ -42,10 +42,12 @@ class _Softmax(NamedTuple):
 
 
 def fuse_written_out(graph: Graph, generates: Callable[[Node], bool]) -> None:
-    """Makes an attention node of each, if nothing else needs its scores and the device `generates` that node."""
+    """Makes an attention node of each, if nothing else needs its scores and the device `generates` that node.
+
+    The graph must have no dead code, which would count as needing them.
+    """
     if not any(node.op == "exp" for node in graph.nodes):
         return
-    drop_dead_code(graph)
     readers, returned, overwritten = graph.readers(), {view.node for view in graph.returned}, set[Node | None]()
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
