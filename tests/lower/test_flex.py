@@ -102,6 +102,17 @@ def test_jit_stores_no_scores(device):
     assert [kernel.scheduler[:9] for kernel in fusewright.explain(jitted, *args).kernels].count("attention") == 1
 
 
+@pytest.mark.slow
+def test_jit_takes_each_new_length(device):
+    def attention(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: torch.where(i >= j, s.tanh(), -torch.inf))
+
+    jitted = through("jit", attention)
+    for length in 20, 31:
+        args = operands(device, queries=length, keys=length, heads=(2, 2))
+        assert_fused(jitted, attention, *args, calls=4)
+
+
 def test_blocks_that_are_not_listed_are_not_read(target):
     q, k, v = operands(target, queries=128, keys=384, heads=(1, 1), batch=1)
     listed = (torch.tensor(x, dtype=torch.int32, device=target) for x in ([[[2]]], [[[[2, 0, 1]]]]))

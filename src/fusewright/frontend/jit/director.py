@@ -47,6 +47,8 @@ class Director(FunctionWatcher):
         observer = self._observer
         if name in TEXTS and observer.follower.is_printing():
             return ""
+        if compat.is_transforming():
+            raise Abandoned(f"it uses vmap or another transform ({caller_line()})")
         observer.follower.pause()
         observer.is_in_function = True
         try:
