@@ -31,7 +31,7 @@ def wrap(
     if peer == "jit":
         import fusewright
 
-        return fusewright.jit(fn, mode=settings.mode, options=settings.options)
+        return fusewright.jit(fn, mode=settings.mode, options=settings.options, dynamic=dynamic)
     return torch.compile(fn, dynamic=dynamic, **compile_arguments(peer, settings, captured=captured))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 from functools import partial
 
 import torch
@@ -15,12 +16,14 @@ from benchmarks.trial import Trial
 ROUNDS = 10
 # Not of batch 1, for which Dynamo makes a graph of its own.
 FIRST_SHAPE = (3, 77)
+SMALL_TOKENS = 256
 
 
 class ShapesTrial(Trial):
     """Each round takes the next tenth of the shapes, and calls each of them `repeats` times."""
 
-    def __init__(self, distinct: bool, peer: str, settings: Settings) -> None:
+    def __init__(self, distinct: bool, peer: str, settings: Settings, dynamic: bool | None = None) -> None:
+        """Dynamo is always told that sizes vary. `jit` finds out by itself, unless it is given `dynamic`."""
         batches, lengths = (range(1, 33), range(8, 513)) if settings.cuda else (range(1, 9), range(8, 129))
         possible, generator = list(itertools.product(batches, lengths)), random.Random(0)
         if distinct:
@@ -32,12 +35,15 @@ class ShapesTrial(Trial):
         model = self.model = build_model("bert-base", settings)
         self.verdicts: list[Cell] = []
         self.held: list[float] = []
+        self.later: list[float] = []  # ms a call, in each round after the first
+        self.small: list[float] = []
         self.ran_compiled = 0
 
         def forward(tokens: Tensor) -> Tensor:
             return model(tokens).last_hidden_state
 
-        super().__init__(peer, settings, forward, [random_tokens(model, *FIRST_SHAPE)], dynamic=True)
+        first = [random_tokens(model, *FIRST_SHAPE)]
+        super().__init__(peer, settings, forward, first, dynamic=dynamic if peer == "jit" else True)
 
     def warm_up(self) -> None:
         self.after_one_shape = peers.counters(self.peer)
@@ -51,9 +57,20 @@ class ShapesTrial(Trial):
             remaining = iter(batches)
             seconds = measure.wall_seconds(lambda: self.compiled(next(remaining)), self.settings, len(batches))
             self.inputs = batches[-1:] or self.inputs
+            self.later += [1e3 * seconds / len(batches)] if batches and round_index else []
+            if round_index == ROUNDS - 1:
+                self._time_small_shapes()
         if self.repeats > 1:
             self.held.append(measure.held_megabytes(self.settings))
         return seconds
+
+    def _time_small_shapes(self) -> None:
+        """Each call is timed by itself, until the device has finished it."""
+        small = {(batch, length) for batch in range(1, 9) for length in range(8, SMALL_TOKENS // batch + 1)}
+        unseen = sorted(small - {*self.shapes})
+        for shape in random.Random(0).sample(unseen, min(len(unseen), len(self.shapes) // 25)):
+            work = partial(self.compiled, random_tokens(self.model, *shape))
+            self.small.append(1e3 * measure.wall_seconds(work, self.settings))
 
     def _repeat_and_check(self, tokens: Tensor) -> float:
         self.inputs = [tokens]
@@ -70,6 +87,10 @@ class ShapesTrial(Trial):
 
     def observe(self) -> Cell:
         cell: Cell = {}
+        if self.later:
+            cell["later_ms"] = statistics.mean(self.later)
+        if self.small:
+            cell["small_ms"] = statistics.median(self.small)
         if self.held:
             cell |= {"held_mb": self.held, "late_growth_mb": self.held[-1] - self.held[ROUNDS // 2 - 1]}
         if self.peer in OURS:
@@ -91,9 +112,13 @@ def suite(settings: Settings) -> Suite:
     workloads = [
         Workload(f"bert-{settings.pairs}-distinct", partial(ShapesTrial, True), gigabytes=6),
         Workload(f"bert-{settings.random_pairs}-random", partial(ShapesTrial, False), gigabytes=6),
+        Workload(f"bert-{settings.random_pairs}-dynamic", partial(ShapesTrial, False, dynamic=True), gigabytes=6),
     ]
     metrics = [
         Metric("time", "total s after the first shape", RIVALS),
+        Metric("first_call_s", "s for the first shape, until a call has run compiled"),
+        Metric("later_ms", "ms a call after the first tenth of the shapes", RIVALS),
+        Metric("small_ms", f"median ms for a new shape of at most {SMALL_TOKENS} tokens", RIVALS),
         Metric("third_compiled", "shapes whose third call ran compiled, %"),
         Metric("kernel_growth", "kernels for all shapes, over those for one"),
         Metric("late_growth_mb", "memory gained over the second half of the shapes, MB"),

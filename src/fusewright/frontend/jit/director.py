@@ -39,7 +39,7 @@ class Director(FunctionWatcher):
         self, observer: ShadowObserver, symbols: Symbols, log: CallLog, real: CallLog, uses_offsets: bool
     ) -> None:
         """A fake that is made from a precedent starts its storage, so there are none if the function `uses_offsets`."""
-        super().__init__()
+        super().__init__(observer.follower)
         self._observer, self._symbols, self._log, self._real = observer, symbols, log, real
         self._precedents: dict[Any, Precedent] | None = None if uses_offsets else {}
 
@@ -49,7 +49,6 @@ class Director(FunctionWatcher):
             return ""
         if compat.is_transforming():
             raise Abandoned(f"it uses vmap or another transform ({caller_line()})")
-        observer.follower.pause()
         observer.is_in_function = True
         try:
             return self._observe(func, name, args, kwargs)
@@ -58,7 +57,6 @@ class Director(FunctionWatcher):
             raise Abandoned(f"{name} fails on symbolic sizes, with {reason!r} ({caller_line()})") from error
         finally:
             observer.is_in_function = False
-            observer.follower.resume()
 
     def _observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         observer, steps = self._observer, self._observer.steps

@@ -171,7 +171,9 @@ class HotPath:
             self._miss_if(f"not {self._bind(guard_for(tensors, kinds))}({', '.join(f'v{at}' for at in positions)})")
             for at in positions if recording.looks_up_attributes else ():
                 names = situation.arguments.tokens[at].attributes
-                self._miss_if(f"v{at}.__dict__ and {self._bind(attribute_names)}(v{at}) != {names!r}")
+                keys = frozenset(vars(situation.arguments.items[at]))  # with those that `attribute_names` leaves out
+                has_others = f"v{at}.__dict__.keys() != {self._bind(keys)}" if keys else f"v{at}.__dict__"
+                self._miss_if(f"{has_others} and {self._bind(attribute_names)}(v{at}) != {names!r}")
 
     def _opened(self, position: int, kind: TensorKind) -> TensorKind:
         """With None for the sizes and strides that have symbols."""

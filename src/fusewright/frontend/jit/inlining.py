@@ -6,6 +6,7 @@ Likewise a collective of `torch.distributed` is its functional form, which a pro
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from fusewright import compat
@@ -19,7 +20,7 @@ def definition_of(func: Any) -> Callable[..., Any] | None:
     """What a recording runs in place of a function."""
     if isinstance(func, compat.HigherOrderOperator):
         return partial(_run_inline, func) if func.name() in _INLINED else None
-    return collectives.functional_form(func)
+    return collectives.functional_form(func) if type(func) is FunctionType else None
 
 
 def _run_inline(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """A function mode for the ways to a tensor's memory that go around the dispatcher."""
 
 from collections.abc import Callable
-from types import FunctionType
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -11,28 +11,44 @@ from fusewright import compat
 from fusewright.compat import higher_order
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.call_log import CallLog, tensors_in
+from fusewright.frontend.jit.follower import Follower
 from fusewright.frontend.jit.inlining import definition_of
 from fusewright.frontend.jit.observer import Observer
 from fusewright.frontend.jit.obstacle import Remedy
 from fusewright.frontend.jit.structure import is_plain_tensor
 
-_DEFINED_IN_PYTHON = (compat.HigherOrderOperator, FunctionType)
+_WRITTEN_IN_C = frozenset({BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType})
 
 
 class FunctionWatcher(TorchFunctionMode):
     """Passes each call of one of PyTorch's functions to `observe`, with a name for it."""
 
+    def __init__(self, follower: Follower) -> None:
+        super().__init__()
+        self._follower = follower
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, _DEFINED_IN_PYTHON) and (definition := definition_of(func)):
+        is_python = type(func) not in _WRITTEN_IN_C
+        if is_python and (definition := definition_of(func)):
             with self:
                 if (result := definition(*args, **(kwargs or {}))) is not NotImplemented:
                     return result
+        # Python is twice as slow while it is followed. PyTorch's functions run no user's code, except for a subclass.
+        if (types and types != (torch.Tensor,)) or (is_python and not str(getattr(func, "__module__", "")).startswith("torch")):
+            return self._named(func, args, kwargs or {})
+        self._follower.pause()
+        try:
+            return self._named(func, args, kwargs or {})
+        finally:
+            self._follower.resume()
+
+    def _named(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if higher_order.count_a_frame():  # the function calls one that was given to `torch.compile`
             higher_order.forgive_skipped_frames()
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = f"{getattr(func.__self__, '__name__', '')}.{name}"
-        return self.observe(func, name, args, kwargs or {})
+        return self.observe(func, name, args, kwargs)
 
     def observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -40,7 +56,7 @@ class FunctionWatcher(TorchFunctionMode):
 
 class Sentry(FunctionWatcher):
     def __init__(self, observer: Observer, call_log: CallLog | None) -> None:
-        super().__init__()
+        super().__init__(observer.follower)
         self._observer, self._call_log = observer, call_log
 
     def observe(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -62,12 +78,8 @@ class Sentry(FunctionWatcher):
             del observer.reads[reads:]
             return result
         if self._call_log and not observer.problem and ((made := tensors_in(result)) or observer.steps != steps):
-            observer.follower.pause()
-            try:
-                with compat.without_torch_function():
-                    self._call_log.add(name, args, kwargs, made)
-            finally:
-                observer.follower.resume()
+            with compat.without_torch_function():
+                self._call_log.add(name, args, kwargs, made)
         return result
 
     def _apply(self, rule: Callable[[Observer, str, Any], None], name: str, args: Any) -> None:
