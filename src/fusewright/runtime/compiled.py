@@ -2,7 +2,8 @@
 
 import ctypes
 import gc
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -15,6 +16,7 @@ from fusewright.program.assemble import Pipeline
 from fusewright.program.cases import Cases
 from fusewright.program.program import Program
 from fusewright.runtime.autotune import Tuner
+from fusewright.runtime.caches import kernel_cache
 from fusewright.runtime.caches.kernel_cache import Source
 from fusewright.runtime.caches.program_cache import case_for
 from fusewright.runtime.entry_script import write_dispatch
@@ -60,6 +62,16 @@ class Compiled:
     def is_planned(self, *values: int) -> bool:
         """Whether a call with these values of `symbols` has its case."""
         return self._cases.planned.find(values) is not None
+
+    def anticipate(self, likely: Iterable[Sequence[int]]) -> None:
+        """Compile kernels for these values of `symbols`, as many as can be compiled side by side."""
+        wanted: dict[Source, None] = {}
+        for values in likely:
+            if case := self._cases.planned.find(values):
+                wanted.update(dict.fromkeys(x for x in case.sources(values) if x not in kernel_cache.load(())))
+            if len(wanted) >= len(os.sched_getaffinity(0)):
+                break
+        kernel_cache.load(wanted)
 
     def prepare(self, *inputs: Any) -> None:
         """Plan, compile, load and bind all that can be without running anything."""

@@ -71,9 +71,10 @@ class Executable:
         for bind in self._binders[: len(ready)]:
             bind(*values)
 
-    def sources(self) -> list[kernel_cache.Source]:
-        """What a program with static sizes runs on aligned inputs."""
-        return [source for runner in self.runners for source in runner.sources(runner.schedules((), frozenset()))]
+    def sources(self, values: Sequence[int] = ()) -> list[kernel_cache.Source]:
+        """What it runs on aligned inputs, for these values of its symbols. Sizes that depend on data are left out."""
+        ready = [runner for runner in self.runners if len(runner.stage.symbols) == len(values)]
+        return [source for runner in ready for source in runner.sources(runner.schedules(values, frozenset()))]
 
 
 def _pinned_memories(trace: Trace | None, program: Program) -> set[int]:

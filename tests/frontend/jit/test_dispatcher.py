@@ -221,6 +221,7 @@ def test_random_numbers_of_another_thread_do_not_count(compiled):
         assert_close(compiled(f, x), fn(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, False])
 def test_ever_new_shapes_stop_making_kernels(gpu, dynamic):
     weight = torch.randn(64, 64, device=gpu).bfloat16() / 8

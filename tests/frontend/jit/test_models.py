@@ -60,6 +60,7 @@ def test_dynamic_cache(device, compiled, recordings):
     assert len(recordings()) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [static_cache, lambda model: transformers.DynamicCache(config=model.config)])
 def test_sliding_window_cache(make, compiled, recordings):
     model = decoder(kind="mistral", sliding_window=8)
@@ -151,6 +152,7 @@ def test_adapters_switched_disabled_and_merged(settle):
     settle(f, model, ids, use_cache=False)
 
 
+@pytest.mark.slow
 def test_generate_with_prompts_of_new_lengths(device, compiled, recordings):
     model, reference = decoder(device), decoder(device)
     model.forward = jit(model.forward)

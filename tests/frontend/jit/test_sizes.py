@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -200,6 +201,58 @@ def test_sizes_that_repeat_get_a_program_of_their_own(device, serve, compilation
     serve(f, rows(*[6] * 4, 7, 6, device=device), eager=0)
     assert [len(symbols) for symbols in compilations] == [1, 0]
     assert not f.latest_taps[0].program.stages[0].symbols
+
+
+def test_counter_that_only_python_uses(serve, compilations):
+    def fn(x, step):
+        return x.sin(), step + 1
+
+    serve(jit(fn, strict=True), [(torch.randn(3), step) for step in range(5, 20)])
+    assert compilations == [[]]
+
+
+def test_number_that_is_read_and_keeps_changing(serve, caplog, recordings):
+    f = jit(lambda x: x * int(x[0]))
+    with pytest.warns(FusewrightWarning, match="reads from a tensor keeps changing"):
+        serve(f, [(torch.full((n,), float(n)),) for n in range(2, 50)], eager=50)
+    assert sum("has traced" in message for message in caplog.messages) <= 5
+
+
+def test_threads_at_ever_new_sizes(compiled, caplog, recordings):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
+    f = jit(model, strict=True)
+
+    @torch.no_grad()
+    def work(first):
+        for (x,) in rows(*range(first, 200, 4)):
+            assert_close(f(x), model(x))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(2, 6)))
+    work(2)
+    compiled(f, torch.randn(300, 8))
+    assert sum("has traced" in message for message in caplog.messages) <= 3
+
+
+def test_captured_views_under_autocast(serve):
+    packed = torch.randn(3, 8, 8)
+    q, k, _ = packed.transpose(0, 1).unbind(1)
+
+    def fn(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return sum(F.linear(x.round(), w.round()).float() for w in (q, k, q, packed[2]))
+
+    serve(jit(fn, strict=True), rows(3, 4, 5, 9))
+
+
+def test_random_numbers_are_drawn_once():
+    f = jit(lambda x: F.dropout(x, 0.5) + torch.rand(len(x), 1), strict=True)
+    outcomes = []
+    for run in (f, f.__wrapped__):
+        torch.manual_seed(0)
+        outcomes.append([run(torch.ones(count, 4)) for count in (3, 4, 5, 6)])
+    assert f.is_compiled(torch.ones(7, 4))
+    assert_close(*outcomes)
 
 
 def test_bursts_of_ever_new_sizes_stop_compiling(compilations):

@@ -5,18 +5,21 @@ from typing import Any, NamedTuple
 
 
 class SizeConditions:
-    """`given` and `derived` name the symbols. `definitions` are assignments, and `required` are expressions."""
+    """The arguments give the symbols in `given`, and the programs take those in `symbols`.
+
+    `definitions` are assignments that compute further symbols and numbers, and `required` are expressions.
+    """
 
     def __init__(
         self,
         given: list[str],
-        derived: list[str],
+        symbols: list[str],
         definitions: Sequence[str],
         required: Sequence[str],
         functions: Mapping[str, Any],
         source_of: Callable[[Any], str],
     ) -> None:
-        self.given, self.symbols, self.required = given, [*given, *derived], required
+        self.given, self.symbols, self.required = given, symbols, required
         self._functions, self._source_of = dict(functions), source_of
         lines = [*definitions, f"holds = {' and '.join(f'({each})' for each in required) or True}"]
         self._code = compile("\n".join(lines), "<fusewright.jit>", "exec")

@@ -118,6 +118,9 @@ class Dispatcher:
                 return result
             if self.options.background and (pattern.is_busy or _fitting(pattern.versions, situation, EVEN_IF_UNREADY)):
                 return self.function(*situation.args, **situation.kwargs)
+            pattern.miss()
+        if pattern and pattern.is_rehearsing and not signature:  # another thread is about to provide a version
+            return self.function(*situation.args, **situation.kwargs)
         with self._lock:
             sighting = self._policy.see(key)
             if pattern and sighting.is_new:
@@ -135,8 +138,11 @@ class Dispatcher:
                 pattern and (sighting.is_promising or pattern.versions) and not (signature and signature.is_rehearsed)
             )
             labels = pattern.labels(situation, self.dynamic) if pattern and is_open else {}
-            if sighting.is_promising or labels:
-                return self._record(key, situation, sighting, pattern, labels)
+            if pattern and labels:
+                with pattern.rehearsing():
+                    return self._record(key, situation, sighting, pattern, labels)
+            if sighting.is_promising:
+                return self._record(key, situation, sighting, None, {})
             if self._policy.repeats_rarely(sighting.family) and not self._messages.warned:
                 self._messages.report(self._rarity(key, pattern), situation.args, situation.kwargs)
         return self.function(*situation.args, **situation.kwargs)
@@ -376,6 +382,8 @@ class Dispatcher:
         self._lock = threading.RLock()
         for version in self._versions():
             version.job = None
+        for pattern in self._patterns.values():
+            pattern.is_rehearsing = False
 
     def _cause(self, key: tuple[Any, ...]) -> str:
         if signature := self._signatures.get(key):

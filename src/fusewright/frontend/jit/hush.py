@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from fusewright.errors import Unsupported
+
 # The replacements are global, so only one thread at a time can make them.
 _lock = threading.RLock()
+MAX_WAIT_SECONDS = 10
 
 
 class _Stream:
@@ -30,7 +33,10 @@ def hushed() -> Iterator[None]:
     def unless_here(function: Any) -> Any:
         return lambda *args, **kwargs: None if threading.get_ident() == thread else function(*args, **kwargs)
 
-    with _lock, ExitStack() as stack:
+    if not _lock.acquire(timeout=MAX_WAIT_SECONDS):  # the other may be waiting for a lock that this thread holds
+        raise Unsupported("another thread is being traced")
+    with ExitStack() as stack:
+        stack.callback(_lock.release)
         for owner, name, replacement in (
             (sys, "stdout", _Stream(sys.stdout, thread)),
             (sys, "stderr", _Stream(sys.stderr, thread)),

@@ -1,12 +1,14 @@
 """Signatures that differ only in sizes and ints form a pattern. One program can serve them all."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from fusewright import compat
 from fusewright.errors import Unsupported
+from fusewright.frontend.jit.policy import PATIENCE
 from fusewright.frontend.jit.situation import Situation
 from fusewright.frontend.jit.structure import Plain, TensorKind
 from fusewright.frontend.jit.versions import Version
@@ -45,6 +47,10 @@ def _numbers(situation: Situation) -> Iterator[tuple[tuple[int, int], int | None
             yield (at, 0), token.value
 
 
+def _numbers_read(version: Version) -> list[Any]:
+    return [probe.read.outcome for probe in version.recording.probes if type(probe.read.value) is not bool]
+
+
 class Pattern:
     def __init__(self) -> None:
         self.versions: list[Version] = []  # replaced, never changed in place: other threads read it without a lock
@@ -53,6 +59,8 @@ class Pattern:
         self.is_in_use = False  # whether one of its versions has served a call
         self.failures, self.rehearsals = 0.0, 0
         self.why: str | None = None  # the latest rehearsal has failed
+        self.is_rehearsing = False
+        self._misses = 0
         self._first: Labels = {}
         self._groups: Labels = {}  # places in one group have held equal numbers in every call
         self._varying: set[tuple[int, int]] = set()
@@ -70,8 +78,7 @@ class Pattern:
 
     def labels(self, situation: Situation, dynamic: bool | None) -> Labels:
         """The places that should get symbols now, each with its group. Empty if the call is not to be rehearsed."""
-        is_full = len(self.versions) >= MAX_GENERAL_VERSIONS or self.rehearsals >= MAX_REHEARSALS
-        if is_full or self.failures >= MAX_FAILURES:
+        if self.is_closed or self.is_rehearsing:
             return {}
         places = set(self._varying)
         if dynamic and self.signatures == 1:
@@ -87,13 +94,37 @@ class Pattern:
     def is_busy(self) -> bool:
         return any(version.job and not version.job.done() for version in self.versions)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it will get no further versions."""
+        is_full = len(self.versions) >= MAX_GENERAL_VERSIONS or self.rehearsals >= MAX_REHEARSALS
+        return is_full or self.failures >= MAX_FAILURES
+
     def add(self, version: Version, pinned_at: str | None) -> None:
-        """A version that has fixed one of the sizes is kept, but the next size would need another."""
+        """One that holds for a single value of a size, or of a number in a tensor, is kept but counts as a failure."""
+        values, others = _numbers_read(version), [_numbers_read(other) for other in self.versions]
         self.versions, self.why = [*self.versions, version], None
         if pinned_at:
             self.fail(f"it needs a size as a plain number ({pinned_at})", 0.5)
+        elif values and others and values not in others:
+            self.fail("a number that it reads from a tensor keeps changing", 0.5)
         else:
             self.failures, self.rehearsals = 0, self.rehearsals + 1
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Meanwhile other threads leave it be. They would only make the same version again."""
+        self.is_rehearsing = True
+        try:
+            yield
+        finally:
+            self.is_rehearsing = False
+
+    def miss(self) -> None:
+        """Count a call that no version has served. Those that never serve would only slow such calls down."""
+        self._misses += self.is_closed
+        if self._misses == PATIENCE:
+            self.failures, self.versions = MAX_FAILURES, [each for each in self.versions if each.has_run()]
 
     def fail(self, why: str, weight: float = 1) -> None:
         self.failures, self.rehearsals, self.why = self.failures + weight, self.rehearsals + 1, why

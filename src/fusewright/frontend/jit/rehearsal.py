@@ -1,6 +1,7 @@
 """Runs a recorded call once more, with symbolic sizes and no data, for a recording that holds for many sizes."""
 
 import builtins
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ from fusewright.frontend.jit.situation import Situation, Watched
 from fusewright.frontend.jit.substitution import Substitution
 from fusewright.frontend.jit.symbols import Symbols
 from fusewright.frontend.jit.writes import ArgumentState, LeakGuard
+from fusewright.ir.sizes import Expr
 from fusewright.runtime.compiled import collector_paused
 
 
@@ -37,6 +39,9 @@ def rehearse(
     assert outcome.recording
     if any(probe.made for probe in outcome.recording.probes):
         raise Unsupported("it makes a tensor whose size depends on data")
+    storages = Counter(source.ref.storage for source in outcome.observer.sources.values())
+    if any(storages[storage] > 1 for storage in outcome.recording.written):
+        raise OnlyTheseSizes("it writes to a tensor that overlaps another")
     with compat.without_torch_function():
         beyond = outcome.recording.beyond and Watched.now(outcome.recording.beyond[0])
         roots = [each.watch.root.get() for each in (*situation.watched, *filter(None, [beyond]))]
@@ -96,9 +101,14 @@ def _run(
     recording.trace.static -= {
         source.ref.storage for key, source in observer.sources.items() if key in observer.layouts
     }
+    # A number that only Python uses, such as a counter, must not keep calls from counting as the same sizes.
+    for trace in (recording.trace, *(probe.trace for probe in recording.probes)):
+        trace.inputs = [x for x in trace.inputs if not isinstance(x, Expr) or x in observer.used_symbols]
     recording.flags, recording.looks_up_attributes = concrete.flags, concrete.looks_up_attributes
     kept = log if keeps_log else None
-    recording.generality = Generality(symbols.conditions(), substitution.tensors, substitution.ints, kept)
+    recording.generality = Generality(
+        symbols.conditions(observer.used_symbols), substitution.tensors, substitution.ints, kept
+    )
     return recording, symbols.pinned_at
 
 

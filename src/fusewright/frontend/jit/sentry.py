@@ -34,7 +34,9 @@ class FunctionWatcher(TorchFunctionMode):
                 if (result := definition(*args, **(kwargs or {}))) is not NotImplemented:
                     return result
         # Python is twice as slow while it is followed. PyTorch's functions run no user's code, except for a subclass.
-        if (types and types != (torch.Tensor,)) or (is_python and not str(getattr(func, "__module__", "")).startswith("torch")):
+        if (types and types != (torch.Tensor,)) or (
+            is_python and not str(getattr(func, "__module__", "")).startswith("torch")
+        ):
             return self._named(func, args, kwargs or {})
         self._follower.pause()
         try:

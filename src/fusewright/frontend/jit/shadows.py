@@ -20,6 +20,7 @@ from fusewright.frontend.jit.traits import traits_of
 from fusewright.frontend.recorder import Recorder, caller_line
 from fusewright.ir.graph import map_leaves
 from fusewright.ir.layout import Layout
+from fusewright.ir.sizes import Expr
 from fusewright.lower.schema import written_arguments
 from fusewright.lower.trace import Call, TensorRef, tensor_refs
 
@@ -47,6 +48,7 @@ class ShadowObserver(Observer):
         super().__init__(real.generators)
         self.reads_strides = real.reads_strides
         self.layouts: dict[int, tuple[Any, Any]] = {}  # by id, the sizes and strides of tensors with symbolic ones
+        self.used_symbols: set[Expr] = set()
         self._convert, self._is_finished, self._is_paused = symbols.convert, False, False
         self._real, self._pending = real, list(reversed(real.reads))
         self._shadows: dict[int, Shadow] = {}  # by the ids of what the function holds, and of the fakes
@@ -183,10 +185,18 @@ class ShadowObserver(Observer):
 
     def _leaf(self, leaf: Any) -> Any:
         if type(leaf) is not TensorRef:
-            return self._convert(leaf)
+            return self._noted(self._convert(leaf))
         if id(leaf.layout) not in self._converted:
-            self._converted[id(leaf.layout)] = leaf.layout, self._convert(leaf).layout
+            self._converted[id(leaf.layout)] = leaf.layout, self._noted(self._convert(leaf).layout)
         return TensorRef(leaf.storage, self._converted[id(leaf.layout)][1], *leaf[2:])
+
+    def _noted(self, item: Any) -> Any:
+        if isinstance(item, Expr):
+            self.used_symbols |= item.symbols
+        elif isinstance(item, tuple):  # a layout or a formula
+            for part in item:
+                self._noted(part)
+        return item
 
 
 compat.hide_from_dynamo(ShadowObserver.__torch_dispatch__)

@@ -1,11 +1,12 @@
 """The programs of a recording that holds for many sizes. Sizes that keep coming get a program of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from fusewright import compat
+from fusewright.counters import counters
 from fusewright.errors import Unsupported
 from fusewright.frontend.jit.hot_path import MISS
 from fusewright.frontend.jit.naming import Recording
@@ -20,15 +21,17 @@ STREAK_POINTS = 16
 # compiling them stays a shrinking share of the whole.
 POINTS_FOR_A_PROGRAM = 64
 MAX_FIXED_PROGRAMS = 32
+# Kernels are compiled ahead for sizes that are these multiples of a call's.
+_FACTORS = [1.4 ** (sign * step) for step in range(1, 11) for sign in (1, -1)]
 
 
 class Sized:
     """What a hot path needs at one combination of sizes. `runs` are the programs of the probes, and the main one."""
 
-    __slots__ = ("fixed", "names", "points", "runs", "sizes")
+    __slots__ = ("fixed", "names", "runs", "sizes")
 
     def __init__(self, names: dict[str, Any], sizes: tuple[int, ...]) -> None:
-        self.names, self.sizes, self.points = names, sizes, 0
+        self.names, self.sizes = names, sizes
         self.runs: list[Callable[..., Any]] = []
         self.fixed: Compiled | None = None
 
@@ -52,7 +55,9 @@ class SizedPrograms:
         self._traces = [*(probe.trace for probe in recording.probes), recording.trace]
         self._general: list[Compiled | None] = [None] * len(self._traces)
         self._fixed: dict[tuple[int, ...], Compiled] = {}
-        self._most_fixed = 0 if options.split_at else MAX_FIXED_PROGRAMS  # a new program would lack the captures
+        # Under `split_at`, a new program would lack the graphs that the server has captured.
+        self._most_fixed = MAX_FIXED_PROGRAMS if self._conditions.symbols and not options.split_at else 0
+        self._points: dict[tuple[int, ...], int] = {}
         self._previous: tuple[int, ...] = ()
         self.latest: Compiled | None = None
         self.select = lru_cache(MAX_REMEMBERED_SIZES)(self._select)
@@ -60,14 +65,16 @@ class SizedPrograms:
     def used(self) -> list[Compiled]:
         return list(filter(None, [*self._general[:-1], self.latest]))
 
+    def has_run(self) -> bool:
+        return self.latest is not None
+
     def is_ready(self, sizes: tuple[int, ...]) -> bool:
         return all(self._is_ready(number, sizes) for number in range(len(self._traces)))
 
     def _is_ready(self, number: int, sizes: tuple[int, ...]) -> bool:
         if (compiled := self._general[number]) is None or not self._in_background:
             return compiled is not None
-        named = dict(zip(self._conditions.symbols, sizes, strict=True))
-        return compiled.is_planned(*(named[str(symbol)] for symbol in compiled.symbols))
+        return compiled.is_planned(*self._arranged(compiled, sizes))
 
     def _select(self, *values: int) -> Sized | None:
         if (names := self._conditions.evaluate(values)) is None:
@@ -78,18 +85,36 @@ class SizedPrograms:
 
     def run_main(self, sized: Sized, *inputs: Any) -> Any:
         sizes = sized.sizes
-        sized.points += STREAK_POINTS if sizes == self._previous else 1
-        self._previous = sizes
-        made = len(self._fixed)
-        if sized.points >= POINTS_FOR_A_PROGRAM * (made + 1) and made < self._most_fixed and sizes not in self._fixed:
-            sized.points = 0
+        points = self._points.pop(sizes, 0) + (STREAK_POINTS if sizes == self._previous else 1)
+        self._previous, made = sizes, len(self._fixed)
+        if points < POINTS_FOR_A_PROGRAM * (made + 1):
+            self._points = self._points if len(self._points) < MAX_REMEMBERED_SIZES else {}
+            self._points[sizes] = points
+        elif made < self._most_fixed and sizes not in self._fixed:
             self._start(partial(self._fix, sizes, inputs))
         if fixed := self._fixed.get(sizes):
             self.latest = sized.fixed = fixed
             return fixed.run(*inputs)
+        is_first, kernels = self._general[-1] is None, counters.kernels_compiled
         result = sized.runs[-1](*inputs)
-        self.latest = self._general[-1]
+        self.latest = general = self._general[-1]
+        if general and counters.kernels_compiled != kernels and not is_first:  # its kernels vary with the sizes
+            self._start(partial(general.anticipate, (self._arranged(general, x) for x in self._around(sized))))
         return result
+
+    def _around(self, sized: Sized) -> Iterator[tuple[int, ...]]:
+        """Sizes that the recording holds for, at a growing distance from these."""
+        given = [sized.names[name] for name in self._conditions.given]
+        for factor in _FACTORS:
+            for scaled in range(len(given)):
+                values = [round(size * factor) if at == scaled else size for at, size in enumerate(given)]
+                if near := self._select(*values):
+                    yield near.sizes
+
+    def _arranged(self, compiled: Compiled, sizes: tuple[int, ...]) -> list[int]:
+        """In the order of the program's symbols."""
+        named = dict(zip(self._conditions.symbols, sizes, strict=True))
+        return [named[str(symbol)] for symbol in compiled.symbols]
 
     def _run(self, number: int, sizes: tuple[int, ...], *inputs: Any) -> Any:
         if not self._is_ready(number, sizes):

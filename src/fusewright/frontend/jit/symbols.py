@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -103,10 +103,10 @@ class Symbols:
                     return False
         return True
 
-    def conditions(self) -> SizeConditions:
+    def conditions(self, used: Collection[Expr]) -> SizeConditions:
         required = dict.fromkeys([*shapes.conditions(self.environment), *self._required])
-        given, derived = ([*map(self.name, sizes)] for sizes in (self.given, self.derived))
-        return SizeConditions(given, derived, self._definitions, list(required), shapes.FUNCTIONS, _source)
+        given, taken = [*map(self.name, self.given)], [str(size) for size in self.sizes if size in used]
+        return SizeConditions(given, taken, self._definitions, list(required), shapes.FUNCTIONS, _source)
 
 
 def unwrapped(number: Any) -> Any:

@@ -35,6 +35,7 @@ class Version:
         self.is_confirmed = False
         self.job: Future[None] | None = None
         self.run: Callable[..., Any] | None = None
+        self.has_run: Callable[[], bool] = bool  # of one for many sizes
         self.programs: Callable[[], list[Compiled]] = list  # those that its latest call ran
 
     @property
@@ -72,6 +73,7 @@ class Version:
         path = HotPath(self.recording, situation)
         path.connect_sized(programs)
         self.run, self.programs = path.function, programs.used
+        self.has_run = programs.has_run
 
 
 class Signature:
