@@ -18,6 +18,8 @@ from fusewright.plan.planner import Choices
 # A kernel's result lives longer the further the kernel is moved up. Small results may move any distance.
 SMALL_RESULT_BYTES = 1 << 16
 NEAR_STEPS = 4
+# The counters of all layers, such as the lengths of their caches, are advanced by one launch.
+MAX_COUNTER_BYTES = 256
 # Kernel arguments are limited to 4 KB, and each kernel of a step adds its own.
 MAX_STEP_BUFFERS = 256
 # A small kernel whose results only the caller reads waits for others, until together they touch this much memory.
@@ -53,7 +55,8 @@ def pack(
                 after = max(barrier, *(last_write.get(m, -1) for m in touched), *(last_use.get(m, -1) for m in written))
                 new_bytes = sum(hint(memory.nbytes) for memory in written if memory not in lasting)
                 # Moving up the states that a step writes back at its end would put each on the way of a layer.
-                if new_bytes > SMALL_RESULT_BYTES or (root.op == "scatter" and not readers[root]):
+                is_state = root.op == "scatter" and not readers[root] and hint(root.nbytes) > MAX_COUNTER_BYTES
+                if new_bytes > SMALL_RESULT_BYTES or is_state:
                     after = max(after, at - NEAR_STEPS - 1)
                 known = packs[root.device, family]
                 candidates = known[bisect_left(known, after + 1) :][:NEAR_STEPS]
