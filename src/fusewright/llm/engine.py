@@ -108,7 +108,7 @@ class Engine:
             try:
                 yield workspace
             finally:
-                self.latest = [routine.function for routine in workspace.routines() if routine.runs]
+                self.latest = [function for each in workspace.routines() if each.runs for function in each.functions]
                 if stream is not None:  # steps that were queued past the end still write to the host's memory
                     stream.synchronize()
         if (workspace.page_count, workspace.table.shape) == size and workspace.nbytes <= schedule.KEPT_BYTES:

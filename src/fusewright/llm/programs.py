@@ -1,7 +1,7 @@
 """The jitted functions of one model, which all its calls share."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,25 +23,25 @@ class Programs:
         self.lock = threading.RLock()
         # Steps are padded to a few sizes. Tracing for all sizes would take longer than compiling those.
         self._settings = {**settings, "dynamic": False}
-        self._functions: dict[Any, JitFunction] = {}
+        self._functions: dict[Any, list[JitFunction]] = {}
 
-    def routine(self, name: Any, function: Callable[..., Any], idle_inputs: Any, where: torch.device) -> Routine:
+    def routine(self, kind: Any, functions: Sequence[Any], idle_inputs: Any, where: torch.device) -> Routine:
         """Compiled at once, so that no request runs eagerly. For that it runs on the inputs as they are now."""
         with self.lock:
-            if name not in self._functions:
-                made = jit(function, **self._settings)
-                self._functions[name] = made._jit_call if isinstance(function, torch.nn.Module) else made
-            jitted = self._functions[name]
-            for _ in range(0 if self._settings.get("background") else MAX_WARM_UP_CALLS):
-                if jitted.is_compiled(idle_inputs):
-                    break
-                jitted(idle_inputs)
+            if kind not in self._functions:
+                made = [jit(function, **self._settings) for function in functions]
+                self._functions[kind] = [each._jit_call if isinstance(each, torch.nn.Module) else each for each in made]
+            for jitted in self._functions[kind]:
+                for _ in range(0 if self._settings.get("background") else MAX_WARM_UP_CALLS):
+                    if jitted.is_compiled(idle_inputs):
+                        break
+                    jitted(idle_inputs)
         device = device_for(where)
-        return Routine(jitted, idle_inputs, device.graphs if device else None)
+        return Routine(self._functions[kind], idle_inputs, device.graphs if device else None)
 
 
 class Uncompiled(Programs):
     """For the survey, which runs a few steps only."""
 
-    def routine(self, name: Any, function: Callable[..., Any], idle_inputs: Any, where: torch.device) -> Routine:
-        return Routine(function, idle_inputs)
+    def routine(self, kind: Any, functions: Sequence[Any], idle_inputs: Any, where: torch.device) -> Routine:
+        return Routine(functions, idle_inputs, None)

@@ -201,7 +201,7 @@ class Sampler:
             noise=zeros((slots, draws), torch.float32).fill_(1) if draws else None,
             candidates=candidates,
         )
-        self.routine = workspace.programs.routine(kind, choose, self._inputs, workspace.anatomy.device)
+        self.routine = workspace.programs.routine(kind, [choose], self._inputs, workspace.anatomy.device)
 
     @staticmethod
     def of(workspace: Workspace, sampling: Sampling, rows: int | None = None) -> "Sampler":

@@ -56,6 +56,11 @@ class StepInputs(NamedTuple):
     mailbox: Mailbox
 
 
+def advance(inputs: StepInputs) -> None:
+    """Follows a decode step, as a program of its own. A kernel may read early only what its program does not write."""
+    inputs.orders.advance()
+
+
 class Stepper(torch.nn.Module):
     """Calls a view of a model. It is a module so that `jit` watches the view, and all that is in it."""
 
@@ -70,8 +75,6 @@ class Stepper(torch.nn.Module):
         slots = orders.slots.long()
         mailbox.logits[slots] = self.logits(inputs, StepCache)
         mailbox.made[slots] = orders.made
-        if orders.positions is None:
-            orders.advance()
 
     def logits(self, inputs: StepInputs, make_cache: Callable[..., StepCache]) -> Tensor:
         """After the last token of each row."""

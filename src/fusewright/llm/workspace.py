@@ -16,7 +16,7 @@ from fusewright.llm import schedule
 from fusewright.llm.anatomy import Anatomy
 from fusewright.llm.programs import Programs
 from fusewright.llm.routine import Routine
-from fusewright.llm.step import Mailbox, Orders, StepInputs, StepSize
+from fusewright.llm.step import Mailbox, Orders, StepInputs, StepSize, advance
 
 
 @dataclass(eq=False)
@@ -225,7 +225,8 @@ class Workspace:
 
     def _lane(self, size: StepSize) -> _Lane:
         if size not in self._lanes:
-            routine = self.programs.routine(size, self.programs.stepper, self.idle_inputs(size), self.anatomy.device)
+            functions = [self.programs.stepper, *[advance] * size.is_decode]
+            routine = self.programs.routine(size, functions, self.idle_inputs(size), self.anatomy.device)
             self._lanes[size] = _Lane(routine, self._orders(size, []))
         return self._lanes[size]
 
