@@ -29,7 +29,7 @@ class Programs:
         """Compiled at once, so that no request runs eagerly. For that it runs on the inputs as they are now."""
         with self.lock:
             if kind not in self._functions:
-                made = [jit(function, **self._settings) for function in functions]
+                made: list[Any] = [jit(function, **self._settings) for function in functions]
                 self._functions[kind] = [each._jit_call if isinstance(each, torch.nn.Module) else each for each in made]
             for jitted in self._functions[kind]:
                 for _ in range(0 if self._settings.get("background") else MAX_WARM_UP_CALLS):

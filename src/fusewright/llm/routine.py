@@ -42,7 +42,7 @@ class Routine:
         self._call_functions()
         if self.runs == 1 and self._current_graphs and not is_observing():
             graphs = self._current_graphs()
-            self._replay = graphs and self._replay_of_latest(graphs)
+            self._replay = self._replay_of_latest(graphs) if graphs else None
 
     def _call_functions(self) -> None:
         for function in self.functions:

@@ -108,7 +108,9 @@ class CallLog:
 
 
 def _describe(x: torch.Tensor) -> tuple[Any, ...] | None:
-    if x.layout is not torch.strided or compat.is_subclass(x) or compat.is_transforming():  # those of `vmap` have no storage
+    if (
+        x.layout is not torch.strided or compat.is_subclass(x) or compat.is_transforming()
+    ):  # those of `vmap` have no storage
         return None
     return compat.storage_identity(x), x.dtype, tuple(x.shape), x.stride()
 
