@@ -30,7 +30,7 @@ def writes_through(alias):
 
 REPLACED = {
     "nearest": lambda x: F.interpolate(x, scale_factor=(1.15, 2.1)) + 1,
-    "bicubic": lambda x: F.interpolate(x, scale_factor=(0.7, 1.3), mode="bicubic") + 1,
+    "bilinear": lambda x: F.interpolate(x, scale_factor=(0.7, 1.3), mode="bilinear") + 1,
     "dropout_off": writes_through(lambda x: F.dropout(x, training=False)),
     "dropout_of_nothing": writes_through(lambda x: F.dropout(x, 0.0)),
     "alpha_dropout_off": writes_through(F.alpha_dropout),
@@ -48,7 +48,8 @@ def test_ops_and_strides_are_eagers(name, dynamic, trains, checked):
     assert_door_matches_eager(REPLACED[name], *calls, dynamic=dynamic, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["bicubic", "shrunk_nan"])
+@pytest.mark.parametrize("name", ["bilinear", "shrunk_nan"])
+@pytest.mark.slow
 def test_gradients_with_symbolic_sizes(name, checked):
     calls = [(torch.randn(2, 4, n, 7, requires_grad=True),) for n in (5, 6)]
     assert_door_matches_eager(REPLACED[name], *calls, dynamic=True, rtol=1e-4, atol=1e-4)

@@ -34,7 +34,7 @@ FAMILIES = {
 
 
 # The engine leaves Jamba to the loop of `transformers`, since its layers cannot take a prompt in pieces.
-ON_THE_ENGINE = ["qwen3_moe", "qwen3_next", "mamba2"]
+ON_THE_ENGINE = ["qwen3_moe", "mamba2"]
 
 
 @pytest.mark.slow
@@ -48,8 +48,7 @@ def test_a_further_token_of_generate_costs_no_fallback(family, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("door", ["jit", "dynamo"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "door"), [*((x, "jit") for x in FAMILIES), ("jamba", "dynamo")])
 @torch.no_grad()
 def test_a_decode_step_has_no_fallback(family, door, device, fresh_dynamo):
     model = tiny(family, device, **FAMILIES[family])

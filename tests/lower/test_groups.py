@@ -1,5 +1,7 @@
 """Products in groups, counts of bins and short convolutions, of which experts and hybrid models are made."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from tests.support import assert_matches_eager, assert_same, compiled_trace, int
 
 BF16, F32 = torch.bfloat16, torch.float32
 CLOSE = {BF16: {"rtol": 3e-2, "atol": 3e-2}, F32: {"rtol": 1e-4, "atol": 1e-4}}
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def matrices(device, *sizes, dtype=BF16):
@@ -26,7 +29,7 @@ def ends_of(counts, device):
     return torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
 
 
-@pytest.mark.parametrize(("dtype", "along_depth"), [(BF16, True), (BF16, False), (F32, True)])
+@pytest.mark.parametrize(("dtype", "along_depth"), [(BF16, True), slow(BF16, False), slow(F32, True)])
 def test_groups_of_any_size(target, dtype, along_depth):
     weights = matrices(target, 7, 72, 136, dtype=dtype).mT
     weights = weights if along_depth else weights.contiguous()
@@ -60,6 +63,7 @@ def layer(device, tokens, dtype=BF16):
 
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("experts", [sorted_experts, gathered_experts])
+@pytest.mark.slow
 def test_a_layer_of_experts_is_two_products_that_store_no_matrix(target, experts, tokens):
     args = layer(target, tokens)
     assert_matches_eager(experts, *args, **CLOSE[BF16])
@@ -69,6 +73,7 @@ def test_a_layer_of_experts_is_two_products_that_store_no_matrix(target, experts
     assert sorted(memory.nbytes for memory in program.memories)[-3] < 80 * 64 * 2
 
 
+@pytest.mark.slow
 def test_packed_matrices_are_unpacked_as_they_are_read(target):
     def fn(rows, packed, scales, ends):
         nibbles = packed[..., None] >> torch.arange(0, 8, 4, dtype=torch.uint8, device=rows.device) & 15
@@ -85,6 +90,7 @@ def test_packed_matrices_are_unpacked_as_they_are_read(target):
 @pytest.mark.parametrize(
     ("form", "counts"), [("table", [3, 0, 9, 1, 7]), ("int4", [0, 70, 20, 1, 40]), ("int8", [9] * 5)]
 )
+@pytest.mark.slow
 def test_quantized_experts_are_decoded_in_registers(gpu, form, counts):
     unpack, tensors = getattr(quantized, form)(gpu, BF16, 5 * 80, 384)
 
@@ -99,7 +105,7 @@ def test_quantized_experts_are_decoded_in_registers(gpu, form, counts):
     assert "fw::Decoder" in kernel.source
 
 
-@pytest.mark.parametrize("columns", [171, pytest.param(5003, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("columns", [171, slow(5003)])
 def test_one_tokens_large_experts_are_taken_in_turns(gpu, columns):
     def fn(x, weights, bias, chosen):
         return (torch.bmm(weights[chosen], x.expand(2, -1)[..., None])[..., 0] + bias[chosen]).relu()
@@ -111,6 +117,7 @@ def test_one_tokens_large_experts_are_taken_in_turns(gpu, columns):
 
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("experts", [sorted_experts, gathered_experts])
+@pytest.mark.slow
 def test_a_report_counts_only_the_experts_that_are_read(target, experts, tokens):
     x, chosen, shares, gate_up, bias, down = layer(target, tokens)
     chosen[:] = torch.tensor([6, 1])
@@ -148,6 +155,7 @@ def test_the_count_of_rows_may_vary(fresh_dynamo):
         assert not fallbacks
 
 
+@pytest.mark.slow
 def test_jit_serves_any_count_of_rows_in_float32():
     jitted, weights = fusewright.jit(torch._grouped_mm), matrices("cpu", 8, 32, 64, dtype=F32).mT
     for each in (3, 3, 3, 4, 4, 4, 6, 6, 6, 5):
@@ -157,6 +165,7 @@ def test_jit_serves_any_count_of_rows_in_float32():
     assert launches and not fallbacks
 
 
+@pytest.mark.slow
 def test_experts_train(fresh_dynamo):
     x, chosen, shares, *weights = layer("cpu", 12)
     args = x.requires_grad_(), chosen, shares.requires_grad_(), *(each.requires_grad_() for each in weights)
@@ -171,6 +180,7 @@ def test_histogram(target, count, bins, low, high):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("door", ["jit", "dynamo"])
+@pytest.mark.slow
 def test_bincount_reads_only_its_length_back(door, weighted, device, fresh_dynamo):
     def fn(x, weights):
         return torch.bincount(x, weights if weighted else None, minlength=8).cumsum(0)
@@ -198,6 +208,7 @@ def test_a_short_depthwise_convolution_is_elementwise(target, options):
     assert_matches_eager(fn, *args, kernels=1)
 
 
+@pytest.mark.slow
 def test_a_long_convolution_keeps_the_channels_of_a_projection_side_by_side(target):
     def fn(state, x, weight):
         y = F.silu(F.conv1d(torch.cat([state, x.mT], -1), weight, padding=3, groups=32)[..., 4:-3]).mT

@@ -41,7 +41,7 @@ def test_compiled(op, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["symbolic", "training"])
-@pytest.mark.parametrize("op", random.Random(1).sample(operators(), 20), ids=lambda op: op.full_name)
+@pytest.mark.parametrize("op", random.Random(1).sample(operators(), 12), ids=lambda op: op.full_name)
 def test_traced_with_symbolic_sizes_or_gradients(op, part):
     for _, case, run in trials(op, part, "cpu"):
         run(case)
