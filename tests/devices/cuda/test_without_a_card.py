@@ -37,6 +37,13 @@ def test_quantized_products_stay_inside_their_buffers():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
+def test_products_in_groups_stay_inside_their_buffers():
+    chosen = "in_turns or (quantized and int4)"
+    done = run_sanitized("-m", "pytest", "--capture=sys", "-q", "-k", chosen, "tests/lower/test_groups.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)])
 def test_every_scheduler_on_every_architecture(capability):
     def fn(x, long):

@@ -86,6 +86,51 @@ template <class Body> struct InTile : Body {
   }
 };
 
+// With many rows it is cheaper to scale the weights than the sums of each group, and it takes half the registers.
+template <int Length, int ColumnSteps, int RowSteps, class Body>
+struct ScaledShare : QuantizedShare<Length, ColumnSteps, RowSteps, Body> {
+  using Share = QuantizedShare<Length, ColumnSteps, RowSteps, Body>;
+  static constexpr int products = Share::products, lefts = Share::lefts, pairs = Share::pairs, unit = Share::unit;
+
+  template <class Stage>
+  FW_INLINE void multiply(float (&sums)[products][ColumnSteps][RowSteps][4], const Stage& stage,
+                          typename Body::Index k, int rows) {
+    auto& [body, columns, factors, decoders, left_start, right_start] = static_cast<Share&>(*this);
+    u32 words[products][ColumnSteps][4];
+    typename GroupFactors<Body>::Values current[ColumnSteps][2];
+    FW_EACH(u, Length / unit) {
+      const int r = u * unit / Share::run;
+      u32 w[products][ColumnSteps][2][pairs];
+      FW_EACH(n, ColumnSteps) {
+        if (u * unit % Share::run == 0) FW_EACH(h, 2) {
+          current[n][h] = factors[r][n][h].values(body, columns[n][h], k + u * unit);
+          factors[r][n][h].fetch(body, columns[n][h], k + Length + u * unit);
+        }
+        FW_EACH(p, products) {
+          const auto* codes = stage.right.elements[p] + stage.right.moved(right_start, 16 * n, 8 * u);
+          if (u % 2 == 0) load_matrices(words[p][n], codes);
+          FW_EACH(h, 2) {
+            const auto& [scales, zeros] = current[n][h];
+            const u32 word = words[p][n][u % 2 * 2 + h];
+            decoders[p].template weights<Body::narrow_scales>(w[p][n][h], word, zeros[p], scales[p]);
+          }
+        }
+      }
+      FW_EACH(m, RowSteps) {
+        if (m >= 4 && 32 * (m / 4) >= rows) break;
+        FW_EACH(p, products) {
+          const auto* from = stage.left.elements[p % lefts] + stage.left.moved(left_start, 8 * m, u * unit);
+          const auto x = load<2 * pairs>(from);
+          FW_EACH(n, ColumnSteps) FW_EACH(i, pairs / 2) {
+            const u32 *top = w[p][n][0] + 2 * i, *bottom = w[p][n][1] + 2 * i, *b = x.words + 2 * i;
+            mma<typename Body::Element>(sums[p][n][m], {top[0], bottom[0], top[1], bottom[1]}, {b[0], b[1]});
+          }
+        }
+      }
+    }
+  }
+};
+
 template <int Rows, int Columns, int Depth, int Stages, int Warps, class Body>
 FW_INLINE void grouped(const Body& body, u32 block) {
   using Index = typename Body::Index;
@@ -142,7 +187,7 @@ FW_INLINE void grouped(const Body& body, u32 block) {
   float sums[products][column_steps][row_steps][4] = {};
   struct Plain { const Body& body; };
   struct Origin { Point at; Index column; };
-  Choose<(codes > 1), QuantizedShare<Depth, column_steps, row_steps, Body>, Plain> quantized{body};
+  Choose<(codes > 1), ScaledShare<Depth, column_steps, row_steps, Body>, Plain> quantized{body};
   if constexpr (codes > 1) quantized.begin(*stages, Origin{corner, column}, 0, own, 0, 0);
   int stage = 0;
   for (Index step = 0; step < steps; ++step) {
@@ -150,7 +195,7 @@ FW_INLINE void grouped(const Body& body, u32 block) {
     __syncthreads();
     fill(stage ? stage - 1 : Stages - 1, step + Stages - 1);
     if constexpr (codes > 1) {
-      quantized.multiply(sums, stages[stage], step * Depth, (step + 1) * Depth);
+      quantized.multiply(sums, stages[stage], step * Depth, tile.count);
     } else FW_EACH(i, Depth / stride) {
       u32 w[column_steps][products][4];
       FW_EACH(n, column_steps) FW_EACH(p, products) stages[stage].right.load(w[n][p], p, own + 16 * n, i * stride);

@@ -30,11 +30,12 @@ class GroupTile(NamedTuple):
     lines: int  # of the matrices, in all products together
     depth: int  # in bytes of a line
     stages: int
+    warps: int = 4  # at most
 
 
 # By the average rows of a group. A tile has room for more, since a group that needs two reads its matrix twice.
 TILES = {4: GroupTile(16, 64, 256, 3), 16: GroupTile(32, 128, 128, 4), 64: GroupTile(64, 128, 128, 3)}
-QUANTIZED_TILES = {4: GroupTile(16, 128, 128, 3), 16: GroupTile(32, 128, 128, 3), 64: GroupTile(64, 128, 128, 2)}
+QUANTIZED_TILES = {4: GroupTile(16, 128, 128, 3), 16: GroupTile(32, 128, 64, 3), 64: GroupTile(96, 128, 64, 3)}
 
 
 def grouped(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -80,7 +81,7 @@ def grouped(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if (stages := min(tile.stages, room // stage)) < 2 or results > room:
         return Refusal("its operands do not fit in shared memory")
 
-    warps, scratch = max(min(columns // 16, 4), columns // 32), 4 * (2 * tiles + (1 + len(indices)) * rows)
+    warps, scratch = max(min(columns // 16, tile.warps), columns // 32), 4 * (2 * tiles + (1 + len(indices)) * rows)
     template = f"fw::grouped<{tile.rows}, {columns}, {depth}, {stages}, {warps}>"
     blocks, shared = tiles * ceil_div(roles.n, columns), max(stages * stage, results)
     product = part("grouped", template, body, blocks, 32 * warps, shared_bytes=shared, scratch=scratch)

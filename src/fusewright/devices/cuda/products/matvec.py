@@ -92,7 +92,10 @@ def static_bytes(kernel: Kernel, threads: int, slots: int) -> int:
 
 
 def _resident(threads: int, chunks: int, body: Body) -> int:
-    return max(RESIDENT_THREADS // threads, 1) if chunks <= 2 and body.lanes.width <= 8 else 1
+    if chunks > 2 or body.lanes.width > 8:
+        return 1
+    # Two pieces of a vector with a long prologue need more than 64 registers.
+    return max(RESIDENT_THREADS // (threads if chunks == 1 else max(threads, 256)), 1)
 
 
 def _along_columns(kernel: Kernel, found: Product, loads: list[Read], sizes: Assumptions, card: Card) -> Part | Refusal:

@@ -38,6 +38,8 @@ class Crew(NamedTuple):
 
 
 CREW = Crew()
+# Where an index chooses the matrix, nothing can be fetched early. Small blocks then load the multiprocessors evenly.
+CHOSEN_CREW = Crew(warps=8, working=24, resident=24)
 
 
 def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
@@ -51,15 +53,16 @@ def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Seque
     vectors, span = len(set(product.left.positions)), STEP_BITS // coding.bits
     if vectors not in (1, len(weights)):
         return Refusal("only some of its products share their vector")
-    steps = max(CREW.loads // (2 * len(weights)), 1)
-    warps = sizes.bucket(ceil_div(product.k, steps * span), [n for n in (4, 8, 16, 32) if n <= CREW.warps])
+    crew = CHOSEN_CREW if kernel.ops[weights[0].codes].operands else CREW
+    steps = max(crew.loads // (2 * len(weights)), 1)
+    warps = sizes.bucket(ceil_div(product.k, steps * span), [n for n in (4, 8, 16, 32) if n <= crew.warps])
     threads, shared = 32 * warps, ZERO_BYTES + 2 * vectors * ceil_div(product.k, span) * span
     static = static_bytes(kernel, threads, warps * STRIP * MAX_STRIPS)
     if static > MAX_STATIC_BYTES or not sizes.at_most(shared + static + DYNAMIC_ALIGNMENT, card.shared_memory):
         return Refusal("its vector and its sums do not fit in shared memory")
-    chunks = sizes.bucket(ceil_div(product.k, threads * LANES), range(1, CREW.chunks + 1))
+    chunks = sizes.bucket(ceil_div(product.k, threads * LANES), range(1, crew.chunks + 1))
     holds = sizes.at_most(product.k, chunks * threads * LANES)
-    slots = card.multiprocessors * max(CREW.working // warps, 1)
+    slots = card.multiprocessors * max(crew.working // warps, 1)
     strips = next((n for n in range(1, MAX_STRIPS) if sizes.at_most(_blocks(products, n), slots)), MAX_STRIPS)
 
     body = Body(kernel, Lanes(product.depth[0], LANES), sizes)
@@ -72,9 +75,9 @@ def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Seque
     known = write_vector(body, product)
     write_codes(body, found)
     write_epilogue(body, product, known, ", const Row& row")
-    template = f"fw::quantized_matvec<{warps}, {MAX_STRIPS}, {steps}, {CREW.ahead}, {chunks}, {str(holds).lower()}>"
+    template = f"fw::quantized_matvec<{warps}, {MAX_STRIPS}, {steps}, {crew.ahead}, {chunks}, {str(holds).lower()}>"
     made = part("quantized_matvec", template, body, tiles, threads, shared_bytes=shared, static_bytes=static)
-    return made._replace(blocks_per_multiprocessor=max(CREW.resident // warps, 1), brief=True, prefetches=True)
+    return made._replace(blocks_per_multiprocessor=max(crew.resident // warps, 1), brief=True, prefetches=True)
 
 
 def _blocks(products: Sequence[Product], strips: int) -> Size:
