@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from fusewright import CheckError, FusewrightWarning, jit, stats
+from fusewright import CheckError, FusewrightWarning, explain, jit, last_run, stats
 from fusewright.frontend.jit import sized
 
 SCALE = 2.0
@@ -253,6 +253,12 @@ def test_random_numbers_are_drawn_once():
         outcomes.append([run(torch.ones(count, 4)) for count in (3, 4, 5, 6)])
     assert f.is_compiled(torch.ones(7, 4))
     assert_close(*outcomes)
+
+
+def test_reports_show_the_sizes_of_the_call(serve):
+    serve(f := jit(lambda x: x * 2 if x.isfinite().all() else x), rows(3, 4, 5, 1000))
+    assert "64 kB" in str(last_run(f))
+    assert "128 kB" in str(explain(f, torch.randn(2000, 8)))
 
 
 def test_bursts_of_ever_new_sizes_stop_compiling(compilations):

@@ -268,7 +268,8 @@ class Dispatcher:
             "jit has traced %s for all sizes with %s", name, " and ".join(recording.generality.conditions.required)
         )
         version = Version(recording)
-        options = replace(self.options, logbook=self.logbook)
+        # `last_run` has to know at which sizes a program ran.
+        options = replace(self.options, logbook=Logbook(name, self.logbook.recompiles, notes_runs=True))
         in_background = partial(self._start, version) if options.background and not options.audit else None
         programs = SizedPrograms(recording, options, in_background, partial(self._withdraw, pattern, version))
         version.serve_sizes(situation, programs)

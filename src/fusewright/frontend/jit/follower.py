@@ -54,7 +54,7 @@ class Follower:
         self._sealed_names = frozenset(sealed_names)
         self.executed: dict[int, Executed] = {}  # by the code's id
         self.reads_environment = False
-        self._refuse, self._pauses = refuse, 0
+        self._refuse, self.pauses = refuse, 0
         self._quiet: FrameType | None = None  # the outermost frame of a call that is not followed
         self._contexts: list[Any] = []  # the context managers that are open
 
@@ -72,13 +72,13 @@ class Follower:
 
     def pause(self) -> None:
         """Unlike `sys.settrace(None)`, this does not make Python 3.12 instrument every function again."""
-        self._pauses += 1
-        if self._pauses == 1:
+        self.pauses += 1
+        if self.pauses == 1:
             _enter_tracing(self._state)
 
     def resume(self) -> None:
-        self._pauses -= 1
-        if not self._pauses:
+        self.pauses -= 1
+        if not self.pauses:
             _leave_tracing(self._state)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:

@@ -171,8 +171,9 @@ class HotPath:
             self._miss_if(f"not {self._bind(guard_for(tensors, kinds))}({', '.join(f'v{at}' for at in positions)})")
             for at in positions if recording.looks_up_attributes else ():
                 names = situation.arguments.tokens[at].attributes
-                keys = frozenset(vars(situation.arguments.items[at]))  # with those that `attribute_names` leaves out
-                has_others = f"v{at}.__dict__.keys() != {self._bind(keys)}" if keys else f"v{at}.__dict__"
+                held = vars(situation.arguments.items[at])  # with the marks that `attribute_names` leaves out
+                marks = "".join(f" or {name!r} not in v{at}.__dict__" for name in held if name not in names)
+                has_others = f"(len(v{at}.__dict__) != {len(held)}{marks})" if held else f"v{at}.__dict__"
                 self._miss_if(f"{has_others} and {self._bind(attribute_names)}(v{at}) != {names!r}")
 
     def _opened(self, position: int, kind: TensorKind) -> TensorKind:

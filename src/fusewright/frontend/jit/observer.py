@@ -47,9 +47,7 @@ def outcome_of(result: Any) -> tuple[Any, ...]:
     return tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in leaves(result))
 
 
-def _may_fail(traits: Traits, args: Any) -> bool:
-    if traits.may_fail or not traits.checks_integers:
-        return traits.may_fail
+def _has_integers(args: Any) -> bool:
     operands = [y for x in args for y in (x if type(x) is list else (x,))]
     return any(isinstance(x, torch.Tensor) and not x.dtype.is_floating_point for x in operands)
 
@@ -140,7 +138,8 @@ class Observer(Recorder):
         if types and any(map(is_wrapper, types)):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
         traits, kwargs = traits_of(op), kwargs or {}
-        self.follower.pause()
+        if is_followed := not self.follower.pauses:
+            self.follower.pause()
         try:
             with compat.without_torch_function():
                 if traits.is_plain_view and id(args[0]) in self._met:
@@ -148,7 +147,8 @@ class Observer(Recorder):
                     result = traits.run(*args, **kwargs)
                     self._met.update(map(id, result if type(result) is list else (result,)))
                 else:
-                    if _may_fail(traits, args) and not self.problem and self.follower.catches_errors():
+                    may_fail = traits.may_fail or (traits.checks_integers and _has_integers(args))
+                    if may_fail and not self.problem and self.follower.catches_errors():
                         self.refuse(f"it catches an error that {op} may raise for other data", Remedy.VALUE)
                     if traits.is_ordinary and not (self.problem or self._unwritten):
                         result = self._observe_ordinary(traits, args, kwargs)
@@ -160,7 +160,8 @@ class Observer(Recorder):
                 self.refuse(f"it catches an error that {op} raised", Remedy.VALUE)
             raise
         finally:
-            self.follower.resume()
+            if is_followed:
+                self.follower.resume()
 
     def _as_constructed(self, op: Any, result: Any) -> Any:
         """`Subclass(...)` fails if the tensor that it makes has come back from Python as a plain one."""
