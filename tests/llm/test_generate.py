@@ -71,6 +71,15 @@ def test_padded_batches(llama, device, arguments):
     assert_generates_alike(*llama, **prompts(70, 1, 33, device=device), **arguments)
 
 
+@pytest.mark.slow
+def test_a_long_prompt_whose_products_write_to_the_cache():
+    model = tiny(hidden_size=512, head_dim=64, num_key_value_heads=4, initializer_range=0.05)
+    jitted = fusewright.jit(model, strict=True)
+    assert_generates_alike(model, jitted, **prompts(500), max_new_tokens=8)
+    writers = [kernel for kernel in fusewright.last_run(jitted).kernels if "fusewright.attention_inplace" in kernel.ops]
+    assert "row" not in {kernel.scheduler for kernel in writers if "mm" in kernel.ops}
+
+
 def test_several_sequences_for_each_prompt(llama, device):
     assert_generates_alike(*llama, **prompts(9, 4, device=device), **SAMPLED, num_return_sequences=2)
 

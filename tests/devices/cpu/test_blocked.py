@@ -70,6 +70,15 @@ def test_prologues_and_a_gate(always):
     assert_matches_eager(fn, *args, schedulers=["blocked"], **CLOSE)
 
 
+def test_rows_that_are_stored_through_an_index_keep_their_order(always):
+    def append(cache, places, x, weight):
+        return cache.index_copy_(0, places, F.linear(x, weight))
+
+    places = torch.arange(300) % 280  # the later of two rows must win
+    arguments = torch.zeros(290, 96), places, torch.randn(300, 64), torch.randn(96, 64)
+    assert_matches_eager(append, *arguments, schedulers=["blocked"], **CLOSE)
+
+
 def test_results_in_another_order(always):
     x, w = torch.randn(2, 40, 64), torch.randn(96, 64)
     for order in (lambda y: y.view(2, 40, 4, 24).transpose(1, 2), lambda y: y.view(80, 96).T):

@@ -20,6 +20,8 @@ BLOCK_DEPTH, BLOCK_PITCH, TILE_ROWS, PANEL = 256, 272, 12, 32
 # A block of the left operand stays in the second cache. It is computed again for each block of columns, and the right
 # operand for each block of rows.
 BLOCK_ROWS, BLOCK_COLUMNS = 264, 512
+# Rows that are stored through an index, as into a cache, keep their order by all lying in one block.
+MAX_ORDERED_ROWS = 2 * BLOCK_ROWS
 # A multiplication costs this small a part of an elementwise op, whose loads and stores it is spared.
 TERMS_FOR_A_UNIT = 2
 
@@ -28,14 +30,17 @@ def blocked(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
     roles = find_product(kernel, sizes)
     if isinstance(roles, Refusal):
         return roles
-    if len(kernel.rounds) > 1 or serial_axes(kernel):
-        return Refusal("it has a reduction besides its products, or indexed stores that must keep their order")
+    if len(kernel.rounds) > 1:
+        return Refusal("it has a reduction besides its products")
     if may_fail(kernel, roles.left.positions + roles.right.positions, roles):
         return Refusal("computing an operand may fail")
     if sizes.at_most(roles.m, MAX_ROWS):
         return Refusal("it has few rows")
     if len(kernel.outer) - 1 in roles.rows:  # the epilogue's lanes should run along the memory that it stores to
         roles = roles.transposed()
+    serial = set(serial_axes(kernel))
+    if serial and not (serial <= set(roles.rows) and sizes.at_most(roles.m, MAX_ORDERED_ROWS)):
+        return Refusal("it has indexed stores that must keep their order")
     return _Blocked(kernel, roles).launch()
 
 
@@ -57,7 +62,8 @@ class _Blocked:
         f, roles, column, value = self.f, self.roles, self.column, self.f.arguments.value
         count, columns = self.count(roles.rows), self.kernel.outer[column]
         # Threads get equal numbers of tasks, so the blocks of rows are as even as can be.
-        height = maximum(ceil_div(count, maximum(ceil_div(count, BLOCK_ROWS), 1) * TILE_ROWS), 1) * TILE_ROWS
+        blocks = 1 if serial_axes(self.kernel) else maximum(ceil_div(count, BLOCK_ROWS), 1)
+        height = maximum(ceil_div(count, blocks * TILE_ROWS), 1) * TILE_ROWS
         box = self.count(self.batch), ceil_div(count, height), ceil_div(columns, PANEL)
         f.array("held", torch.float32, PANEL * BLOCK_DEPTH + (2 * PANEL + height) * BLOCK_PITCH)
         for matmul in self.factors:
