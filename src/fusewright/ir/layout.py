@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from fusewright.ir.sizes import Shape, Size, hint, maximum, minimum, product, provably_le
+
+# Layers repeat their layouts, and every pass asks about them.
+_remembered = lru_cache(1 << 12)
 
 
 class Layout(NamedTuple):
@@ -30,6 +34,7 @@ class Layout(NamedTuple):
         return product(self.sizes)
 
     @property
+    @_remembered
     def span(self) -> Size:
         """The elements that a buffer needs in order to hold this layout."""
         if self.is_dense:
@@ -38,6 +43,7 @@ class Layout(NamedTuple):
         return maximum(last + 1, 0) * minimum(self.numel, 1)
 
     @property
+    @_remembered
     def order(self) -> tuple[int, ...]:
         """The dimensions from the slowest to the fastest. Those of size 1 and repeated ones stay where they are."""
         moving = [dim for dim, size in enumerate(self.sizes) if size != 1 and self.strides[dim] != 0]
@@ -45,6 +51,7 @@ class Layout(NamedTuple):
         return tuple(next(ranked) if dim in moving else dim for dim in range(len(self.sizes)))
 
     @property
+    @_remembered
     def is_dense(self) -> bool:
         """Whether the elements fill one run of memory, each once."""
         step: Size = 1
@@ -55,6 +62,7 @@ class Layout(NamedTuple):
         return True
 
     @property
+    @_remembered
     def may_overlap(self) -> bool:
         """Whether several indices might have one place, as in the windows of `unfold`."""
         if self.is_dense or 0 in self.sizes:

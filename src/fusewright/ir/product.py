@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import torch
 
 from fusewright.ir.graph import Node, View
+from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE, FLOAT8S, INTEGERS
 from fusewright.ir.sizes import Shape, Size, hint, product
 
@@ -171,4 +173,9 @@ def _code_bits(operand: View) -> int | None:
 
 
 def _elements(view: View) -> int:
-    return hint(product(size for size, stride in zip(*view.layout[:2], strict=True) if stride != 0))
+    return _distinct_elements(view.layout)
+
+
+@lru_cache(1 << 10)
+def _distinct_elements(layout: Layout) -> int:
+    return hint(product(size for size, stride in zip(*layout[:2], strict=True) if stride != 0))
