@@ -6,6 +6,7 @@ import contextvars
 import datetime
 import enum
 import functools
+import gc
 import importlib
 import io
 import itertools
@@ -14,6 +15,7 @@ import os
 import queue
 import sys
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -441,6 +443,22 @@ def test_what_the_run_does_not_use_is_no_obstacle(settle):
     model = Model(3, 3).eval()
     model.pool, model.batches, model.lock = ThreadPoolExecutor(1), iter([]), threading.Lock()
     settle(jit(model, strict=True), model, torch.randn(3))
+
+
+def test_callback_of_the_collector_is_not_the_functions_doing(settle):
+    def callback(phase, info):
+        seen.append(time.perf_counter())
+
+    def fn(x):
+        return x + len([[] for _ in range(5000)])
+
+    seen = []
+    gc.callbacks.append(callback)
+    try:
+        settle(jit(fn, strict=True), fn, torch.ones(2))
+    finally:
+        gc.callbacks.remove(callback)
+    assert seen
 
 
 def test_trace_function_is_put_back(settle):

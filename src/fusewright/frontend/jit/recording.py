@@ -26,6 +26,7 @@ from fusewright.frontend.jit.surroundings import Usage, check_sealed, find_place
 from fusewright.frontend.jit.watch import Watch
 from fusewright.frontend.jit.writes import ArgumentState, WatchedState, changed
 from fusewright.lower.trace import Trace, tensor_refs
+from fusewright.runtime.compiled import collector_paused
 
 # Each is tested before every recording. A program keeps its own, so losing one only costs a further recording.
 MAX_PLACE_WATCHES = 8
@@ -100,7 +101,8 @@ def recording_thread() -> Iterator[None]:
     torch.clear_autocast_cache()
     try:
         _thread.recording = True
-        yield
+        with collector_paused():  # its callbacks and finalizers would be taken for the function's own doing
+            yield
     finally:
         _thread.recording = False
 
