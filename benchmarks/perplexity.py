@@ -17,7 +17,7 @@ WINDOW = 512
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.perplexity", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens, spread evenly over the text")
+    parser.add_argument("--windows", type=int, default=6, help=f"of {WINDOW} tokens, spread evenly over the text")
     args = parser.parse_args()
     text = " ".join(" ".join(dict.fromkeys(topics.values())).split())
     tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids[0]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import subprocess
 import sys
 
 import pytest
@@ -182,3 +183,27 @@ def test_lora_on_top():
     assert "quantized_product" in schedulers(compiled)
     with pytest.raises(FusewrightError, match="Leave an adapter unmerged"):
         model.merge_and_unload()
+
+
+@pytest.mark.slow
+def test_loading_needs_little_more_than_the_packed_size(tmp_path):
+    """In AWQ's layout, which takes the most converting."""
+    with torch.device("meta"):
+        model = tiny(device="meta", hidden_size=1024, intermediate_size=4096, num_hidden_layers=32).half()
+    state = {name: torch.ones(x.shape, dtype=x.dtype) for name, x in model.state_dict().items() if "_proj" not in name}
+    for name, (n, k) in ((name, x.shape) for name, x in model.state_dict().items() if "_proj" in name):
+        shapes = {"qweight": (k, n // 8), "qzeros": (k // 64, n // 8), "scales": (k // 64, n)}
+        for own, shape in shapes.items():
+            state[name.replace("weight", own)] = torch.ones(shape, dtype=torch.half if "scale" in own else torch.int32)
+    checkpoints.save(model, tmp_path, state, {"quant_method": "awq", "group_size": 64})
+    code = """if True:
+        import re, sys, transformers
+        from fusewright.llm import from_pretrained
+        transformers.LlamaForCausalLM
+        def kibibytes(field): return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+        before = kibibytes("VmRSS")
+        model = from_pretrained(sys.argv[1], dtype="float16")
+        print(1024 * (kibibytes("VmHWM") - before))
+    """
+    growth = int(subprocess.check_output([sys.executable, "-c", code, tmp_path]))
+    assert growth <= 1.3 * sum(x.nbytes for x in state.values())

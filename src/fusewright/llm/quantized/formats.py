@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusewright.errors import FusewrightError
-from fusewright.llm.quantized.weights import INT4_OFFSET, Kind, QuantizedWeight, nibbles, packed
+from fusewright.llm.quantized.weights import INT4_OFFSET, Kind, QuantizedWeight, packed
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT8 = torch.float8_e4m3fn
@@ -92,10 +92,9 @@ def _powers_of_two(exponents: Tensor) -> Tensor:
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
-    """The unsigned codes in int32 words, along the last dimension."""
-    return (
-        nibbles(words).to(torch.uint8) if bits == 4 else words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-    )
+    """The unsigned codes in int32 words, along the last dimension, in bytes."""
+    codes = words.flatten().view(torch.uint8)
+    return (torch.stack([codes & 15, codes >> 4], -1) if bits == 4 else codes).view(*words.shape[:-1], -1)
 
 
 def _integers(

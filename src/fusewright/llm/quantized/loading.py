@@ -1,6 +1,7 @@
 """`from_pretrained`. `transformers` builds the model and loads the dense tensors. The quantized ones are read here."""
 
 import copy
+import ctypes
 import os
 import re
 from collections import defaultdict
@@ -49,15 +50,11 @@ def from_pretrained(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
     settings = vars(owner).pop("quantization_config")
     settings = settings if isinstance(settings, dict) else settings.to_dict()
     format_of(settings)  # an unknown scheme is refused before anything is downloaded
-    config.quantization_config = {"quant_method": METHOD, "settings": settings}
-    wants_info, resizes = kwargs.pop("output_loading_info", False), kwargs.pop("ignore_mismatched_sizes", False)
-    model, info = _class_of(config).from_pretrained(
-        name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
-    )
+    resizes, wants_info = kwargs.get("ignore_mismatched_sizes", False), kwargs.pop("output_loading_info", False)
+    config.quantization_config = {"quant_method": METHOD, "settings": settings, "resizes": resizes}
+    model, info = _class_of(config).from_pretrained(name, config=config, output_loading_info=True, **kwargs)
     if missing := sorted(info["missing_keys"]):
         raise FusewrightError(f"The checkpoint lacks the tensor {missing[0]}.")
-    for key, found, wanted in () if resizes else sorted(info["mismatched_keys"]):
-        raise FusewrightError(f"{key} has the shape {list(found)}, and should have {list(wanted)}.")
     make_savable(model)
     return (model, info) if wants_info else model
 
@@ -77,11 +74,16 @@ class _Loader(Saver):
         """The model is on the meta device. Its quantized weights are taken out, so that they are never made dense."""
         self._format = format_of(self.quantization_config.settings)  # type: ignore[attr-defined]
         self._files: dict[str, str] = {}
+        self._shapes: dict[str, list[int]] = {}
         self._stems: defaultdict[str, dict[Target, str]] = defaultdict(dict)  # by parameter
         names = Names(model)
         for stem in self._find_stems(checkpoint_files or ()):
             if target := names.target(stem + self._format.dense_suffix):
                 self._stems[target.parameter][target] = stem
+        for name, shape in () if self.quantization_config.resizes else self._shapes.items():  # type: ignore[attr-defined]
+            parameter, wanted = names.plain(name)
+            if wanted not in (None, shape) and parameter not in self._stems:
+                raise FusewrightError(f"{name} has the shape {shape}, and should have {wanted}.")
         self._dense = {parameter: model.get_parameter(parameter) for parameter in self._stems}
         untie(model, set(self._stems))
         for parameter in self._stems:
@@ -102,7 +104,7 @@ class _Loader(Saver):
                 raise FusewrightError(f"A quantized checkpoint must be in safetensors files, and {path} is not one.")
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    self._files[name] = path
+                    self._files[name], self._shapes[name] = path, file.get_slice(name).get_shape()
                     if suffix := next(filter(name.endswith, self._format.suffixes), None):
                         stems.append(name.removesuffix(suffix))
                     elif not dense_suffix and file.get_slice(name).get_dtype() in ("F8_E4M3", "I8", "U8"):
@@ -127,6 +129,8 @@ class _Loader(Saver):
             if bias is not None and getattr(module, "bias", False) is None and bias.any():
                 module.bias = torch.nn.Parameter(bias.to(device, weight.like.dtype))
             fetch.cache_clear()
+            # The holes that a conversion leaves between the weights would otherwise add up to more than the weights.
+            ctypes.CDLL(None).malloc_trim(0)
         return model
 
     def _read(

@@ -32,6 +32,12 @@ class Names:
         """The name in the model, and the rule that would also rearrange the tensor, if there is one."""
         return rename_source_key(name, *self._rules, self._model.base_model_prefix, self._parameters)  # type: ignore[arg-type,call-arg]
 
+    def plain(self, name: str) -> tuple[str, list[int] | None]:
+        """The name in the model, and the shape that the tensor must have if it is loaded as it is."""
+        parameter, rearranged = self._renamed(name)
+        is_plain = parameter in self._parameters and not rearranged
+        return parameter, list(self._parameters[parameter].shape) if is_plain else None
+
     def target(self, name: str) -> Target | None:
         """None if the model has no such weight."""
         parameter, rearranged = self._renamed(name)
