@@ -107,10 +107,10 @@ def test_norms_gates_residuals_and_siblings_fuse(gpu, rows):
 
 
 def test_chosen_experts_stay_packed(gpu):
-    unpack, tensors = quantized.int4(gpu, BF16, 5 * 24, 128)
+    unpack, tensors = quantized.int4(gpu, BF16, 9 * 24, 128)
 
     def fn(x, chosen, *tensors):
-        return torch.bmm(unpack(*(own.view(5, 24, -1)[chosen] for own in tensors)), x[:, :, None])
+        return torch.bmm(unpack(*(own.view(9, 24, -1)[chosen] for own in tensors)), x[:, :, None])
 
     x, chosen = torch.randn(2, 128, device=gpu).to(BF16), torch.tensor([4, 1], device=gpu)
     assert_matches_eager(fn, x, chosen, *tensors, schedulers=["quantized_matvec"], **CLOSE[BF16])

@@ -38,9 +38,11 @@ def offer(request: Request) -> Offer | Refusal:
     if groups := product.groups:
         many = request.sizes["batch"] > min(MAX_ROWS * hint(groups.matrices), MAX_SORTED_ROWS)
         return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
+    if _unpacks(product):  # timing the library would leave out the unpacking that it needs
+        return Offer("skinny", [GENERATED])
     rows, (matrix,) = hint(product.m), product.right.reads
     few = rows <= (MAX_ROWS if matrix.strides[-1] == 1 else MAX_ROWS_ACROSS)
-    template = "skinny" if _unpacks(product) or (few and hint(product.n) >= MIN_COLUMNS_A_ROW * rows) else "blocked"
+    template = "skinny" if few and hint(product.n) >= MIN_COLUMNS_A_ROW * rows else "blocked"
     return request.ask(template, "cpu", torch.get_num_threads())
 
 

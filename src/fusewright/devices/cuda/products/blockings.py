@@ -104,9 +104,9 @@ def divide_work(
 
 # For quantized weights, by rows. The rows are then a large part of what a block reads, so tiles are wide.
 QUANTIZED_BLOCKINGS = {
-    8: Blocking(8, 64, 512, 4, 2, 2, resident=4),
-    16: Blocking(16, 64, 512, 4, 2, 2, resident=4),
-    32: Blocking(32, 128, 512, 3, 4, 2, resident=2),
+    8: Blocking(8, 64, 1024, 3, 2, 4),
+    16: Blocking(16, 64, 1024, 3, 2, 4),
+    32: Blocking(32, 64, 512, 3, 2, 2, resident=2),
     64: Blocking(64, 128, 512, 3, 4, 2),
 }
 

@@ -44,7 +44,7 @@ def offer(request: Request, card: Card) -> Offer | Refusal:
         many = has_library and request.sizes["batch"] > MAX_ROWS_OF_A_GROUP * hint(groups.matrices)
         return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
     if _is_quantized(request.product):
-        return _offer_quantized(request, architecture, card)
+        return _offer_quantized(request, card)
     if (not_skinny := _why_not_skinny(request)) is None:
         return request.ask("skinny", architecture, card.multiprocessors)
     if not_tiled := why_not_tiled(request, card.capability):
@@ -60,13 +60,14 @@ def _is_quantized(product: Product) -> bool:
     return product.is_quantized and product.left.dtypes <= set(codes.DTYPES)
 
 
-def _offer_quantized(request: Request, architecture: str, card: Card) -> Offer | Refusal:
+def _offer_quantized(request: Request, card: Card) -> Offer | Refusal:
+    """The library is no candidate, since timing it would leave out the unpacking that it needs."""
     rows = hint(request.product.m)
     if rows <= MAX_ROWS:
-        return request.ask("skinny", architecture, card.multiprocessors)
+        return Offer("skinny", [GENERATED])
     if rows > MAX_DECODED_ROWS or why_not_tiled(request, card.capability):
         return Refusal("it has so many rows that its quantized weights are best unpacked once, before the product")
-    return Offer("tiled", [DECODING, LIBRARY])
+    return Offer("tiled", [DECODING])
 
 
 def _why_not_skinny(request: Request) -> str | None:

@@ -157,6 +157,19 @@ template <class Body> struct GroupFactors {
     body.fetch(Late{}, held, place(body, column, k));
   }
 
+  // Memory answers in order, so a scale that came from it would wait behind all the codes that are on their way. The
+  // block's threads therefore bring the factors of `count` columns to L2 first.
+  template <class Column> FW_INLINE void prefetch(const Body& body, int count, Column column) {
+    constexpr u32 in_a_sector = 8;
+    const u32 sectors = Body::Decoder::group_of(body.depth() - 1) / in_a_sector + 1;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < count * sectors; i += blockDim.x) {
+      auto at = column(i / sectors);
+      at.c[Body::depth_axis] = i % sectors * in_a_sector;
+      body.fetch(Ahead{}, held, at);
+    }
+  }
+
   struct Values { float scales[Body::products], zeros[Body::products]; };
 
   FW_INLINE Values values(const Body& body, const typename Body::Point& column, typename Body::Index k) const {

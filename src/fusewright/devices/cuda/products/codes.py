@@ -2,7 +2,7 @@
 
 import torch
 
-from fusewright.devices.cuda.products.operands import is_constant, write_fetcher
+from fusewright.devices.cuda.products.operands import is_constant, write_fetcher, write_prefetcher
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, MAX_INT32_INDEX, Lanes, is_wide
 from fusewright.devices.render import C_TYPES, decoder_traits
@@ -72,6 +72,7 @@ def write_codes(body: Body, found: Quantized) -> None:
                 out.line(f"const fw::i64 amounts[] = {{{', '.join(amounts)}}};\nreturn amounts[product];")
             out.line("return 0;")
     held = write_fetcher(body, "FactorLoads", factors)
+    write_prefetcher(body, "FactorLoads", [at for at in held if kernel.axes[at]])
     with body.method("void factors(float* scales, float* zeros, const FactorLoads& held, const Point& at)"):
         out.line("constexpr int V = 1;")
         with body.compute(factors, held) as values:

@@ -9,10 +9,10 @@
 namespace fw {
 
 // A block takes up to Strips strips of 16 columns, one after the other, and its warps share out K. In one step, each
-// four lanes read 64 bytes of two columns. A turn is Steps steps; the next turn is on its way to registers, and the one
-// that is Ahead more on its way to L2. A sum does not care for the order of its terms, so each lane multiplies the
-// codes that it happens to hold, and the vector waits in shared memory in the matching order.
-template <int Warps, int Strips, int Steps, int Ahead, int Chunks, bool Holds, class Body>
+// four lanes read 64 bytes of two columns. A turn is Steps steps, and the next turn's codes are on their way meanwhile.
+// A sum does not care for the order of its terms, so each lane multiplies the codes that it happens to hold, and the
+// vector waits in shared memory in the matching order.
+template <int Warps, int Strips, int Steps, int Chunks, bool Holds, class Body>
 FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = false) {
   using Index = typename Body::Index;
   using Point = typename Body::Point;
@@ -42,6 +42,7 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
     return turn.first + reach < depth ? Turn{turn.top, turn.first + reach} : Turn{turn.top + 16, start};
   };
 
+  GroupFactors<Body>{}.prefetch(body, width, column);
   if (held_back && Body::gathers) wait_for_previous_kernel();
   if constexpr (!Body::constant) wait_for_previous_kernel();
   const Piece* matrices[products];
@@ -49,17 +50,10 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   const auto address = [&](int p, int number, int k) {
     return matrices[p] + (min(number, width - 1) * body.pitch(p) + u32(k) / own);
   };
-  Turn turn{start < depth ? 0 : width, start}, furthest = turn;
-  const auto prefetch = [&] {
-    const int k = furthest.first + lane % 2 * span / 2;
-    FW_EACH(s, Steps) FW_EACH(p, products) {
-      if (furthest.top < width && k + s * span < depth) prefetch_l2(address(p, furthest.top + lane / 2, k) + 4 * s);
-    }
-    furthest = after(furthest);
-  };
+  Turn turn{start < depth ? 0 : width, start};
   if (held_back) {
-#pragma unroll 1
-    for (int i = 0; i <= Ahead; ++i) prefetch();
+    const int k = start + lane % 2 * span / 2;
+    FW_EACH(s, Steps) FW_EACH(p, products) if (k + s * span < depth) prefetch_l2(address(p, lane / 2, k) + 4 * s);
     wait_for_previous_kernel();
   }
   launch_dependents();
@@ -83,11 +77,6 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   if constexpr (Holds) vector.fetch(Early{});
   FW_EACH(s, Steps) fetch_codes(turn, s);
   FW_EACH(s, together ? 1 : Steps) fetch_factors(turn, s);
-  if (Ahead && !held_back) {
-    furthest = after(furthest);
-#pragma unroll 1
-    for (int i = 0; i < Ahead; ++i) prefetch();
-  }
   FW_EACH(p, products) decoders[p].prepare(body, p);
   if (threadIdx.x < width) body.fetch(Early{}, extra, column(threadIdx.x));
   // Zeros come first in shared memory, for the lanes whose column of the product is not theirs.
@@ -124,7 +113,6 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
 #pragma unroll 1
   while (turn.top < width) {
     const Turn next = after(turn);
-    if constexpr (Ahead > 0) prefetch();
     typename GroupFactors<Body>::Values current[2];
     FW_EACH(s, Steps) {
       if (s == 0 || !together) {

@@ -21,25 +21,24 @@ from fusewright.ir.sizes import Size, ceil_div
 STRIP, STEP_BITS, ZERO_BYTES = 16, 512, 256
 LANES = 8
 MAX_STRIPS = 8
+MAX_CHUNKS = 4  # pieces of the vector that a thread holds
 
 
 class Crew(NamedTuple):
-    """A block's start costs as much as a strip, so one kernel should put only `working` warps on a multiprocessor.
+    """A kernel's blocks are as many as can be resident at once.
 
-    The rest of the `resident` ones are the next kernel's, which meanwhile fetch their first weights.
+    With more, each would spend longer on its start than on its strips. With fewer, those that start early would crowd
+    onto the multiprocessors that fall idle first.
     """
 
-    warps: int = 16  # of a block, at most
+    warps: int  # of a block, at most
+    resident: int  # warps on a multiprocessor
     loads: int = 4  # that a thread has on their way
-    ahead: int = 2  # turns that are on their way to L2
-    working: int = 16
-    resident: int = 32
-    chunks: int = 4  # the most pieces of the vector that a thread holds
 
 
-CREW = Crew()
+CREW = Crew(16, 32)
 # Where an index chooses the matrix, nothing can be fetched early. Small blocks then load the multiprocessors evenly.
-CHOSEN_CREW = Crew(warps=8, working=24, resident=24)
+CHOSEN_CREW = Crew(8, 24)
 
 
 def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
@@ -55,14 +54,14 @@ def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Seque
         return Refusal("only some of its products share their vector")
     crew = CHOSEN_CREW if kernel.ops[weights[0].codes].operands else CREW
     steps = max(crew.loads // (2 * len(weights)), 1)
-    warps = sizes.bucket(ceil_div(product.k, steps * span), [n for n in (4, 8, 16, 32) if n <= crew.warps])
+    warps = sizes.bucket(ceil_div(product.k, steps * span), [n for n in (4, 8, 16) if n <= crew.warps])
     threads, shared = 32 * warps, ZERO_BYTES + 2 * vectors * ceil_div(product.k, span) * span
     static = static_bytes(kernel, threads, warps * STRIP * MAX_STRIPS)
     if static > MAX_STATIC_BYTES or not sizes.at_most(shared + static + DYNAMIC_ALIGNMENT, card.shared_memory):
         return Refusal("its vector and its sums do not fit in shared memory")
-    chunks = sizes.bucket(ceil_div(product.k, threads * LANES), range(1, crew.chunks + 1))
+    chunks = sizes.bucket(ceil_div(product.k, threads * LANES), range(1, MAX_CHUNKS + 1))
     holds = sizes.at_most(product.k, chunks * threads * LANES)
-    slots = card.multiprocessors * max(crew.working // warps, 1)
+    slots = card.multiprocessors * max(crew.resident // warps, 1)
     strips = next((n for n in range(1, MAX_STRIPS) if sizes.at_most(_blocks(products, n), slots)), MAX_STRIPS)
 
     body = Body(kernel, Lanes(product.depth[0], LANES), sizes)
@@ -75,7 +74,7 @@ def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Seque
     known = write_vector(body, product)
     write_codes(body, found)
     write_epilogue(body, product, known, ", const Row& row")
-    template = f"fw::quantized_matvec<{warps}, {MAX_STRIPS}, {steps}, {crew.ahead}, {chunks}, {str(holds).lower()}>"
+    template = f"fw::quantized_matvec<{warps}, {MAX_STRIPS}, {steps}, {chunks}, {str(holds).lower()}>"
     made = part("quantized_matvec", template, body, tiles, threads, shared_bytes=shared, static_bytes=static)
     return made._replace(blocks_per_multiprocessor=max(crew.resident // warps, 1), brief=True, prefetches=True)
 

@@ -187,6 +187,13 @@ FW_INLINE void skinny(const Body& body, u32 block, bool held_back = false) {
     }
   };
 
+  if constexpr (codes > 1) {
+    GroupFactors<Body>{}.prefetch(body, min(Index(Columns), body.columns() - tile.column), [&](int number) {
+      auto at = tile.at;
+      body.place_line(typename Body::Right{}, at, tile.column + number);
+      return at;
+    });
+  }
   if (held_back) {
 #pragma unroll 1
     for (Index k = start; k < minimum<Index>(end, start + (Stages - 1) * Depth); k += Depth) {

@@ -141,13 +141,14 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     }
   }
 
-  // All four warps decode B, from pieces of 16 bytes of codes, and one thread also copies A. The fence after each step
+  // All the producers decode B, from pieces of 16 bytes of codes, and one thread also copies A. The fence after each step
   // would wait for any load that is on its way, so the codes of several steps are loaded at once, from L2.
   FW_INLINE void produce_decoded() const {
     using Decoder = typename Body::Decoder;
     using Piece = Pack<u32, 4>;
-    constexpr int own = 4 * Decoder::fields, pieces = tile_depth / own, count = Columns * pieces / 128;
-    constexpr int apart = 128 / pieces, pairs = Decoder::pairs, batch = count < 2 ? 4 : 8 / count;
+    constexpr int own = 4 * Decoder::fields, pieces = tile_depth / own, threads = 128 * Body::producers;
+    constexpr int apart = threads / pieces, count = Columns / apart, pairs = Decoder::pairs;
+    constexpr int batch = count == 1 ? 4 : 8 / Body::producers / count;
     const int piece = threadIdx.x % pieces, first_line = threadIdx.x / pieces, steps = body.steps();
     wait_for_previous_kernel();
     Decoder decoder;
@@ -200,7 +201,8 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
             }
           }
           fence_async_shared();
-          barrier_arrive(full);
+          __syncwarp();
+          if (threadIdx.x % 32 == 0) barrier_arrive(full);
           cursor.step();
         }
       }
@@ -346,7 +348,7 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   u8* memory = dynamic_shared();
   auto& shared = *reinterpret_cast<typename Self::Shared*>(memory + shuffle((0 - shared_address(memory)) % 1024, 0));
   if (threadIdx.x < Stages) {
-    barrier_init(shared.full + threadIdx.x, (A::gathered ? 64 : 1) + (B::decoded ? 128 : B::gathered ? 64 : 1));
+    barrier_init(shared.full + threadIdx.x, (A::gathered ? 64 : 1) + (B::decoded ? 4 * Body::producers : B::gathered ? 64 : 1));
     barrier_init(shared.empty + threadIdx.x, 4 * Team * Cluster);
     if (threadIdx.x < Teams) barrier_init(shared.turn + threadIdx.x, 4 * Team);
     fence_barrier_init();
@@ -360,14 +362,15 @@ FW_INLINE void tiled(const Body& body, u32 block) {
 
   const Self self{body, shared, int(block / Cluster), int(body.clusters()), int(block % Cluster)};
   const int warp = shuffle(int(threadIdx.x / 32), 0);
-  if (warp < 4) {
-    if constexpr (Self::consumers > 1) release_registers<B::decoded ? 104 : Self::gathers ? 72 : 40>();
+  constexpr int decoding_registers = Body::producers > 1 ? 56 : 104;
+  if (warp < 4 * Body::producers) {
+    if constexpr (Self::consumers > 1) release_registers<B::decoded ? decoding_registers : Self::gathers ? 72 : 40>();
     if constexpr (B::decoded) self.produce_decoded();
     else if (warp < 2) self.template produce<A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
     else self.template produce<B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
   } else {
     if constexpr (Self::consumers > 1) claim_registers<B::decoded ? 200 : Self::gathers ? 216 : 232>();
-    self.consume(warp - 4);
+    self.consume(warp - 4 * Body::producers);
   }
 }
 

@@ -172,6 +172,9 @@ def _write(
         body.getter(name, count)
     for name, group in zip(("batch", "row", "column"), axes, strict=True):
         body.placer(f"place_{name}", group)
+    # One warpgroup decodes 128 columns more slowly than they are multiplied. Wider tiles leave no registers for two.
+    producers = 2 if quantized and tiling.columns == 128 else 1
+    body.out.line(f"static constexpr int producers = {producers};")
     if quantized:
         body.out.line("static constexpr int products = 1;")
         write_codes(body, quantized)
@@ -182,7 +185,7 @@ def _write(
     stages = min(tiling.stages, (card.shared_memory - other_bytes) // stage_bytes)
     template = f"fw::tiled<{', '.join(map(str, astuple(replace(tiling, stages=stages))))}>"
     shape = {"cluster": tiling.cluster, "shared_bytes": stages * stage_bytes + other_bytes}
-    made = part("tiled", template, body, clusters * tiling.cluster, 128 * (consumers + 1), **shape)
+    made = part("tiled", template, body, clusters * tiling.cluster, 128 * (consumers + producers), **shape)
     return made._replace(maps=maps, scheduler="quantized_tiled" if quantized else "tiled")
 
 
