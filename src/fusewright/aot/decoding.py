@@ -17,10 +17,11 @@ from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
 from fusewright.fusion.geometry import Grid
 from fusewright.fusion.kernel import Buffer, Kernel, Op
-from fusewright.fusion.scheduler import SCRATCH, Assumptions, Launch
+from fusewright.fusion.scheduler import SCRATCH, Launch
 from fusewright.ir.graph import Fallback, Operand, Promise
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Expr
+from fusewright.plan.assumptions import Assumptions
 from fusewright.program.program import CallStep, KernelStep, Memory, Program, Stage, Step, Window
 from fusewright.runtime.caches import kernel_cache
 

@@ -10,10 +10,11 @@ from fusewright.aot.coverage import Points
 from fusewright.aot.tracing import Traced, Tracer
 from fusewright.errors import Unsupported
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import Size, depends_on_data, evaluate, symbols_of
 from fusewright.lower.trace import TensorRef, Trace
 from fusewright.options import Options
+from fusewright.plan.assumptions import Assumptions
 from fusewright.program.assemble import Devices, Pipeline
 from fusewright.program.cases import MAX_RANGES, plan_case
 from fusewright.program.program import KernelStep, Program, Stage

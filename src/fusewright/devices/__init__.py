@@ -13,7 +13,7 @@ from fusewright.devices.plugin import Code, Plugin
 from fusewright.devices.protocol import Device
 from fusewright.errors import FusewrightError
 from fusewright.fusion.kernel import Kernel, Op
-from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 __all__ = ["Assumptions", "Code", "Kernel", "Op", "Plugin", "Refusal", "use"]
 

@@ -13,10 +13,11 @@ from fusewright.devices.plugin import Code, Function, Plugin
 from fusewright.devices.protocol import Device, Toolchain
 from fusewright.errors import FusewrightError
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.heuristics import GENERATED
 from fusewright.ir.graph import Node, View, new_nodes
 from fusewright.options import op_name
+from fusewright.plan.assumptions import Assumptions, Refusal
 from fusewright.plan.convolutions import Preferences
 from fusewright.plan.target import Offer, Request
 

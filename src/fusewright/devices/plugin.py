@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import DTYPES
 from fusewright.ir.sizes import Size
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 
 class Code(NamedTuple):

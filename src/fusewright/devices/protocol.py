@@ -8,7 +8,8 @@ import torch
 
 from fusewright.devices.bound import BoundLaunch
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Limits
+from fusewright.fusion.scheduler import Launch, Limits
+from fusewright.plan.assumptions import Assumptions
 from fusewright.plan.target import Target
 
 

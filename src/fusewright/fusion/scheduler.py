@@ -7,7 +7,6 @@ from fusewright.fusion.geometry import Geometry
 from fusewright.fusion.kernel import Kernel
 from fusewright.ir.graph import Node
 from fusewright.ir.sizes import Shape, Size
-from fusewright.plan.assumptions import Assumptions as Assumptions
 from fusewright.plan.assumptions import Refusal
 
 _Made = TypeVar("_Made")

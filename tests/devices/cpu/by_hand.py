@@ -9,8 +9,8 @@ from fusewright.devices.cpu import CpuDevice
 from fusewright.devices.cpu.launcher import RUNNER
 from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.fusion.kernel import Access, Affine, Buffer, Kernel, Op
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.primitives import COMPARISONS, compute_type
+from fusewright.plan.assumptions import Assumptions
 
 
 @cache

@@ -12,11 +12,12 @@ from fusewright.devices.cpu.product import define_matrix, row_block, rows
 from fusewright.devices.render import C_TYPES, expression, literal
 from fusewright.fusion.attention import AttentionKernel
 from fusewright.fusion.kernel import Kernel, Op
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.attention import BATCH, DEPTH, GROUP, HEAD, KEY, QUERY, WIDTH
 from fusewright.ir.graph import Node
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import Size, hint, product, provably_le, symbols_of
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # A load and a multiplication, for each element of a key or value and each query.
 ELEMENT_COST = 4

@@ -11,9 +11,10 @@ from fusewright.devices.cpu.product import MAX_ROWS, factors, may_fail, rows, st
 from fusewright.fusion.geometry import Tasks
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.product import find_product
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # As in blocked.h, and the largest tile of any target.
 BLOCK_DEPTH, BLOCK_PITCH, TILE_ROWS, PANEL = 256, 272, 12, 32

@@ -3,9 +3,10 @@
 from fusewright.devices.cpu.folding import contiguous_accesses, fold_operands, fold_type, inner_axes, split_stores, term
 from fusewright.devices.cpu.function import MAX_LANES, Function, inputs, serial_axes
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import product, provably_le
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # The columns of a band, shared among its folds: their partial results stay in the first-level cache.
 BAND = 4096

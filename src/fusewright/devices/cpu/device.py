@@ -23,10 +23,11 @@ from fusewright.devices.cpu.toolchain import CppToolchain
 from fusewright.devices.cpu.transpose import transpose
 from fusewright.devices.protocol import Graphs, Toolchain
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal, first_to_accept, missed_templates
+from fusewright.fusion.scheduler import Launch, first_to_accept, missed_templates
 from fusewright.ir.graph import Node, View
 from fusewright.ir.primitives import SCANS
 from fusewright.ir.sizes import product, provably_le
+from fusewright.plan.assumptions import Assumptions, Refusal
 from fusewright.plan.convolutions import Preferences
 from fusewright.plan.target import Offer, Request
 

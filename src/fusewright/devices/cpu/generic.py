@@ -3,7 +3,8 @@
 from fusewright.devices.cpu.folding import fold_operands, fold_type, inner_axes, split_stores, term
 from fusewright.devices.cpu.function import Function, serial_axes
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch
+from fusewright.fusion.scheduler import Launch
+from fusewright.plan.assumptions import Assumptions
 
 
 def generic(kernel: Kernel, sizes: Assumptions) -> Launch:

@@ -9,9 +9,10 @@ from fusewright.devices.cpu.function import serial_axes
 from fusewright.devices.cpu.product import MAX_ROW_BLOCK, FewRows, may_fail
 from fusewright.fusion.groups import find_groups
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # Each thread keeps a copy of all rows, and a count for each group. Past these limits each row takes its matrix alone.
 MAX_SORTED_ROWS, MAX_GROUPS = 2048, 4096

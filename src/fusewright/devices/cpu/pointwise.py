@@ -2,8 +2,9 @@
 
 from fusewright.devices.cpu.function import Function, serial_axes
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import provably_le
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # Threads divide the fastest axis at multiples of this, so they share few cache lines and only a row's end has a tail.
 GRAIN = 64

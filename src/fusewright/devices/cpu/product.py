@@ -13,9 +13,10 @@ from fusewright.devices.cpu.function import MAX_LANES, Function, cost, inputs, p
 from fusewright.devices.cpu.row import Passes
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.product import find_product
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, ceil_div, minimum, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # With more rows a product is bound by arithmetic, and blocked kernels win.
 MAX_ROWS = 16

@@ -5,8 +5,9 @@ from fusewright.devices.cpu.product import TILE, FewRows, row_block, rows, why_n
 from fusewright.devices.render import decoder_traits
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.quantized import Quantized, Weight, find_quantized
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import ceil_div, minimum
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # Up to this many rows, unpacking the weights again for each block of rows costs less than storing them unpacked.
 MAX_ROWS = 32

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from fusewright.devices.cpu.folding import contiguous_accesses, fold_operands, fold_type, inner_axes, split_stores, term
 from fusewright.devices.cpu.function import Function, cost, inputs, padded, serial_axes
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # Sums move to double after this many elements, so their error does not grow with the row.
 SUM_BLOCK = 1024

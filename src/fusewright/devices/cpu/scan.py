@@ -4,8 +4,9 @@ from fusewright.devices.cpu.folding import contiguous_accesses, inner_axes, spli
 from fusewright.devices.cpu.function import MAX_LANES, Function
 from fusewright.devices.render import held_type
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.primitives import SCANS
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # The running totals of this many columns stay in the first-level cache.
 BAND = 1024

@@ -2,9 +2,10 @@
 
 from fusewright.devices.cpu.function import MAX_LANES, Function, serial_axes
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import provably_le
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # Memory is quick only in runs of several hundred bytes, both ways. A tile still fits the second-level cache.
 TILE_LANES, TILE_ACROSS = 256, 128

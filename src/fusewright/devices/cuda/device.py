@@ -18,9 +18,10 @@ from fusewright.devices.cuda.products.skinny import skinny
 from fusewright.devices.cuda.products.tiled import tiled
 from fusewright.devices.cuda.writing.parts import Part, launches
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch, Refusal, first_to_accept, missed_templates
+from fusewright.fusion.scheduler import Launch, first_to_accept, missed_templates
 from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 from fusewright.plan.convolutions import Preferences
 from fusewright.plan.target import Offer, Request
 

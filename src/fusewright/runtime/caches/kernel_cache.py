@@ -13,8 +13,9 @@ from fusewright.counters import counters
 from fusewright.devices.protocol import Device
 from fusewright.fusion.geometry import record_evaluator
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Launch
+from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import Expr, evaluator
+from fusewright.plan.assumptions import Assumptions
 from fusewright.runtime.caches import disk_cache
 
 _BANNER = re.compile(r"\A(//.*\n)*")

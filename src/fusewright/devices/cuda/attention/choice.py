@@ -8,12 +8,12 @@ from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.parts import Part
 from fusewright.fusion.attention import AttentionKernel
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.attention import BATCH, DEPTH, GROUP, HEAD, KEY, QUERY, WIDTH
 from fusewright.ir.build import Value
 from fusewright.ir.graph import Node
 from fusewright.ir.primitives import compute_type
 from fusewright.ir.sizes import ceil_div, hint, product, provably_le, symbols_of
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 MAX_HEAD_SIZE = 256
 # Every 16 queries read the keys and values again. With more, the tiled template wins unless that is little in all.

@@ -19,9 +19,9 @@ from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes, is_wide
 from fusewright.devices.render import C_TYPES, held_type, literal
 from fusewright.fusion.attention import AttentionKernel
 from fusewright.fusion.kernel import Op
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.attention import BATCH, DEPTH, KEY, QUERY, WIDTH
 from fusewright.ir.sizes import Size
+from fusewright.plan.assumptions import Assumptions
 
 # A soft-cap up to this size keeps scores so small that an absolute error of 2e-7 in its tanh does not show in 16 bits.
 MAX_MODERATE_CAP = 1000

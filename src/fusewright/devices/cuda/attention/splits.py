@@ -6,8 +6,8 @@ from fusewright.devices.cuda.attention.functor import Functor
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.fusion.attention import AttentionKernel
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.sizes import Size, ceil_div, minimum
+from fusewright.plan.assumptions import Assumptions
 
 WARPS = 8
 # The warps of a block share a row if that leaves a multiprocessor at most this many blocks.

@@ -7,9 +7,9 @@ from fusewright.devices.cuda.attention.splits import with_combination
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.fusion.attention import AttentionKernel
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.attention import GROUP, KEY
 from fusewright.ir.sizes import Size, ceil_div, maximum, minimum
+from fusewright.plan.assumptions import Assumptions
 
 TILE_KEYS, TILE_ROWS, TILE_COLUMNS = 16, 16, 64
 # The partial results of a block's warps, which must leave shared memory for the next kernel.

@@ -10,9 +10,9 @@ from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.fusion.attention import AttentionKernel
 from fusewright.fusion.geometry import TensorMap
 from fusewright.fusion.kernel import Op
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.attention import GROUP, KEY
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum
+from fusewright.plan.assumptions import Assumptions
 
 # The driver keeps this much shared memory for each block.
 RESERVED_BYTES = 1024

@@ -14,9 +14,9 @@ from fusewright.devices.cuda.writing.lanes import Lanes, choose_lanes, spans
 from fusewright.devices.cuda.writing.parts import MAX_STATIC_BYTES, Part, part
 from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import FOLDS, Kernel
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, identity
 from fusewright.ir.sizes import Size, ceil_div, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 THREADS = 256
 # A value that costs this much is kept between rounds, unless that takes more registers than a full block may have.

@@ -5,9 +5,9 @@ from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import Lanes, choose_lanes, spans
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import ceil_div, product, provably_le
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 THREADS = 256
 # So few points are latency-bound: a thread for each finishes soonest, and compiles soonest.

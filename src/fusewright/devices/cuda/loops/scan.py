@@ -9,9 +9,9 @@ from fusewright.devices.cuda.writing.lanes import Lanes, accesses, choose_lanes,
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import REDUCTIONS, SCANS, identity
 from fusewright.ir.sizes import Size, ceil_div, maximum, minimum, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 THREADS = 256
 # The loads that a thread has in flight. Down a column they are single elements, so it needs more.

@@ -6,8 +6,8 @@ from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes, choose_la
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.sizes import ceil_div, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 THREADS = 512
 TILE = 64  # as in transpose.cuh

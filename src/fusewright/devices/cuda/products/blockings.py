@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fusewright.devices.cuda.driver.card import Card
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.sizes import Size, ceil_div, maximum
+from fusewright.plan.assumptions import Assumptions
 
 
 class Blocking(NamedTuple):

@@ -9,7 +9,7 @@ from fusewright.devices.render import C_TYPES, decoder_traits
 from fusewright.fusion.decoding import MAX_EXACT, integer_range
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.quantized import MAX_OFFSET, Quantized, find_quantized
-from fusewright.fusion.scheduler import Assumptions, Refusal
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 DTYPES = (torch.bfloat16, torch.float16)
 

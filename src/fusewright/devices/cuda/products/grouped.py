@@ -13,9 +13,9 @@ from fusewright.devices.render import C_TYPES
 from fusewright.fusion.groups import ROW_SORT, find_groups, row_indices, with_indices_as_axes
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.quantized import Quantized
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, ceil_div, minimum
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # The sort counts in shared memory, and in 32 bits. Past these limits each row takes its matrix alone.
 MAX_GROUPS, MAX_ROWS = 4096, 1 << 28

@@ -16,10 +16,10 @@ from fusewright.devices.render import held_type, literal
 from fusewright.fusion.groups import row_indices
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.product import ancestors, find_product
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.primitives import REDUCTIONS, identity
 from fusewright.ir.product import Product, Read
 from fusewright.ir.sizes import Size, ceil_div, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # Threads, and vectors along K for each. The first that covers K is used.
 TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (192, 2), (512, 1), (384, 2), (512, 2), (512, 4))

@@ -13,9 +13,9 @@ from fusewright.devices.cuda.writing.parts import DYNAMIC_ALIGNMENT, MAX_STATIC_
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import Kernel
 from fusewright.fusion.product import find_product
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, ceil_div
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # As in quantized_matvec.cuh: a strip's columns, the bits of one column in a step, and the zeros before the vector.
 STRIP, STEP_BITS, ZERO_BYTES = 16, 512, 256

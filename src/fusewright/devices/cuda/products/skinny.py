@@ -23,9 +23,9 @@ from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.product import find_product
 from fusewright.fusion.quantized import Quantized
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.ir.product import Product, Side
 from fusewright.ir.sizes import Size, ceil_div, product
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn)
 FINISH_THREADS = 256

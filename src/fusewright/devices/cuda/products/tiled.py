@@ -19,9 +19,9 @@ from fusewright.fusion.geometry import TensorMap
 from fusewright.fusion.kernel import FOLDS, Kernel, Op
 from fusewright.fusion.product import find_product
 from fusewright.fusion.quantized import Quantized
-from fusewright.fusion.scheduler import Assumptions, Refusal
 from fusewright.heuristics import Tiling
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
+from fusewright.plan.assumptions import Assumptions, Refusal
 
 # As in tiled.cuh. For each element of half a patch, a desk has a float and two results.
 DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 64, 128, 8, 64, 8

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from fusewright import heuristics
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.heuristics import LIBRARY, Candidate, Problem, Tiling
 from fusewright.ir.product import Side
 from fusewright.ir.sizes import Size, ceil_div, hint
+from fusewright.plan.assumptions import Assumptions
 from fusewright.plan.target import Request
 
 DTYPES = (torch.bfloat16, torch.float16)

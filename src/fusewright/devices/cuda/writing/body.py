@@ -13,9 +13,9 @@ import torch
 from fusewright.devices.cuda.writing.lanes import Lanes, fits_int32, is_wide, starts, wide_pair
 from fusewright.devices.render import C_TYPES, Arguments, Writer, expression, held_type, literal
 from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.primitives import REDUCTIONS, SCANS, compute_type
 from fusewright.ir.sizes import Size, apply, maximum
+from fusewright.plan.assumptions import Assumptions
 
 PACKED_OPS = {"abs", "neg", "maximum", "add", "sub", "mul"}  # those of packed.cuh
 _LANE_OF_VECTOR = re.compile(r"fw::lane\(([\w.]+), l\)")

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from fusewright.fusion.kernel import Affine, Kernel, Op
-from fusewright.fusion.scheduler import Assumptions
 from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.sizes import Size, product
+from fusewright.plan.assumptions import Assumptions
 
 ACCESS_BYTES = 16
 MAX_LANES = 8

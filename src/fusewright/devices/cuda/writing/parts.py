@@ -10,8 +10,9 @@ from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.render import Writer, banner, kernel_name
 from fusewright.fusion.geometry import Grid, TensorMap
 from fusewright.fusion.kernel import Kernel
-from fusewright.fusion.scheduler import SCRATCH, Assumptions, Launch
+from fusewright.fusion.scheduler import SCRATCH, Launch
 from fusewright.ir.sizes import Shape, Size
+from fusewright.plan.assumptions import Assumptions
 
 # Kernel arguments are limited to 4 KB.
 MAX_ARGUMENTS = 500
