@@ -58,6 +58,7 @@ class SizedPrograms:
         # Under `split_at`, a new program would lack the graphs that the server has captured.
         self._most_fixed = MAX_FIXED_PROGRAMS if self._conditions.symbols and not options.split_at else 0
         self._points: dict[tuple[int, ...], int] = {}
+        self._has_anticipated = False
         self._previous: tuple[int, ...] = ()
         self.latest: Compiled | None = None
         self.select = lru_cache(MAX_REMEMBERED_SIZES)(self._select)
@@ -98,7 +99,8 @@ class SizedPrograms:
         is_first, kernels = self._general[-1] is None, counters.kernels_compiled
         result = sized.runs[-1](*inputs)
         self.latest = general = self._general[-1]
-        if general and counters.kernels_compiled != kernels and not is_first:  # its kernels vary with the sizes
+        if general and counters.kernels_compiled != kernels and not (is_first or self._has_anticipated):
+            self._has_anticipated = True  # its kernels vary with the sizes, and one batch covers the common ones
             self._start(partial(general.anticipate, (self._arranged(general, x) for x in self._around(sized))))
         return result
 
