@@ -18,7 +18,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 # With the columns and the depth, which leave tiles and steps partly empty.
 FORMS = {
-    "int4": (quantized.int4, 72, 1152),
+    "int4": (quantized.int4, 72, 2176),
     "zeros": (quantized.int4_with_zeros, 40, 576),
     "small zeros": (partial(quantized.int4_with_zeros, group=128, mask=15), 200, 384),
     "signed nibbles": (quantized.signed_nibbles, 24, 160),

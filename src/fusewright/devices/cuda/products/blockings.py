@@ -116,8 +116,8 @@ def divide_quantized(
 ) -> Division:
     """`codes` lie in 16 bits. `columns` counts those of every product in the launch."""
     blocking = QUANTIZED_BLOCKINGS[sizes.bucket(rows, list(QUANTIZED_BLOCKINGS))]
-    if codes == 2:  # so that a stage stays as large
-        blocking = blocking._replace(depth=blocking.depth // 2)
+    if codes == 2:  # so that a stage stays as large, and one more fits
+        blocking = blocking._replace(depth=blocking.depth // 2, stages=blocking.stages + 1)
     tiles, cluster = ceil_div(rows, blocking.rows) * ceil_div(columns, blocking.columns), 1
     while (
         cluster < min(card.largest_cluster, MAX_CLUSTER)

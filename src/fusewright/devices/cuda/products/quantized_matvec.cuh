@@ -1,5 +1,5 @@
-// A quantized matrix times a vector. The codes go straight to registers, and from there to the tensor cores, which
-// spare each weight its conversion to float32 and its multiplication.
+// A quantized matrix times a vector. It uses the tensor cores, which spare each weight its conversion to float32 and
+// its multiplication.
 #ifndef FW_QUANTIZED_MATVEC_CUH
 #define FW_QUANTIZED_MATVEC_CUH
 
@@ -58,15 +58,21 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   }
   launch_dependents();
 
-  Piece words[Steps][products][2] = {};
+  // Shared memory has zeros, for the lanes whose column of the product is not theirs, and then the vector. After that
+  // each thread has slots of its own for one turn's codes, so it needs no barrier to read them.
+  Piece* const nothing = dynamic_shared<Piece>();
+  Piece* const staged = nothing + 16;
+  const auto slot = [&](int s, int p, int h) {
+    return staged + Body::vectors * padded / 8 + ((s * products + p) * 2 + h) * 32 * Warps + threadIdx.x;
+  };
   GroupFactors<Body> factors[together ? 1 : Steps][2];
   const auto group_at = [&](Turn at, int s) { return at.first + (together ? t % Steps * span : s * span + t * own); };
-  const auto fetch_codes = [&](Turn at, int s) {
-    if (at.top >= width || at.first + s * span + t * own >= depth) return;  // older codes stay, and meet zeros
-    FW_EACH(p, products) FW_EACH(h, 2) {
-      const Piece* from = address(p, at.top + g + 8 * h, at.first + t * own) + 4 * s;
-      words[s][p][h] = Body::constant ? load_streaming(from) : *from;
+  const auto fetch_codes = [&](Turn at) {
+    FW_EACH(p, products) FW_EACH(h, 2) FW_EACH(s, Steps) {
+      const bool valid = at.top < width && at.first + s * span + t * own < depth;
+      copy_async16(slot(s, p, h), address(p, at.top + g + 8 * h, at.first + t * own) + 4 * s, valid);
     }
+    copy_async_commit();
   };
   const auto fetch_factors = [&](Turn at, int s) {
     FW_EACH(h, 2) factors[s][h].fetch(body, column(at.top + g + 8 * h), group_at(at, s));
@@ -75,13 +81,10 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   Decoder decoders[products];
 
   if constexpr (Holds) vector.fetch(Early{});
-  FW_EACH(s, Steps) fetch_codes(turn, s);
+  fetch_codes(turn);
   FW_EACH(s, together ? 1 : Steps) fetch_factors(turn, s);
   FW_EACH(p, products) decoders[p].prepare(body, p);
   if (threadIdx.x < width) body.fetch(Early{}, extra, column(threadIdx.x));
-  // Zeros come first in shared memory, for the lanes whose column of the product is not theirs.
-  Piece* const nothing = dynamic_shared<Piece>();
-  Piece* const staged = nothing + 16;
   const auto piece_at = [&](int v, u32 k) {
     return staged + (v * padded + k / span * span) / 8 + k % own / 8 * 4 + k % span / own;
   };
@@ -113,6 +116,10 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
 #pragma unroll 1
   while (turn.top < width) {
     const Turn next = after(turn);
+    Piece words[Steps][products][2];
+    copy_async_wait<0>();
+    FW_EACH(s, Steps) FW_EACH(p, products) FW_EACH(h, 2) words[s][p][h] = *slot(s, p, h);
+    fetch_codes(next);
     typename GroupFactors<Body>::Values current[2];
     FW_EACH(s, Steps) {
       if (s == 0 || !together) {
@@ -141,7 +148,6 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
           if (!together || t == s) sums[p][h] = fma(step[p][2 * h], current[h].scales[p], sums[p][h]);
         }
       }
-      fetch_codes(next, s);
     }
     if (next.top != turn.top) {
       FW_EACH(p, products) FW_EACH(h, 2) {

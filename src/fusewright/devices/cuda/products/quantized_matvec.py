@@ -8,7 +8,7 @@ from fusewright.devices.cuda.products.codes import find_codes, write_codes
 from fusewright.devices.cuda.products.matvec import static_bytes, write_tiles, write_vector
 from fusewright.devices.cuda.products.operands import write_epilogue
 from fusewright.devices.cuda.writing.body import Body
-from fusewright.devices.cuda.writing.lanes import Lanes
+from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes
 from fusewright.devices.cuda.writing.parts import DYNAMIC_ALIGNMENT, MAX_STATIC_BYTES, Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.kernel import Kernel
@@ -21,6 +21,7 @@ from fusewright.plan.assumptions import Assumptions, Refusal
 STRIP, STEP_BITS, ZERO_BYTES = 16, 512, 256
 LANES = 8
 MAX_STRIPS = 8
+WARPS = (4, 8, 16)
 MAX_CHUNKS = 4  # pieces of the vector that a thread holds
 
 
@@ -33,12 +34,12 @@ class Crew(NamedTuple):
 
     warps: int  # of a block, at most
     resident: int  # warps on a multiprocessor
-    loads: int = 4  # that a thread has on their way
+    loads: int  # of 16 bytes, that a thread has on their way at most
 
 
-CREW = Crew(16, 32)
+CREW = Crew(16, 16, 8)
 # Where an index chooses the matrix, nothing can be fetched early. Small blocks then load the multiprocessors evenly.
-CHOSEN_CREW = Crew(8, 24)
+CHOSEN_CREW = Crew(8, 24, 4)
 
 
 def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
@@ -53,11 +54,16 @@ def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Seque
     if vectors not in (1, len(weights)):
         return Refusal("only some of its products share their vector")
     crew = CHOSEN_CREW if kernel.ops[weights[0].codes].operands else CREW
-    steps = max(crew.loads // (2 * len(weights)), 1)
-    warps = sizes.bucket(ceil_div(product.k, steps * span), [n for n in (4, 8, 16) if n <= crew.warps])
-    threads, shared = 32 * warps, ZERO_BYTES + 2 * vectors * ceil_div(product.k, span) * span
-    static = static_bytes(kernel, threads, warps * STRIP * MAX_STRIPS)
-    if static > MAX_STATIC_BYTES or not sizes.at_most(shared + static + DYNAMIC_ALIGNMENT, card.shared_memory):
+    # The most steps in a turn that leave work for the smallest block, and room in shared memory.
+    for steps in (n for n in (4, 2, 1) if n == 1 or 2 * n * len(weights) <= crew.loads):
+        warps = sizes.bucket(ceil_div(product.k, steps * span), [n for n in WARPS if n <= crew.warps])
+        threads, static = 32 * warps, static_bytes(kernel, 32 * warps, warps * STRIP * MAX_STRIPS)
+        codes = 2 * steps * len(weights) * threads * ACCESS_BYTES
+        shared = ZERO_BYTES + 2 * vectors * ceil_div(product.k, span) * span + codes
+        fits = static <= MAX_STATIC_BYTES and sizes.at_most(shared + static + DYNAMIC_ALIGNMENT, card.shared_memory)
+        if fits and (steps == 1 or sizes.at_most(WARPS[0] * steps * span, product.k)):
+            break
+    else:
         return Refusal("its vector and its sums do not fit in shared memory")
     chunks = sizes.bucket(ceil_div(product.k, threads * LANES), range(1, MAX_CHUNKS + 1))
     holds = sizes.at_most(product.k, chunks * threads * LANES)
