@@ -174,3 +174,16 @@ def test_gradients_on_hopper(monkeypatch, hopper):  # noqa: F811
     check_gradients(
         monkeypatch, hopper, torch.bfloat16, False, queries=260, keys=270, heads=(MORE, MORE), sizes=(64, 64), batch=1
     )
+
+
+@pytest.mark.slow
+def test_hoppers_blocks_draw_tiles_of_uneven_length(hopper):  # noqa: F811
+    args = operands(hopper, torch.bfloat16, 390, 390, heads=(2 * MORE**3, MORE), sizes=(64, 64), batch=1)
+    blocks = create_block_mask(lambda b, h, i, j: (i // 140 == j // 140) & (i < 384), None, None, 390, 390, hopper)
+
+    def attention(q, k, v):
+        return flex_attention(q, k, v, block_mask=blocks, enable_gqa=True)
+
+    compiled = through("compile", attention)
+    assert_fused(compiled, attention, *args, calls=2)
+    assert [x.scheduler for x in fusewright.explain(compiled, *args).kernels].count("attention_hopper") == 2

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusewright.fusion.kernel import Kernel, Op
 from fusewright.ir.attention import ATTENTIONS, BATCH, DEPTH, GROUP, HEAD, KEY, QUERY, WIDTH, Attending
-from fusewright.ir.sizes import Size, hint, product
+from fusewright.ir.sizes import Size, hint, minimum, product
 
 
 class AttentionKernel:
@@ -65,6 +65,12 @@ class AttentionKernel:
     def rows(self) -> Size:
         """The queries of all heads."""
         return self.count(range(bool(self.attending.paging), WIDTH))
+
+    @property
+    def most_keys(self) -> Size:
+        """That any one query sees."""
+        keys, reach = self.kernel.extents[KEY], self.attending.reach
+        return keys if reach is None else minimum(keys, reach)
 
     def count(self, axes: Sequence[int]) -> Size:
         return product(self.kernel.extents[axis] for axis in axes)

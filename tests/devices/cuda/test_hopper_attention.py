@@ -26,7 +26,7 @@ def hopper(monkeypatch):
     monkeypatch.setattr("fusewright.devices.cuda.attention.choice.MAX_BYTES_READ", 0)
     monkeypatch.setattr("fusewright.devices.cuda.attention.tiled.pays_on_hopper", lambda *args: True)
     if not torch.cuda.is_available():
-        monkeypatch.setattr("fusewright.devices.cuda.attention.tiled.MIN_MAPPED_BYTES", 0)
+        monkeypatch.setattr("fusewright.devices.cuda.attention.hopper.MIN_MAPPED_BYTES", 0)
     emulated = devices.override(torch.device("cpu"), CudaDevice(EmulatedCard((9, 0), 2)))
     with nullcontext() if torch.cuda.is_available() else emulated:
         yield "cuda" if torch.cuda.is_available() else "cpu"

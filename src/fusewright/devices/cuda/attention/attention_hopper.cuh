@@ -27,6 +27,9 @@ template <int Keys, int Slots, class Body> struct Ring {
     // These come with each warpgroup's queries. Rows that have no splits mean that there are no more.
     RowPlace<typename Body::Index> row_places[2];
     StepPlace step_places[2];
+    // The number of the next rows, if the block draws them.
+    Barrier drawn_full, drawn_empty;
+    u32 drawn;
   };
 
   Shared& shared;
@@ -44,6 +47,7 @@ template <int Keys, int Slots, class Body> struct Ring {
       barrier_init(&shared.queries_full[i], 1), barrier_init(&shared.queries_empty[i], 4);
       barrier_init(&shared.turns[i], 4);
     }
+    barrier_init(&shared.drawn_full, 1), barrier_init(&shared.drawn_empty, 2);
     fence_barrier_init();
   }
 
@@ -57,6 +61,17 @@ template <int Keys, int Slots, class Body> struct Ring {
     barrier_wait(&shared.full[slot], parity);
     advance();
     return taken;
+  }
+
+  // By the three warps that copy. One takes the next number from a counter of all blocks, and hands it to the others.
+  FW_INLINE u32 draw(u32* counter, bool takes, u32 round) const {
+    u32 number = 0;
+    if (threadIdx.x % 32 == 0) {
+      barrier_wait(takes ? &shared.drawn_empty : &shared.drawn_full, round % 2 ^ takes);
+      number = takes ? shared.drawn = take_number(counter) : shared.drawn;
+      barrier_arrive(takes ? &shared.drawn_full : &shared.drawn_empty);
+    }
+    return shuffle(number, 0);
   }
 
   static FW_INLINE void arrive(Barrier& barrier) {
@@ -230,6 +245,13 @@ FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body>& ring, const Block& block
   lane.template write<Split>(block, sums, 0);
 }
 
+// The launch before one whose blocks draw their rows. Each block begins with the rows of its own number.
+template <class Body> FW_INLINE void start_drawing(const Body& body, u32) {
+  launch_dependents();
+  wait_for_previous_kernel();
+  *reinterpret_cast<u32*>(body.scratch()) = body.resident();
+}
+
 // If Split, the keys may be split, and the sums then go to scratch.
 template <int Keys, int Slots, int Together, bool Split, class Body>
 FW_INLINE void attention_hopper(const Body& body, u32 own) {
@@ -242,17 +264,20 @@ FW_INLINE void attention_hopper(const Body& body, u32 own) {
   launch_dependents();
   wait_for_previous_kernel();
 
-  // The tiles of rows come longest first, and are dealt out back and forth.
+  // The tiles of rows come last first, which is longest first under a causal mask, and are dealt out back and forth.
+  // Where their lengths follow no such rule, a block draws the next when it needs one.
+  const int warp = shuffle(int(threadIdx.x / 32), 0);
   const auto each_block = [&](auto visit) {
     const u32 resident = body.resident();
 #pragma unroll 1
-    for (u32 dealt = 0, place = own; dealt + place < u32(body.blocks()); dealt += resident, place = resident - 1 - place) {
-      Block block(body, dealt + place, Split ? body.splits() : 1);
+    for (u32 round = 0, number = own; number < u32(body.blocks()); ++round) {
+      Block block(body, number, Split ? body.splits() : 1);
       const Span keys = block.template share<Keys, Body::paged ? Body::box : 1>(block.template seen_by_any<Tiles::rows>(0));
       if (block.has(0)) visit(block, Steps<Keys, Body>(body, block.at(0), keys));
+      if constexpr (Body::draws) number = ring.draw(reinterpret_cast<u32*>(body.scratch()), warp == 2, round);
+      else number = (round + 1) * resident + (round % 2 ? own : resident - 1 - own);
     }
   };
-  const int warp = shuffle(int(threadIdx.x / 32), 0);
   if (warp < 4) {
     release_registers<56>();
     if (warp < 3) each_block([&](const Block& block, const auto& step) {

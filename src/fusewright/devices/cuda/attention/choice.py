@@ -2,8 +2,9 @@
 
 import torch
 
+from fusewright.devices.cuda.attention.hopper import has_hopper_template
 from fusewright.devices.cuda.attention.spread import TILE_ROWS, key_bytes, spread
-from fusewright.devices.cuda.attention.tiled import has_hopper_template, tiled
+from fusewright.devices.cuda.attention.tiled import tiled
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.parts import Part
 from fusewright.fusion.attention import AttentionKernel

@@ -3,28 +3,31 @@
 from math import gcd
 from typing import NamedTuple
 
-from fusewright.devices.cuda.attention.functor import Functor, is_aligned
+from fusewright.devices.cuda.attention.functor import Functor
+from fusewright.devices.cuda.attention.hopper import (
+    HEADS_TOGETHER,
+    MIN_DRAWN_TILES,
+    Hopper,
+    hopper_shape,
+    pays_on_hopper,
+    write_maps,
+)
 from fusewright.devices.cuda.attention.splits import with_combination
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.fusion.attention import AttentionKernel
 from fusewright.fusion.geometry import TensorMap
-from fusewright.fusion.kernel import Op
-from fusewright.ir.attention import GROUP, KEY
+from fusewright.ir.attention import GROUP
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum
 from fusewright.plan.assumptions import Assumptions
 
 # The driver keeps this much shared memory for each block.
 RESERVED_BYTES = 1024
-MAX_SPLITS, MIN_PAGED_SPLITS, MIN_SPLIT_KEYS = 32, 4, 128
+MAX_SPLITS, MIN_LARGE_SPLITS, MIN_SPLIT_KEYS = 32, 4, 128
 # Tiles are halved unless each multiprocessor gets this many, and keys are split only from this many on.
 BLOCKS_FOR_LARGE_TILES, MIN_KEYS_TO_SPLIT = 2, 1024
 # Up to this many rows for the average sequence, a paged batch is bound by memory and gets the blocks for few rows.
 MAX_DECODE_ROWS = 32
-# Hopper's blocks take longer to start. They pay from this many multiplications on, and with this many keys.
-MIN_HOPPER_TERMS, MIN_HOPPER_KEYS = (1 << 29) + 1, 256
-# Hopper's neighbouring blocks take up to this many heads, whose keys then stay in L2 while the longest rows go first.
-HEADS_TOGETHER = 32
 
 
 class Flash(NamedTuple):
@@ -52,26 +55,6 @@ class Flash(NamedTuple):
         return pitch * (queries + self.stages * self.keys * (2 - attention.is_latent)) + scores
 
 
-class Hopper(NamedTuple):
-    """The shape of a block of attention_hopper.cuh."""
-
-    keys: int
-    slots: int
-
-    @property
-    def rows(self) -> int:
-        return 128
-
-    @property
-    def threads(self) -> int:
-        return 384
-
-    def shared_bytes(self, attention: AttentionKernel) -> int:
-        depths, widths = (-(-size // 64) for size in (attention.depth, attention.width))
-        barriers, alignment, queries = 16 * (self.slots + 3) + 192, 1024, self.rows * (1 + attention.attending.crossed)
-        return 128 * (depths * queries + self.slots * max(depths, widths) * self.keys) + barriers + alignment
-
-
 # By the bytes of an element and the widest values that they serve: the blocks for few rows and for many, each with
 # smaller ones for cards that have less shared memory.
 FLASHES = {
@@ -89,15 +72,6 @@ FLASHES = {
         256: ([Flash(1, 1, 2, 16, 2)], [Flash(2, 1, 2, 32, 2), Flash(1, 1, 2, 16, 2)]),
     },
 }
-# By the largest heads that they serve.
-HOPPERS = {128: Hopper(128, 5), 192: Hopper(64, 6), 256: Hopper(64, 4)}
-# A second product needs registers and shared memory of its own.
-CROSSED_HOPPERS = {128: Hopper(64, 8)}
-# A tensor map counts 16 bytes at a time, with a signed 32-bit integer.
-MAP_STEP, MAX_MAP_STEPS = 8, 2**31 - 2
-# For a box beyond a map's ends, the copy engine may touch this many bytes from the map's start on, if the map looks as
-# large. One whose dimensions overlap looks larger than it is.
-MIN_MAPPED_BYTES = 128 << 10
 
 
 def tiled(attention: AttentionKernel, sizes: Assumptions, card: Card) -> Part:
@@ -110,7 +84,7 @@ def tiled(attention: AttentionKernel, sizes: Assumptions, card: Card) -> Part:
         many = many._replace(sets=1, keys=min(many.keys, 32))
     elif attention.attending.sight is not None and not attention.uses_sight(many.rows, many.keys):
         many = many._replace(keys=min(many.keys, 32))
-    hopper, paging = _hopper(attention, sizes, card), attention.attending.paging
+    hopper, paging = hopper_shape(attention, sizes, card), attention.attending.paging
     heads, rows = map(attention.count, attention.head_and_row_axes())
     is_few = sizes.at_most(rows, MAX_DECODE_ROWS * paging.sequences if paging else few.rows)
     if paging and paging.any_batch:
@@ -130,82 +104,15 @@ def tiled(attention: AttentionKernel, sizes: Assumptions, card: Card) -> Part:
             fills = sizes.at_most(BLOCKS_FOR_LARGE_TILES * card.multiprocessors, heads * ceil_div(rows, many.rows))
             shape = many if fills and not sizes.at_most(rows, many.rows // 2) else many._replace(sets=1)
     splits = _splits(attention, shape, card)
-    # A table's capacity says little of its lengths, and summing the splits of many rows takes long.
-    least = MIN_PAGED_SPLITS if paging and not is_few else 2
+    # Summing the splits of many rows takes long, and a table's capacity says little of its lengths.
+    least = 2 if is_few or not (paging or isinstance(shape, Hopper)) else MIN_LARGE_SPLITS
     if (
         not attention.attending.softmax
         or not sizes.at_most(least, splits)
-        or not sizes.at_most(MIN_KEYS_TO_SPLIT, _most_keys(attention))
+        or not sizes.at_most(MIN_KEYS_TO_SPLIT, attention.most_keys)
     ):
         return _part(attention, shape, sizes, card, None)
     return with_combination([_part(attention, shape, sizes, card, splits)], attention, splits, sizes, card)
-
-
-def pays_on_hopper(attention: AttentionKernel, sizes: Assumptions, card: Card) -> bool:
-    heads, rows = map(attention.count, attention.head_and_row_axes())
-    keys = _most_keys(attention)
-    terms = heads * rows * keys * (attention.depth + attention.width)
-    is_large = sizes.at_most(MIN_HOPPER_KEYS, keys) and sizes.at_most(MIN_HOPPER_TERMS, terms)
-    # The keys of a paged batch can be split, so fewer tiles of rows will do.
-    least = card.multiprocessors // (16 if attention.attending.paging else 2)
-    return is_large and sizes.at_most(least, heads * (rows // Hopper(0, 0).rows))
-
-
-def has_hopper_template(itemsize: int, head: int, card: Card) -> bool:
-    return card.capability == (9, 0) and itemsize == 2 and head <= max(HOPPERS)
-
-
-def _hopper(attention: AttentionKernel, sizes: Assumptions, card: Card) -> Hopper | None:
-    head = max(attention.depth, attention.width)
-    if not (has_hopper_template(attention.itemsize, head, card) and is_aligned(attention, sizes)):
-        return None
-    if _box(attention) % 8:
-        return None
-    for load in attention.key, attention.value:
-        place, reach = load.attr.place, _reach(attention, load)
-        if not (sizes.at_most(1, place.strides[KEY]) and all(sizes.at_most(0, step) for step in place.strides)):
-            return None
-        if not (sizes.at_most(MIN_MAPPED_BYTES, 2 * reach) and sizes.at_most(reach, MAP_STEP * MAX_MAP_STEPS)):
-            return None
-    shapes = CROSSED_HOPPERS if attention.attending.crossed else HOPPERS
-    return next((shape for largest, shape in shapes.items() if head <= largest), None)
-
-
-def _height(attention: AttentionKernel) -> Size:
-    """How many keys of one head lie at even steps."""
-    return attention.attending.paging.page_size if attention.attending.paging else attention.kernel.extents[KEY]
-
-
-def _reach(attention: AttentionKernel, load: Op) -> Size:
-    """How far into their buffer the keys or the values go, in elements."""
-    (offset, strides), paging, extents = load.attr.place, attention.attending.paging, [*attention.kernel.extents]
-    extents[KEY] = _height(attention)
-    within = offset + sum(stride * (extent - 1) for stride, extent in zip(strides, extents, strict=True))
-    return within + (load.attr.steps[0] * (paging.pages - 1) if paging else 0)
-
-
-def _box(attention: AttentionKernel) -> int:
-    """How many keys Hopper's copy engine brings at a time."""
-    return gcd(64, attention.attending.paging.page_size if attention.attending.paging else 0)
-
-
-def _maps(body: Functor) -> tuple[TensorMap, ...]:
-    """For the keys and the values, with the methods that find a box in them. attention_hopper.cuh says how they lie."""
-    attention, maps, box = body.attention, [], _box(body.attention)
-    body.out.line("const fw::TensorMap* maps;")
-    body.constants(box=box)
-    for name, load, size in ("key", attention.key, attention.depth), ("value", attention.value, attention.width):
-        buffer, stride = load.attr.buffer, load.attr.place.strides[KEY]
-        starts = _reach(attention, load) // MAP_STEP + 1
-        maps.append(TensorMap(buffer, 0, size, _height(attention), starts, stride, MAP_STEP, 64, box, 1))
-        with body.method(f"int {name}_place(const Point& at, int page)"):
-            body.out.line(f"return fw::u64({name}(at, 0, 0, page) - (const Element*)p[{buffer}]) / {MAP_STEP};")
-    return tuple(maps)
-
-
-def _most_keys(attention: AttentionKernel) -> Size:
-    keys, reach = attention.kernel.extents[KEY], attention.attending.reach
-    return keys if reach is None else minimum(keys, reach)
 
 
 def _slack(attention: AttentionKernel, rows: int) -> int:
@@ -226,7 +133,7 @@ def _splits(attention: AttentionKernel, shape: Flash | Hopper, card: Card) -> Si
     busy = heads * (maximum(tiles, minimum(paging.sequences, _tiles(attention, shape.rows))) if paging else tiles)
     resident = (card.shared_memory + RESERVED_BYTES) // (shape.shared_bytes(attention) + RESERVED_BYTES)
     room = card.multiprocessors * (1 if isinstance(shape, Hopper) else resident) // maximum(busy, 1)
-    return maximum(minimum(minimum(room, _most_keys(attention) // MIN_SPLIT_KEYS), MAX_SPLITS), 1)
+    return maximum(minimum(minimum(room, attention.most_keys // MIN_SPLIT_KEYS), MAX_SPLITS), 1)
 
 
 def _count_blocks(body: Functor, rows: int, splits: Size) -> Size:
@@ -254,18 +161,26 @@ def _part(
     key_run = 2 if is_hopper else shape.keys // 4
     body = Functor(attention, sizes, tile=(shape.rows, shape.keys), key_run=key_run, result_lanes=4)
     blocks, maps = _count_blocks(body, shape.rows, 1 if splits is None else splits), tuple[TensorMap, ...]()
+    # Bounds that are proved give lengths in order. A mask that is not may give any.
+    is_uneven = is_hopper and splits is None and body.sighted and body.mask is not None
+    draws = is_uneven and sizes.at_most(MIN_DRAWN_TILES * card.multiprocessors, blocks)
     if is_hopper:
-        blocks, maps = minimum(blocks, card.multiprocessors), _maps(body)
+        blocks, maps = minimum(blocks, card.multiprocessors), write_maps(body)
         body.getter("resident", blocks)
+        body.constants(draws=int(draws))
     together = 1
     if isinstance(heads, int) and heads and (attention.attending.paging or is_hopper):
         most = heads if attention.attending.paging else HEADS_TOGETHER
         together = max(count for count in range(1, most + 1) if heads % count == 0)
     name = "attention_hopper" if is_hopper else "attention_tiled"
     template = f"fw::{name}<{', '.join(str(x).lower() for x in (*shape, together, splits is not None))}>"
-    return part(
+    made = part(
         name, template, body, blocks * runs, shape.threads, shared_bytes=shape.shared_bytes(attention), maps=maps
     )
+    if not draws:
+        return made
+    made = made._replace(scratch=4)
+    return made._replace(template="fw::start_drawing", blocks=1, threads=1, shared_bytes=0, then=made)
 
 
 def _plain(attention: AttentionKernel, sizes: Assumptions) -> Part:
