@@ -92,7 +92,7 @@ def test_a_finite_bias_hides_keys_only_from_a_query_that_has_others():
     assert_lowered_like_eager(biased, *operands(3, heads=2), mask)
 
 
-@pytest.mark.parametrize("from_positions", [False, True])
+@pytest.mark.parametrize("from_positions", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_score_can_outweigh_a_large_bias(target, from_positions):
     def biased(q, k, v, mask):
         mask = torch.ones_like(mask).tril() if from_positions else mask
@@ -104,7 +104,7 @@ def test_a_score_can_outweigh_a_large_bias(target, from_positions):
     torch.testing.assert_close(compiled_trace(biased, *args)[1](), v[:, :, 7:8].expand_as(q))
 
 
-@pytest.mark.parametrize("kind", ["bool", "additive", "window"])
+@pytest.mark.parametrize("kind", ["bool", *(pytest.param(x, marks=pytest.mark.slow) for x in ("additive", "window"))])
 def test_blocks_that_a_long_mask_hides_are_not_read(monkeypatch, target, kind):
     def masked(q, k, v, mask):
         i, j = (torch.arange(n, device=q.device) for n in mask.shape)

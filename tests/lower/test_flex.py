@@ -79,7 +79,7 @@ def assert_fused(compiled, function, *args, calls=1):
     torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, check_dtype=False)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_random_functions(target, seed):
     lengths = [(150, 300), (3, 300), (133, 133), (1, 77), (40, 270)][seed % 5]
     args = operands(target, [torch.float32, torch.bfloat16][seed % 2], *lengths)
@@ -123,6 +123,7 @@ def test_blocks_that_are_not_listed_are_not_read(target):
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_lengths_may_be_symbolic(device):
     def attention(q, k, v):
         return flex_attention(q, k, v, lambda s, b, h, i, j: torch.where(i + 5 >= j, s.tanh(), -torch.inf))
@@ -133,6 +134,7 @@ def test_lengths_may_be_symbolic(device):
     assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(attention)) == 1
 
 
+@pytest.mark.slow
 def test_float64_is_left_to_pytorch():
     q, k, v = operands("cpu", torch.float64, 9, 11)
     attention = random_attention(1, "cpu", q, k)

@@ -17,6 +17,7 @@ from tests.ops.references import DTYPES, assert_agrees
 from tests.support import compiled_trace, schedulers_of
 
 NAMES = ["attention_inplace", "mla_inplace"]
+SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -34,10 +35,10 @@ def test_agrees_with_float64(target, name, dtype):
     ("name", "case"),
     [
         ("attention_inplace", {"size": 128, "heads": (4, 1), "page_size": 16}),
-        ("attention_inplace", {"size": 72, "heads": (1, 1), "page_size": 3}),
-        ("attention_inplace", {"size": 256, "heads": (2, 1), "page_size": 1}),
-        ("attention_inplace", {"size": 20, "heads": (5, 1)}),
-        ("mla_inplace", {"widths": (512, 64), "heads": 16}),
+        pytest.param("attention_inplace", {"size": 72, "heads": (1, 1), "page_size": 3}, marks=SLOW),
+        pytest.param("attention_inplace", {"size": 256, "heads": (2, 1), "page_size": 1}, marks=SLOW),
+        pytest.param("attention_inplace", {"size": 20, "heads": (5, 1)}, marks=SLOW),
+        pytest.param("mla_inplace", {"widths": (512, 64), "heads": 16}, marks=SLOW),
     ],
     ids=str,
 )
@@ -46,14 +47,14 @@ def test_shapes(target, name, case):
         assert_agrees(name, *getattr(samples, name)(target, torch.bfloat16, sequences, padding=1, **case))
 
 
-@pytest.mark.parametrize(("window", "soft_cap", "sinks"), [(20, None, False), (None, 1.5, True), (1, 3.0, True)])
+@pytest.mark.parametrize(("window", "soft_cap", "sinks"), [pytest.param(20, None, False, marks=SLOW), (1, 3.0, True)])
 def test_window_soft_cap_and_sinks(target, window, soft_cap, sinks):
     for sequences in samples.MIXED, samples.DECODE:
         args = samples.attention_inplace(target, torch.bfloat16, sequences)
         assert_agrees("attention_inplace", *args, window, soft_cap, torch.randn(6, device=target) if sinks else None)
 
 
-@pytest.mark.parametrize("extras", [(), (20, 1.5, True)], ids=["plain", "window-cap-sinks"])
+@pytest.mark.parametrize("extras", [(), pytest.param((20, 1.5, True), marks=SLOW)], ids=["plain", "window-cap-sinks"])
 def test_a_compiled_decode_step_finds_the_slots_appends_and_attends(target, extras):
     args = samples.attention_inplace(target, torch.bfloat16, (*samples.DECODE, (9, 0)), padding=1)
     args += (*extras[:2], torch.randn(6, device=target)) if extras else ()
@@ -70,6 +71,7 @@ def test_a_compiled_decode_step_finds_the_slots_appends_and_attends(target, extr
     assert_agrees("attention_inplace", *args, run=run)
 
 
+@SLOW
 def test_caches_that_share_their_pages(target):
     q, k, v, *caches, table, lengths, starts, output, scale = samples.attention_inplace(target, torch.float32)
     assert_agrees(

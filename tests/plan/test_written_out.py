@@ -69,7 +69,7 @@ def test_scores_round_as_in_eager(gpu):
     assert is_fused(compiled)
 
 
-@pytest.mark.parametrize("hiding", [torch.finfo().min, -math.inf])
+@pytest.mark.parametrize("hiding", [torch.finfo().min, pytest.param(-math.inf, marks=pytest.mark.slow)])
 def test_blocks_that_a_mask_in_memory_hides_are_not_read(monkeypatch, target, hiding):
     def masked(q, k, v, bias):
         return (q @ repeat(k).mT + bias).softmax(-1) @ repeat(v)

@@ -30,6 +30,10 @@ def chosen_experts(x, experts):
     return torch.bmm(experts[x[:, 0].long()], x[:, :, None])
 
 
+def written_out(q, k, v):
+    return ((q @ k.mT).tanh() * 30).softmax(-1) @ v
+
+
 def vector_products(x, *weights):
     return [(x @ weight + k).relu() for k, weight in enumerate(weights)]
 
@@ -53,6 +57,7 @@ SAMPLES = [
     (attend, BF16, [(1, 8, 512, 128)] * 3),
     (attend, BF16, [(1, 8, 512, 256)] * 3),
     (attend, F32, [(1, 8, 512, 256)] * 3),
+    (written_out, BF16, [(1, 2, 200, 64)] * 3),
 ]
 QUANTIZED = [(quantized.int4, 1), (quantized.block_fp8, 16), (quantized.table, 64)]
 # The templates that only Hopper has.
