@@ -62,7 +62,7 @@ def written_capped(length: int, shrink: int, device: str) -> Attention:
 class AttentionTrial(Trial):
     """Eager stores the scores, so it checks only the first head."""
 
-    calls_a_round = 4
+    calls_a_round = 16
 
     def __init__(
         self, make: Callable[..., Attention], shape: tuple[int, ...], backward: bool, peer: str, settings: Settings
