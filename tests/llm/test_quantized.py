@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import fusewright
 from fusewright import FusewrightError
 from fusewright.llm import from_pretrained, quantize
-from fusewright.llm.quantized.layers import Quantized
+from fusewright.llm.quantized.layers import QuantizedModule
 from tests.llm import checkpoints
 from tests.llm.models import prompts, tiny
 
@@ -40,7 +40,7 @@ def assert_same_logits(model, reference, tolerance=2e-4):
 
 
 def quantized_weights(model):
-    modules = [(path, x) for path, x in model.named_modules() if isinstance(x, Quantized)]
+    modules = [(path, x) for path, x in model.named_modules() if isinstance(x, QuantizedModule)]
     return {f"{path}.{name}": weight for path, module in modules for name, weight in module.quantized.items()}
 
 

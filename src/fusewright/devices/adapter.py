@@ -19,7 +19,7 @@ from fusewright.ir.graph import Node, View, new_nodes
 from fusewright.options import op_name
 from fusewright.plan.assumptions import Assumptions, Refusal
 from fusewright.plan.convolutions import Preferences
-from fusewright.plan.target import Offer, Request
+from fusewright.plan.target import Offer, Question
 
 # Addressing, copying and masking need these, so every scheduler generates them.
 BASIC_KINDS = frozenset({"number", "size", "position", "inside", "load", "store", "cast", "where", "bitwise_and"})
@@ -123,12 +123,12 @@ class Adapter:
         unknown = [kind for kind in kinds if kind not in BASIC_KINDS and kind not in self.plugin.primitives]
         return next(map(str, (*unknown, *(dtype for dtype in dtypes if dtype not in self.plugin.dtypes))), None)
 
-    def offer(self, request: Request) -> Offer | Refusal:
-        batch, m, n, k = request.sizes.values()
+    def offer(self, question: Question) -> Offer | Refusal:
+        batch, m, n, k = question.sizes.values()
         with blaming(name_of(self.plugin)):
-            generates = self.plugin.generates_product(batch, m, n, k, request.dtype)
+            generates = self.plugin.generates_product(batch, m, n, k, question.dtype)
         if generates is None and self.base:
-            return self.base.offer(request)
+            return self.base.offer(question)
         return Offer("plug-in", [GENERATED]) if generates else Refusal("its device does not generate this product")
 
     def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:

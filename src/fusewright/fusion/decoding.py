@@ -26,7 +26,7 @@ class NotDecoding(Exception):
     """The operand is something other than a code, less a zero, times scales. The text says what is in the way."""
 
 
-class Term(NamedTuple):
+class Decoded(NamedTuple):
     """`(value + offset - zero) * scales`, where some bits of the word give the value. Ops are given by position."""
 
     shift: int
@@ -58,12 +58,12 @@ class Decoding:
             if not self._coded.isdisjoint(op.operands):
                 self._coded.add(at)
 
-    def operand(self, at: int) -> Term:
+    def operand(self, at: int) -> Decoded:
         self._precision = torch.finfo(self._ops[at].dtype).eps
         return self._term(at)
 
-    def _term(self, at: int) -> Term:
-        if isinstance(value := self._value(at), Term):
+    def _term(self, at: int) -> Decoded:
+        if isinstance(value := self._value(at), Decoded):
             return value
         width = next((n for n in range(1, 64) if value[0] is None or value[n] != value[0] + n), 64)
         if (
@@ -73,14 +73,14 @@ class Decoding:
             or {*value[width:]} not in ({None}, {value[width - 1]})
         ):
             raise NotDecoding("its codes are not runs of at most 8 bits")
-        return Term(value[0], width, signed=value[-1] is not None)
+        return Decoded(value[0], width, signed=value[-1] is not None)
 
-    def _value(self, at: int) -> Bits | Term:
+    def _value(self, at: int) -> Bits | Decoded:
         op = self._ops[at]
         if at not in self._coded or op.mask is not None:
             raise NotDecoding("a part of it is not made from the codes")
         if at == self._codes:
-            return Term(0, 8, is_float8=True) if op.dtype.is_floating_point else _held(_WORD, op.dtype)
+            return Decoded(0, 8, is_float8=True) if op.dtype.is_floating_point else _held(_WORD, op.dtype)
         if op.kind == "where" and (condition := self._constant(op.args[0])) is not None:
             return self._value(op.args[1 if condition else 2])
         if op.kind == "load":
@@ -104,7 +104,7 @@ class Decoding:
             return [*bits[self._field * self._bits :][: self._bits], *[UNKNOWN_BIT] * (64 - self._bits)]
         raise NotDecoding(f"it applies {op.kind} to codes, with a number that is not known when it is compiled")
 
-    def _combined(self, op: Op, term: Term, other: int | None = None) -> Term:
+    def _combined(self, op: Op, term: Decoded, other: int | None = None) -> Decoded:
         if other is None and op.kind == "cast":
             return term
         if other is not None and op.kind == "mul" and op.dtype in FLOATS:
@@ -116,7 +116,7 @@ class Decoding:
                 return term._replace(zero=other)
         raise NotDecoding(f"it applies {op.kind} to the codes' values")
 
-    def _checked(self, term: Term, dtype: torch.dtype) -> Term:
+    def _checked(self, term: Decoded, dtype: torch.dtype) -> Decoded:
         """The templates skip the roundings of a weight, so none may matter more than that to the product's dtype."""
         low = term.offset - (term.signed << term.bits - 1)
         high = low + (1 << term.bits) - 1
@@ -132,11 +132,11 @@ class Decoding:
             raise NotDecoding(f"its values pass through {dtype}, which may not hold them")
         return term
 
-    def _looked_up(self, at: int) -> Term:
+    def _looked_up(self, at: int) -> Decoded:
         op = self._ops[at]
         index = self._ops[op.args[0]]
         term = self._term(index.args[0]) if len(op.args) == 1 and op.dtype in FLOATS else None
-        if not term or term != Term(term.shift, 4) or not provably_le(16, index.attr.size):
+        if not term or term != Decoded(term.shift, 4) or not provably_le(16, index.attr.size):
             raise NotDecoding("it looks up something other than a code of 4 bits")
         if any(stride != 0 for stride in op.attr.place.strides):
             raise NotDecoding("it has several tables")

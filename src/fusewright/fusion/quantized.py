@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusewright.fusion.decoding import Decoding, NotDecoding, Term
+from fusewright.fusion.decoding import Decoded, Decoding, NotDecoding
 from fusewright.fusion.kernel import FOLDS, Affine, Kernel, Op
 from fusewright.fusion.product import ancestors, find_product
 from fusewright.ir.primitives import FLOAT8S, INTEGERS, REDUCTIONS
@@ -127,7 +127,7 @@ def _decoded(kernel: Kernel, operand: int) -> tuple[Coding, Weight]:
     return coding, Weight(codes, first.scales, first.zero, first.table, decodings[0].shifts)
 
 
-def _centred(term: Term) -> int:
+def _centred(term: Decoded) -> int:
     """The value in the middle of the codes' range."""
     return term.offset + (0 if term.signed or term.is_float8 else 1 << term.bits - 1)
 

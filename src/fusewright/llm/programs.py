@@ -30,7 +30,7 @@ class Programs:
         with self.lock:
             if kind not in self._functions:
                 made: list[Any] = [jit(function, **self._settings) for function in functions]
-                self._functions[kind] = [each._jit_call if isinstance(each, torch.nn.Module) else each for each in made]
+                self._functions[kind] = [getattr(each, "_jit_call", each) for each in made]
             for jitted in self._functions[kind]:
                 for _ in range(0 if self._settings.get("background") else MAX_WARM_UP_CALLS):
                     if jitted.is_compiled(idle_inputs):

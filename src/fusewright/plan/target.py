@@ -21,7 +21,7 @@ class Offer(NamedTuple):
     candidates: Sequence[Candidate]
 
 
-class Request(NamedTuple):
+class Question(NamedTuple):
     """A product to be planned. Each symbolic extent has been replaced by the size that stands for its range."""
 
     product: Product
@@ -51,7 +51,7 @@ class Request(NamedTuple):
 class Target(Protocol):
     """A device's answers only steer speed. Whatever planning chooses must be right at every size."""
 
-    def offer(self, request: Request) -> Offer | Refusal:
+    def offer(self, question: Question) -> Offer | Refusal:
         """How the product could be generated, or why it should be left to the vendor's library."""
 
     def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:

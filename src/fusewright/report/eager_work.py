@@ -28,7 +28,7 @@ def eager_ops(call: Callable[[], None]) -> dict[str, int]:
     with profiler, observing(lambda _: uncounted()):
         call()
     counts = Counter[str]()
-    pending = [event for event in profiler.function_events if event.cpu_parent is None]
+    pending = [event for event in profiler.function_events or () if event.cpu_parent is None]
     while pending:
         if (event := pending.pop()).name.startswith("aten::") and _is_work(name := event.name.removeprefix("aten::")):
             counts[name] += 1

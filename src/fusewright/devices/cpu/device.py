@@ -29,7 +29,7 @@ from fusewright.ir.primitives import SCANS
 from fusewright.ir.sizes import product, provably_le
 from fusewright.plan.assumptions import Assumptions, Refusal
 from fusewright.plan.convolutions import Preferences
-from fusewright.plan.target import Offer, Request
+from fusewright.plan.target import Offer, Question
 
 Scheduler = Callable[[Kernel, Assumptions], Launch | Refusal]
 
@@ -64,8 +64,8 @@ class CpuDevice:
     def __init__(self) -> None:
         self.toolchain: Toolchain = CppToolchain()
 
-    def offer(self, request: Request) -> Offer | Refusal:
-        return products.offer(request)
+    def offer(self, question: Question) -> Offer | Refusal:
+        return products.offer(question)
 
     def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:
         return attends(attention, sizes)

@@ -19,7 +19,7 @@ from fusewright.ir.primitives import compute_type
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import hint
 from fusewright.plan.assumptions import Refusal
-from fusewright.plan.target import Offer, Request
+from fusewright.plan.target import Offer, Question
 
 # If the matrix is not contiguous along the summed axis, blocked kernels win from fewer rows on.
 MAX_ROWS_ACROSS = 8
@@ -31,19 +31,19 @@ VARYING_ROWS = 512
 _NOT_IN_BLOCKS = (*FOLDS, "gather", "quotient", "rest")
 
 
-def offer(request: Request) -> Offer | Refusal:
-    if compute_type(request.dtype) != torch.float32:
+def offer(question: Question) -> Offer | Refusal:
+    if compute_type(question.dtype) != torch.float32:
         return Refusal("it multiplies in float64")
-    product = request.product
+    product = question.product
     if groups := product.groups:
-        many = request.sizes["batch"] > min(MAX_ROWS * hint(groups.matrices), MAX_SORTED_ROWS)
+        many = question.sizes["batch"] > min(MAX_ROWS * hint(groups.matrices), MAX_SORTED_ROWS)
         return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
     if _unpacks(product):  # timing the library would leave out the unpacking that it needs
         return Offer("skinny", [GENERATED])
     rows, (matrix,) = hint(product.m), product.right.reads
     few = rows <= (MAX_ROWS if matrix.strides[-1] == 1 else MAX_ROWS_ACROSS)
     template = "skinny" if few and hint(product.n) >= MIN_COLUMNS_A_ROW * rows else "blocked"
-    return request.ask(template, "cpu", torch.get_num_threads())
+    return question.ask(template, "cpu", torch.get_num_threads())
 
 
 @heuristics.register("blocked")

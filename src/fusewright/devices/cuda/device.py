@@ -23,7 +23,7 @@ from fusewright.ir.graph import Node, View
 from fusewright.ir.sizes import hint, product
 from fusewright.plan.assumptions import Assumptions, Refusal
 from fusewright.plan.convolutions import Preferences
-from fusewright.plan.target import Offer, Request
+from fusewright.plan.target import Offer, Question
 
 Scheduler = Callable[[Kernel, Assumptions, Card], Part | Refusal]
 
@@ -60,8 +60,8 @@ class CudaDevice:
         self.toolchain, self.uses_arena, self.graphs = card.toolchain, card.uses_arena, card.graphs
         self.launcher, self.allocator = card.launcher, card.allocator
 
-    def offer(self, request: Request) -> Offer | Refusal:
-        return choice.offer(request, self.card)
+    def offer(self, question: Question) -> Offer | Refusal:
+        return choice.offer(question, self.card)
 
     def attends(self, attention: Node, sizes: Assumptions) -> Refusal | None:
         return attends(attention, sizes, self.card)

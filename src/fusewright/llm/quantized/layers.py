@@ -28,7 +28,7 @@ def is_transposed(module: torch.nn.Module) -> bool:
 
 def install(module: Any, name: str, weight: QuantizedWeight) -> None:
     """Puts `weight` in the place of the module's parameter."""
-    if not isinstance(module, Quantized):
+    if not isinstance(module, QuantizedModule):
         module.__class__ = _quantized_class(module.__class__, is_experts(module))
         module.quantized = torch.nn.ModuleDict()
     if name not in module.quantized:
@@ -51,7 +51,7 @@ class _Unpacked(torch.nn.Parameter):
         )
 
 
-class Quantized(torch.nn.Module):
+class QuantizedModule(torch.nn.Module):
     """Reading a quantized weight by its old name unpacks it."""
 
     quantized: Any  # a ModuleDict of QuantizedWeight
@@ -64,18 +64,18 @@ class Quantized(torch.nn.Module):
         return weight if is_traced else _Unpacked(weight, requires_grad=False)
 
 
-def _dense(module: Quantized, name: str, experts: Any = None) -> Tensor:
+def _dense(module: QuantizedModule, name: str, experts: Any = None) -> Tensor:
     weight = module.quantized[name].dense(experts)
     return weight.mT if is_transposed(module) else weight
 
 
-class QuantizedLinear(Quantized, torch.nn.Linear):
+class QuantizedLinear(QuantizedModule, torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.quantized["weight"]
         return F.linear(input if weight.order is None else input[..., weight.order], weight.as_stored(), self.bias)
 
 
-class QuantizedExperts(Quantized):
+class QuantizedExperts(QuantizedModule):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """With few tokens, only the chosen experts are unpacked."""
         few = top_k_index.numel() <= self.quantized["down_proj"].codes.shape[0]
@@ -86,7 +86,7 @@ class QuantizedExperts(Quantized):
 class _ChosenExperts:
     """Stands for a module of experts, or with `name` for one of its weights, which is unpacked when it is indexed."""
 
-    def __init__(self, module: Quantized, name: str = "") -> None:
+    def __init__(self, module: QuantizedModule, name: str = "") -> None:
         self._module, self._name = module, name
 
     def __getattr__(self, name: str) -> Any:
@@ -100,5 +100,5 @@ class _ChosenExperts:
 def _quantized_class(kind: type, has_experts: bool) -> Any:
     if kind is torch.nn.Linear:
         return QuantizedLinear
-    bases = QuantizedExperts if has_experts else Quantized, kind
+    bases = QuantizedExperts if has_experts else QuantizedModule, kind
     return type(f"Quantized{kind.__name__}", bases, {"__module__": __name__})

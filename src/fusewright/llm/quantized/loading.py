@@ -18,7 +18,7 @@ from transformers.quantizers import register_quantization_config, register_quant
 from fusewright.errors import FusewrightError
 from fusewright.llm.quantized.formats import Stored, format_of, without_plain_zeros
 from fusewright.llm.quantized.layers import install, is_transposed
-from fusewright.llm.quantized.names import EXPERT_PARTS, Names, Target
+from fusewright.llm.quantized.names import EXPERT_PARTS, Destination, Names
 from fusewright.llm.quantized.saving import Saver, Scheme, make_savable, untie
 from fusewright.llm.quantized.weights import QuantizedWeight, joined
 
@@ -75,7 +75,7 @@ class _Loader(Saver):
         self._format = format_of(self.quantization_config.settings)  # type: ignore[attr-defined]
         self._files: dict[str, str] = {}
         self._shapes: dict[str, list[int]] = {}
-        self._stems: defaultdict[str, dict[Target, str]] = defaultdict(dict)  # by parameter
+        self._stems: defaultdict[str, dict[Destination, str]] = defaultdict(dict)  # by parameter
         names = Names(model)
         for stem in self._find_stems(checkpoint_files or ()):
             if target := names.target(stem + self._format.dense_suffix):
@@ -124,7 +124,7 @@ class _Loader(Saver):
                     return opened(self._files[key]).get_tensor(key).clone() if key in self._files else None
 
                 weight = self._read(parameter, self._dense[parameter], is_transposed(module), stems, fetch)
-                bias = fetch(f"{stems.get(Target(parameter), '').removesuffix('.weight')}.bias")
+                bias = fetch(f"{stems.get(Destination(parameter), '').removesuffix('.weight')}.bias")
             install(module, name, without_plain_zeros(weight).to(device))
             if bias is not None and getattr(module, "bias", False) is None and bias.any():
                 module.bias = torch.nn.Parameter(bias.to(device, weight.like.dtype))
@@ -134,17 +134,17 @@ class _Loader(Saver):
         return model
 
     def _read(
-        self, parameter: str, dense: Tensor, transposed: bool, stems: dict[Target, str], fetch: Any
+        self, parameter: str, dense: Tensor, transposed: bool, stems: dict[Destination, str], fetch: Any
     ) -> QuantizedWeight:
         shape = tuple((dense.mT if transposed else dense).shape)
-        if whole := stems.get(Target(parameter)):
+        if whole := stems.get(Destination(parameter)):
             return self._format.read(Stored(whole, shape, dense.dtype, fetch))
         known, count = next(iter(stems.values())), len(EXPERT_PARTS[parameter.rpartition(".")[2]][0])
         experts = []
         for expert in range(shape[0]):
             parts = []
             for part in range(count):
-                stem = stems.get(Target(parameter, expert, part)) or _sibling(known, parameter, expert, part)
+                stem = stems.get(Destination(parameter, expert, part)) or _sibling(known, parameter, expert, part)
                 parts.append(self._format.read(Stored(stem, (shape[1] // count, shape[2]), dense.dtype, fetch)))
                 fetch.cache_clear()
             experts.append(joined(parameter, parts, stack=False))

@@ -16,7 +16,7 @@ EXPERT_PARTS = {
 }
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     parameter: str  # its whole name in the model
     expert: int | None = None  # if the checkpoint has each on its own
     part: int = 0  # of that expert's outputs
@@ -38,19 +38,19 @@ class Names:
         is_plain = parameter in self._parameters and not rearranged
         return parameter, list(self._parameters[parameter].shape) if is_plain else None
 
-    def target(self, name: str) -> Target | None:
+    def target(self, name: str) -> Destination | None:
         """None if the model has no such weight."""
         parameter, rearranged = self._renamed(name)
         if parameter not in self._parameters:
             return None
         if not rearranged:
-            return Target(parameter)
+            return Destination(parameter)
         path, _, own = parameter.rpartition(".")
         *_, expert, layer, _ = ["", "", *name.split(".")]
         parts = next((names for names in EXPERT_PARTS.get(own, ()) if layer in names), None)
         if not (parts and expert.isdigit() and is_experts(self._model.get_submodule(path))):
             raise FusewrightError(f"{name} is quantized, and transformers would have to rearrange it into {parameter}.")
-        return Target(parameter, int(expert), parts.index(layer))
+        return Destination(parameter, int(expert), parts.index(layer))
 
     def expert_parts(self, parameter: str) -> tuple[str, ...] | None:
         """The layers that each expert has for this weight in a checkpoint, or None if the weight is stored whole."""

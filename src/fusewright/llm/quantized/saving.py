@@ -10,7 +10,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fusewright.errors import FusewrightError
-from fusewright.llm.quantized.layers import Quantized, is_experts
+from fusewright.llm.quantized.layers import QuantizedModule, is_experts
 from fusewright.llm.quantized.names import Names
 from fusewright.llm.quantized.weights import QuantizedWeight, nibbles, packed
 
@@ -45,7 +45,7 @@ class Saver(HfQuantizer):
 
 def make_savable(model: Any) -> None:
     """Tells `transformers` that the model is quantized, and describes its layers in its configuration."""
-    modules = [(path, module) for path, module in model.named_modules() if isinstance(module, Quantized)]
+    modules = [(path, module) for path, module in model.named_modules() if isinstance(module, QuantizedModule)]
     untie(model, {f"{path}.{name}" for path, module in modules for name in module.quantized})
     scheme = Scheme(**_settings(model))
     model.config.quantization_config, model.hf_quantizer, model.is_quantized = scheme.to_dict(), Saver(scheme), True
@@ -65,7 +65,7 @@ def _layers(model: Any) -> Iterator[tuple[str, str, QuantizedWeight, Any]]:
     """Each weight of the checkpoint: its name, its layer's name, and which rows of which quantized weight it is."""
     names = Names(model)
     for path, module in model.named_modules():
-        for name, weight in module.quantized.items() if isinstance(module, Quantized) else ():
+        for name, weight in module.quantized.items() if isinstance(module, QuantizedModule) else ():
             if not (is_experts(module) and (parts := names.expert_parts(f"{path}.{name}"))):
                 yield f"{path}.{name}", path, weight, ...
                 continue
@@ -125,5 +125,5 @@ def _settings(model: Any) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": [path for path, module in linear.items() if not isinstance(module, Quantized)],
+        "ignore": [path for path, module in linear.items() if not isinstance(module, QuantizedModule)],
     }

@@ -17,7 +17,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.product import Product, Side
 from fusewright.ir.sizes import hint
 from fusewright.plan.assumptions import Refusal
-from fusewright.plan.target import Offer, Request
+from fusewright.plan.target import Offer, Question
 
 # Past this many rows, a product is no longer bound by reading its other operand.
 MAX_ROWS = 64
@@ -37,20 +37,20 @@ SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
 MAX_ROWS_OF_A_GROUP = 128
 
 
-def offer(request: Request, card: Card) -> Offer | Refusal:
+def offer(question: Question, card: Card) -> Offer | Refusal:
     architecture = f"sm_{card.capability[0]}{card.capability[1]}"
-    if groups := request.product.groups:
-        has_library = card.capability[0] in (9, 10) and request.dtype == torch.bfloat16
-        many = has_library and request.sizes["batch"] > MAX_ROWS_OF_A_GROUP * hint(groups.matrices)
+    if groups := question.product.groups:
+        has_library = card.capability[0] in (9, 10) and question.dtype == torch.bfloat16
+        many = has_library and question.sizes["batch"] > MAX_ROWS_OF_A_GROUP * hint(groups.matrices)
         return Refusal("its groups have many rows") if many else Offer("grouped", [GENERATED])
-    if _is_quantized(request.product):
-        return _offer_quantized(request, card)
-    if (not_skinny := _why_not_skinny(request)) is None:
-        return request.ask("skinny", architecture, card.multiprocessors)
-    if not_tiled := why_not_tiled(request, card.capability):
+    if _is_quantized(question.product):
+        return _offer_quantized(question, card)
+    if (not_skinny := _why_not_skinny(question)) is None:
+        return question.ask("skinny", architecture, card.multiprocessors)
+    if not_tiled := why_not_tiled(question, card.capability):
         return Refusal(f"no template suits it: {not_skinny}, and {not_tiled}")
-    template, candidates = request.ask("tiled", architecture, card.multiprocessors)
-    if not request.varying.isdisjoint(request.product.depth):
+    template, candidates = question.ask("tiled", architecture, card.multiprocessors)
+    if not question.varying.isdisjoint(question.product.depth):
         # A tuple of tilings follows the rows. Only the library splits a sum that has grown long.
         candidates = [x for x in candidates if type(x) is not tuple] or [LIBRARY]
     return Offer(template, candidates)
@@ -60,20 +60,20 @@ def _is_quantized(product: Product) -> bool:
     return product.is_quantized and product.left.dtypes <= set(codes.DTYPES)
 
 
-def _offer_quantized(request: Request, card: Card) -> Offer | Refusal:
+def _offer_quantized(question: Question, card: Card) -> Offer | Refusal:
     """The library is no candidate, since timing it would leave out the unpacking that it needs."""
-    rows = hint(request.product.m)
+    rows = hint(question.product.m)
     if rows <= MAX_ROWS:
         return Offer("skinny", [GENERATED])
-    if rows > MAX_DECODED_ROWS or why_not_tiled(request, card.capability):
+    if rows > MAX_DECODED_ROWS or why_not_tiled(question, card.capability):
         return Refusal("it has so many rows that its quantized weights are best unpacked once, before the product")
     return Offer("tiled", [DECODING])
 
 
-def _why_not_skinny(request: Request) -> str | None:
+def _why_not_skinny(question: Question) -> str | None:
     """For the templates whose time is that of reading their operands."""
-    product, itemsize = request.product, request.dtype.itemsize
-    if request.dtype not in skinny.DTYPES:
+    product, itemsize = question.product, question.dtype.itemsize
+    if question.dtype not in skinny.DTYPES:
         return "it is in float64"
     rows, columns, depth, count = map(hint, (product.m, product.n, product.k, product.extent(product.batch)))
     outputs = count * rows * columns

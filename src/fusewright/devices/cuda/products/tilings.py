@@ -10,7 +10,7 @@ from fusewright.heuristics import LIBRARY, Candidate, Problem, Tiling
 from fusewright.ir.product import Side
 from fusewright.ir.sizes import Size, ceil_div, hint
 from fusewright.plan.assumptions import Assumptions
-from fusewright.plan.target import Request
+from fusewright.plan.target import Question
 
 DTYPES = (torch.bfloat16, torch.float16)
 # The smallest tile that leaves every block just one finishes soonest. The first two leave half of shared memory to the
@@ -41,9 +41,9 @@ LARGE_RESULTS = ((1 << 23, 0.95), (1 << 24, 0.88))
 MAX_DYNAMIC_WEIGHT = 1 << 22
 
 
-def why_not_tiled(request: Request, capability: tuple[int, int]) -> str | None:
-    product = request.product
-    if capability != (9, 0) or request.dtype not in DTYPES:
+def why_not_tiled(question: Question, capability: tuple[int, int]) -> str | None:
+    product = question.product
+    if capability != (9, 0) or question.dtype not in DTYPES:
         return "tiles need Hopper and 16-bit floats"
     if hint(product.m) <= 1 or not (_can_map(product.left) and _can_map(product.right)):
         return "the copy engine cannot read an operand"
