@@ -23,6 +23,10 @@ def add_own_hook(copy: torch.nn.Module, hook: Callable[..., Any]) -> None:
     copy._forward_hooks = OrderedDict([*copy._forward_hooks.items(), (-1, hook)])
 
 
+def add_own_pre_hook(copy: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    copy._forward_pre_hooks = OrderedDict([*copy._forward_pre_hooks.items(), (-1, hook)])
+
+
 def forward_hooks(model: torch.nn.Module) -> Iterator[Callable[..., Any]]:
     """Every hook that a call of the model may run, before or after a `forward`."""
     for hooks in GLOBAL_FORWARD_HOOKS:

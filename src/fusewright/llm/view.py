@@ -38,7 +38,17 @@ def private_view(model: Any) -> Any:
     view = view_of(model)
     vars(view).pop("forward", None)
     modules.add_own_hook(view.get_input_embeddings(), blank_padding)
+    if (head := view.get_output_embeddings()) is not None:
+        modules.add_own_pre_hook(head, _store_single_row)
     return view
+
+
+def _store_single_row(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A write through an index is always stored. Otherwise each block of the head would repeat the last norms."""
+    if len(args) != 1 or args[0].shape[:-1] != (1, 1):
+        return None
+    first = torch.zeros(1, dtype=torch.int64, device=args[0].device)
+    return (torch.zeros_like(args[0]).index_copy_(0, first, args[0]),)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
