@@ -105,12 +105,11 @@ def test_quantized_experts_are_decoded_in_registers(gpu, form, counts):
     assert "fw::Decoder" in kernel.source
 
 
-@pytest.mark.parametrize("columns", [171, slow(5003)])
-def test_one_tokens_large_experts_are_taken_in_turns(gpu, columns):
+def test_each_row_of_one_token_reads_its_own_matrix(gpu):
     def fn(x, weights, bias, chosen):
         return (torch.bmm(weights[chosen], x.expand(2, -1)[..., None])[..., 0] + bias[chosen]).relu()
 
-    args = matrices(gpu, 1, 1024) * 32, matrices(gpu, 8, columns, 1024), matrices(gpu, 8, columns)
+    args = matrices(gpu, 1, 1024) * 32, matrices(gpu, 8, 171, 1024), matrices(gpu, 8, 171)
     args += (torch.tensor([7, 2], device=gpu),)
     assert_matches_eager(fn, *args, schedulers=["matvec"], **CLOSE[BF16])
 

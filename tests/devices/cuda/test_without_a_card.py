@@ -39,7 +39,7 @@ def test_quantized_products_stay_inside_their_buffers():
 
 @pytest.mark.slow
 def test_products_in_groups_stay_inside_their_buffers():
-    chosen = "in_turns or (quantized and int4)"
+    chosen = "own_matrix or (quantized and int4)"
     done = run_sanitized("-m", "pytest", "--capture=sys", "-q", "-k", chosen, "tests/lower/test_groups.py")
     assert done.returncode == 0, done.stdout + done.stderr
 

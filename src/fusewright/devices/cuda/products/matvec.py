@@ -4,11 +4,7 @@ A block's share of the matrix fits its registers, and is on its way before the p
 """
 
 from fusewright.devices.cuda.driver.card import Card
-from fusewright.devices.cuda.products.operands import (
-    write_epilogue,
-    write_fetcher,
-    write_prefetcher,
-)
+from fusewright.devices.cuda.products.operands import write_epilogue, write_fetcher
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import ACCESS_BYTES, Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
@@ -27,8 +23,6 @@ TEAMS = ((32, 1), (64, 1), (96, 1), (128, 1), (192, 1), (256, 1), (192, 2), (512
 LOADS = 8
 # Registers leave room for this many, so that the next kernel's blocks arrive early.
 RESIDENT_THREADS = 1024
-# Where an index chooses the matrix, a block takes up to this many tiles, so that all blocks are resident at once.
-MAX_TURNS = 4
 
 # Where the matrix is contiguous along N: a block's threads, and how many of them read one stretch of memory. The
 # longest stretch that leaves enough blocks is used.
@@ -49,7 +43,7 @@ def matvec(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         return Refusal("its matrix is not in memory")
     if loads[0].strides[-1] != 1 and loads[0].strides[found.columns[-1]] == 1:
         return _along_columns(kernel, found, loads, sizes, card)
-    return _along_depth(kernel, found, loads, sizes, card)
+    return _along_depth(kernel, found, loads, sizes)
 
 
 def _lanes(kernel: Kernel, axis: int, loads: list[Read], sizes: Assumptions) -> Lanes:
@@ -65,23 +59,16 @@ def _team(vectors: Size, sizes: Assumptions) -> tuple[int, int, bool]:
     return threads, chunks, sizes.at_most(vectors, threads * chunks)
 
 
-def _along_depth(kernel: Kernel, found: Product, loads: list[Read], sizes: Assumptions, card: Card) -> Part:
+def _along_depth(kernel: Kernel, found: Product, loads: list[Read], sizes: Assumptions) -> Part:
     body = Body(kernel, _lanes(kernel, len(kernel.extents) - 1, loads, sizes), sizes)
     threads, chunks, holds = _team(product(kernel.inner) // body.lanes.width, sizes)
     columns = 1 << max(LOADS // (chunks * len(loads)), 1).bit_length() - 1
-    resident, turns = _resident(threads, chunks, body), 1
-    if holds and _choices(kernel, found):
-        at_once, most = columns * resident * card.multiprocessors, min(MAX_TURNS, 32 // columns)
-        turns = sizes.bucket(ceil_div(product(kernel.outer), at_once), range(1, most + 1))
-    tiles = write_tiles(body, found, columns * turns)
+    tiles = write_tiles(body, found, columns)
     known = write_vector(body, found)
     _write_matrix(body, found, loads, known, "x[{}][l]", "sums[{}][0]")
     write_epilogue(body, found, known, ", const Row& row")
     template = f"fw::matvec<{threads}, {chunks}, {str(holds).lower()}, {columns}>"
-    if turns > 1:
-        body.getter("turns", turns)
-        write_prefetcher(body, "Matrix", [load.position for load in loads], _choices(kernel, found))
-        template, columns = f"fw::chosen_matvec<{threads}, {chunks}, {columns}>", 32
+    resident = _resident(threads, chunks, body)
     made = part("matvec", template, body, tiles, threads, blocks_per_multiprocessor=resident, brief=True)
     return made._replace(static_bytes=static_bytes(kernel, threads, threads // 32 * columns))
 

@@ -32,7 +32,7 @@ def write_fetcher(
         and body.varying.isdisjoint(ops[at].args)
         and all(ops[needed].kind not in FOLDS for needed in ancestors(kernel, [at]))
     ]
-    known, row = _from_row(in_row)
+    known, row = {at: f"row.v{at}" for at in in_row or ()}, "" if in_row is None else ", const Row& row"
     body.out.line()
     with body.out.block(f"struct {name}", ";"):
         for at in loads:
@@ -47,18 +47,12 @@ def write_fetcher(
     return {at: f"fw::lane(held.v{at}, {'l' if at in body.varying else 0})" for at in loads}
 
 
-def _from_row(in_row: Sequence[int] | None) -> tuple[dict[int, str], str]:
-    """The names of these ops in a `Row`, and the parameter that passes it."""
-    return {at: f"row.v{at}" for at in in_row or ()}, "" if in_row is None else ", const Row& row"
-
-
-def write_prefetcher(body: Body, name: str, loads: Iterable[int], in_row: Sequence[int] | None = None) -> None:
-    """Writes the `Ahead` half of a fetcher, for the loads whose addresses need no other than those `in_row`."""
-    known, row = _from_row(in_row)
-    with body.method(f"void fetch(fw::Ahead, {name}&, const Point& at{row})"):
+def write_prefetcher(body: Body, name: str, loads: Iterable[int]) -> None:
+    """Writes the `Ahead` half of a fetcher, for the loads whose addresses depend on no other."""
+    with body.method(f"void fetch(fw::Ahead, {name}&, const Point& at)"):
         for op in (body.kernel.ops[at] for at in loads):
-            if op.mask is None and known.keys() >= set(op.args):
-                body.out.line(f"fw::prefetch_l2({body.pointer(op, known, False)});")
+            if not op.operands:
+                body.out.line(f"fw::prefetch_l2({body.pointer(op, {}, False)});")
 
 
 def _write_load(body: Body, at: int, streamed: bool, known: Mapping[int, str]) -> None:

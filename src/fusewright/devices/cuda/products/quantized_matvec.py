@@ -39,7 +39,7 @@ class Crew(NamedTuple):
 
 CREW = Crew(16, 16, 8)
 # Where an index chooses the matrix, nothing can be fetched early. Small blocks then load the multiprocessors evenly.
-CHOSEN_CREW = Crew(8, 24, 4)
+CHOSEN_CREW = Crew(8, 16, 4)
 
 
 def quantized_matvec(kernel: Kernel, sizes: Assumptions, card: Card, step: Sequence[Kernel] = ()) -> Part | Refusal:
