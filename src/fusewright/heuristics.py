@@ -39,6 +39,8 @@ class Problem:
     activation: bool  # an elementwise function follows, beyond a bias, a scale or a residual
     dynamic: bool  # some sizes vary, and each of those stands for a range
     cores: int  # a GPU's multiprocessors, or the CPU's threads
+    paired: bool = False  # the two halves of the `n` columns meet in the activation, as a gate's and an up's do
+    convolution: bool = False  # it is a 1x1 convolution, with a row for each pixel
 
 
 @dataclass(frozen=True)

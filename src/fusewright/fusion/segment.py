@@ -77,8 +77,8 @@ class Segment:
         self.members: list[Member] = []  # consumers first
         self.axes: list[Axis] = []
         self.folded: list[Axis] = []  # the inner axes
-        self.has_product = self.accumulates = self.scans = False
-        self.isolated = False  # as its product is
+        self.products: list[Member] = []
+        self.accumulates = self.scans = False
         # Some point loads an element and overwrites it. New inner axes would make other threads load it too.
         self.sealed = False
         self.stores = 0
@@ -91,6 +91,18 @@ class Segment:
         axes = {dim: Axis(layout.sizes[dim]) for dim in layout.order if layout.sizes[dim] != 1}
         self.axes = list(axes.values())
         return tuple(Index(0, ((axes[dim], 1),)) if dim in axes else ZERO for dim in range(len(layout.sizes)))
+
+    @property
+    def has_product(self) -> bool:
+        return bool(self.products)
+
+    @property
+    def isolated(self) -> bool:
+        return self.has_product and self.products[0].node.isolated
+
+    @property
+    def awaited_partner(self) -> Node | None:
+        return self.products[0].node.partner if len(self.products) == 1 else None
 
     @property
     def inner(self) -> list[Axis]:
@@ -157,6 +169,7 @@ class Segment:
         point, mask, prologue = place.point, place.mask, place.prologue
         if is_fold(node):
             point = self._fold_point(node, place)
+            self.products += [member] * (node.op == "matmul")
         elif node.op == "scatter" and node.indexing.fold:
             self.accumulates = True
         start: Size = 0
@@ -183,8 +196,7 @@ class Segment:
             return place.point
         if not self.folded:
             self.axes += [axis for axis in axes if axis not in leaves_of(self.axes) and not axis.parts]
-            self.folded, self.has_product = axes, fold.op == "matmul"
-            self.isolated = fold.isolated
+            self.folded = axes
         digits = dict(zip(sizes, unflatten(flattened(axes), list(sizes.values())) or (), strict=True))
         return tuple(digits.get(dim, index) for dim, index in enumerate(place.point))
 

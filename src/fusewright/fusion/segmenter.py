@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from fusewright.fusion.costs import CHEAP_INSTRUCTIONS, INLINABLE, estimate
+from fusewright.fusion.costs import CHEAP_INSTRUCTIONS, INLINABLE, Cost, estimate
 from fusewright.fusion.indexing import ZERO, Point, address, axes_in, covers, leaves_of, locate
 from fusewright.fusion.notes import RETURNED, why_loaded
 from fusewright.fusion.scheduler import Limits
@@ -210,7 +210,9 @@ class _Segmenter:
     def worth_inlining(self, node: Node, places: dict[Place, list[Use]]) -> bool:
         cost, elements = self.costs[node], hint(node.layout.numel)
         if cost.after_isolated:
-            return [_distinct(place) for place in places] == [elements] or self.no(_PRODUCT_AGAIN)
+            shares = [_distinct(place) for place in places]
+            in_halves = [2 * share for share in shares] == [elements] * 2 and _are_partners(node, cost, *places)
+            return shares == [elements] or in_halves or self.no(_PRODUCT_AGAIN)
         if cost.after_product:
             return sum(_distinct(place) for place in places) <= elements or self.no(_PRODUCT_AGAIN)
         if cost.after_logsumexp and any(place.prologue for place in places):
@@ -250,7 +252,9 @@ class _Segmenter:
         if cost and cost.after_product:
             blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
             blocked = blocked or home.attention_dims is not None
-            blocked = blocked or (home.has_product and (home.isolated or cost.after_isolated))
+            if home.has_product and (home.isolated or cost.after_isolated):
+                blocked = blocked or home.awaited_partner not in cost.reads
+                blocked = blocked or (node.op == "matmul" and not _same_rows(home.products[0].point, place.point))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
         if node.op == "matmul" and _skips_in_memory(node, place.point):
@@ -363,6 +367,18 @@ class _Segmenter:
 
 def _attention_of(result: Node) -> object:
     return result.args, result.attr
+
+
+def _are_partners(node: Node, cost: Cost, a: Place, b: Place) -> bool:
+    """Whether these are the two halves of a product that planning has made its own partner."""
+    if a.segment is not b.segment or a.segment.has_product or not any(x.partner is x for x in cost.reads):
+        return False
+    return node.op != "matmul" or _same_rows(a.point, b.point)
+
+
+def _same_rows(a: Point, b: Point) -> bool:
+    """For two points of a `matmul`, whose last dimensions are the columns and the sum."""
+    return [index.current() for index in a[:-2]] == [index.current() for index in b[:-2]]
 
 
 def _skips_in_memory(product: Node, point: Point) -> bool:

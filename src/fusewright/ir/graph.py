@@ -29,9 +29,12 @@ class Node:
     layout: Layout
     device: torch.device
     source: str | None = None  # the user's file and line, which a node gets when it joins a graph
-    # Planning sets this on a `matmul` that must be the only fold of its kernel, and read its operands from memory
-    # unless they are quantized.
+    # Planning sets this on a `matmul` that must read its operands from memory unless they are quantized, and whose
+    # kernel may have no other fold than its partner.
     isolated: bool = False
+    # A `matmul` of the same rows whose result meets this one's, as a gate's meets an up's. It is the node itself if the
+    # two halves of its columns meet.
+    partner: Node | None = None
 
     @property
     def in_graph(self) -> bool:

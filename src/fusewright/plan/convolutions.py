@@ -1,11 +1,14 @@
-"""Gives convolutions to the vendor's library in the form that it runs fastest, and keeps it between them."""
+"""Gives convolutions to the vendor's library in the form that it runs fastest, and keeps it between them.
+
+A 1x1 convolution becomes a choice between its call and a product, which the planner then makes.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fusewright.ir.build import Value, iota, where
+from fusewright.ir.build import Value, either, iota, matmul, where
 from fusewright.ir.graph import Graph, Node, Operand, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import AVOIDABLE, ELEMENTWISE, REDUCTIONS
@@ -24,6 +27,7 @@ class Preferences(NamedTuple):
     channels_last: bool = False
     separate_bias: bool = False  # it would add the bias in a kernel of its own
     channel_multiple: int = 1  # it is slow with fewer input channels
+    as_product: bool = False  # a template for products may take it, if each pixel's result needs that pixel alone
 
 
 def rearrange_convolutions(graph: Graph, preferences: Callable[[Node], Preferences]) -> None:
@@ -54,6 +58,21 @@ def _result_layout(call: Node) -> Layout:
 
 def _channels_last(layout: Layout) -> Layout:
     return Layout.dense(layout.sizes, CHANNELS_LAST)
+
+
+def _is_pointwise(call: Node) -> bool:
+    stride, padding, _, transposed, _, groups = call.fallback.args[3:]
+    is_plain = set(stride) == {1} and set(padding) == {0} and not transposed and groups == 1 and len(call.args) == 2
+    return is_plain and call.args[1].sizes[2:] == (1, 1) and hint(call.args[0].sizes[1]) > 1
+
+
+def _as_product(call: Node) -> Value:
+    """A pointwise convolution in channels-last, as a choice between its call and a product with a row for each pixel."""
+    x, weight = (Value(*arg) for arg in call.args)
+    images, channels, height, width = x.sizes
+    pixels = x.permute(CHANNELS_LAST).reshape((images * height * width, channels))
+    y = matmul(pixels, weight.squeeze([2, 3]).permute([1, 0])).reshape((images, height, width, weight.sizes[0]))
+    return either(y.permute([0, 3, 1, 2]).copy(_result_layout(call), x.dtype), call.fallback, call.args)
 
 
 class _Folding(NamedTuple):
@@ -167,6 +186,8 @@ class _Rearranger(Mover):
         call = node.args[0].node
         if self.moves or call in self.biases:
             x = Value(*replace(node, layout=_result_layout(call), source=None).whole)
+            if self.moves and self.calls[call].as_product and _is_pointwise(call):
+                x = _as_product(call)
             if (bias := self.biases.get(call)) is not None:
                 x = x + bias.unflatten(0, (bias.sizes[0], 1, 1))
             self.move(node, x)

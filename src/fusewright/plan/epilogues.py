@@ -1,6 +1,6 @@
 """Finds the elementwise work that a product's kernel could take in after its sum."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from heapq import heappop, heappush
 
 from fusewright.ir.graph import Graph, Node
@@ -17,10 +17,11 @@ class Epilogues:
         self._nodes, self._readers = graph.nodes, graph.readers()
         self._positions: Mapping[Node, int] = {node: position for position, node in enumerate(graph.nodes)}
 
-    def after(self, result: Node) -> list[Node]:
+    def after(self, result: Node, *, halves: bool = False) -> list[Node]:
         """In order, the nodes that use `result` element for element, up to the first that uses it in another way.
 
-        The list is empty unless it has an activation, since only then would the library need a kernel more.
+        With `halves`, a node may also use one half of the elements. The list is empty unless it has an activation,
+        since only then would the library need a kernel more.
         """
         found, pending = {result: None}, list[int]()
         node, numel = result, result.layout.numel
@@ -31,9 +32,29 @@ class Epilogues:
             if not pending:
                 break
             node = self._nodes[heappop(pending)]
-            views = (node.whole, *(arg for arg in node.args if arg.node in found))
-            if node.op not in ELEMENTWISE or any(view.layout.numel != numel for view in views):
+            counts = [view.layout.numel for view in (node.whole, *(arg for arg in node.args if arg.node in found))]
+            if node.op not in ELEMENTWISE or not all(n == numel or (halves and 2 * n == numel) for n in counts):
                 break
             found[node] = None
         following = list(found)[1:]
         return following if any(node.op not in _FREE for node in following) else []
+
+    def partners(self, products: Mapping[Node, Node]) -> Iterator[tuple[Node, Node]]:
+        """Pairs the products of the same rows that meet in an activation. `products` has each result's `matmul`.
+
+        A result whose two halves meet is its own partner.
+        """
+        taken: set[Node] = set()
+        for result, own in products.items():
+            operands = dict.fromkeys(arg for node in self.after(result, halves=True) for arg in node.args)
+            halves = [x for x in operands if x.node is result and x.layout.numel != result.layout.numel]
+            others = [x.node for x in operands if x.node in products and x.node is not result]
+            met = [result] if halves else [x for x in others if _are_siblings(own, products[x])]
+            if len(halves) in (0, 2) and met and taken.isdisjoint((result, met[0])):
+                taken |= {result, met[0]}
+                yield result, met[0]
+
+
+def _are_siblings(a: Node, b: Node) -> bool:
+    (rows, columns), (other_rows, other_columns) = a.args, b.args
+    return rows == other_rows and columns.layout[:2] == other_columns.layout[:2]

@@ -16,7 +16,7 @@ from fusewright.passes.dead_code import drop_dead_code
 from fusewright.plan import attention, products
 from fusewright.plan.assumptions import CaseAssumptions, Refusal
 from fusewright.plan.epilogues import Epilogues
-from fusewright.plan.target import Target
+from fusewright.plan.target import Setting, Target
 from fusewright.plan.written_out import fuse_written_out
 
 # For each isolated product, the candidate that was chosen. Its scheduler finds that in the kernel's `matmul` op.
@@ -48,15 +48,20 @@ def force(graph: Graph, candidate: Candidate) -> Choices:
     return _resolve(graph, lambda either, work: Refusal("it is being timed") if candidate == LIBRARY else candidate)
 
 
-def _resolve(graph: Graph, decide: Callable[[Node, Node], Candidate | Refusal]) -> Choices:
-    answers = {}
+def _works(graph: Graph) -> dict[Node, Node]:
+    """For each `either`, the product or attention that it stands for."""
+    works = {}
     for node in graph.nodes:
         if node.op in LIBRARY_WORK:
             work = node
         elif node.op == "either":
-            answers[node] = work, decide(node, work)
+            works[node] = work
+    return works
 
-    nodes, graph.nodes, choices = graph.nodes, [], {}
+
+def _resolve(graph: Graph, decide: Callable[[Node, Node], Candidate | Refusal]) -> Choices:
+    answers = {either: (work, decide(either, work)) for either, work in _works(graph).items()}
+    nodes, graph.nodes, choices, isolated = graph.nodes, [], {}, {}
     for node in nodes:
         if node in answers:
             work, answer = answers[node]
@@ -66,9 +71,11 @@ def _resolve(graph: Graph, decide: Callable[[Node, Node], Candidate | Refusal]) 
                 own = node.args[0].node
                 node.op, node.args, node.attr, node.layout = own.op, own.args, own.attr, own.layout
                 if answer != GENERATED:
-                    work = node if work is own else work
-                    work.isolated, choices[work] = True, answer
+                    isolated[work] = node if work is own else work
+                    isolated[work].isolated, choices[isolated[work]] = True, answer
         graph.nodes.append(node)
+    for work, final in isolated.items():
+        final.partner = work.partner and isolated[work.partner]
     drop_dead_code(graph)
     return choices
 
@@ -87,7 +94,13 @@ class _Planner:
     ) -> None:
         self.targets, self.sizes, self.strategy = targets, sizes, strategy
         self.epilogues = Epilogues(graph)
+        self.products = {either: work for either, work in _works(graph).items() if work.op == "matmul"}
         self.offer = cache(self._offer)  # layers repeat their products
+        self.paired: dict[Node, Candidate] = {}
+        for a, b in self.epilogues.partners(self.products) if strategy.templates else ():
+            if shared := self._tiles_for_a_pair(a, b):
+                self.paired[a] = self.paired[b] = shared
+                self.products[a].partner, self.products[b].partner = self.products[b], self.products[a]
 
     def decide(self, either: Node, work: Node) -> Candidate | Refusal:
         if not self.strategy.templates:
@@ -95,9 +108,11 @@ class _Planner:
         if work.op == "attention":
             refusal = attention.refusal_for(work, self.targets(work.device), self.sizes, self.strategy.libraries)
             return refusal or GENERATED
-        epilogue = self.epilogues.after(either)
+        if either in self.paired:
+            return self.paired[either]
         product = Product.of(work)
-        offer = self.offer(product, bool(epilogue), work.device)
+        epilogue, convolves = self.epilogues.after(either), either.fallback.op is torch.ops.aten.convolution.default
+        offer = self.offer(product, Setting(bool(epilogue), convolution=convolves), work.device)
         if isinstance(offer, Refusal) and product.groups and either.fallback.op is torch.ops.aten.bmm.default:
             return GENERATED  # the library would need a copy of its matrix for each row
         if isinstance(offer, Refusal):
@@ -107,9 +122,22 @@ class _Planner:
             return chosen
         return Refusal("the vendor's library was timed, and is faster") if self.strategy.libraries else first
 
-    def _offer(self, product: Product, activation: bool, where: torch.device) -> products.Answer:
+    def _tiles_for_a_pair(self, either: Node, partner: Node) -> Candidate | None:
+        """Partners are asked about as one product with the columns of both. They are not timed."""
+        product, other = (Product.of(self.products[x]) for x in (either, partner))
+        if any(x.groups or x.is_quantized for x in (product, other)):
+            return None
+        if partner is not either:
+            *others, columns, depth = product.extents
+            product = product._replace(extents=(*others, 2 * columns, depth))
+        offer = self.offer(product, Setting(activation=True, paired=True), either.device)
+        if isinstance(offer, Refusal) or offer.template != "tiled" or offer.candidates[0] == LIBRARY:
+            return None
+        return offer.candidates[0]
+
+    def _offer(self, product: Product, setting: Setting, where: torch.device) -> products.Answer:
         def narrow(answer: products.Answer) -> products.Answer:
             answer = answer if self.strategy.libraries else products.without_library(product, answer)
             return answer if self.strategy.chooser else products.first_choice(answer)
 
-        return products.offer_for(product, activation, self.targets(where), self.sizes, narrow)
+        return products.offer_for(product, setting, self.targets(where), self.sizes, narrow)

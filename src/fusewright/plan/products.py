@@ -10,7 +10,7 @@ from fusewright.ir.primitives import compute_type
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Expr, depends_on_data, hint
 from fusewright.plan.assumptions import CaseAssumptions, Refusal
-from fusewright.plan.target import Offer, Question, Target
+from fusewright.plan.target import Offer, Question, Setting, Target
 
 # The ranges of a symbolic extent. Each ends at a bound, but for the last, and a device is asked about one size of it.
 BOUNDS = (1, 8, 16, 32, 64, 1024)
@@ -20,7 +20,7 @@ Answer = Offer | Refusal
 
 
 def offer_for(
-    product: Product, activation: bool, target: Target, sizes: CaseAssumptions, narrow: Callable[[Answer], Answer]
+    product: Product, setting: Setting, target: Target, sizes: CaseAssumptions, narrow: Callable[[Answer], Answer]
 ) -> Answer:
     """The device's answer for the ranges that the extents are in, after `narrow` has removed what cannot be chosen.
 
@@ -34,7 +34,7 @@ def offer_for(
     def answer(ranges: Mapping[Expr, int]) -> Answer:
         fixed = tuple(ASKED_AT[ranges[x]] if isinstance(x, Expr) else x for x in product.extents)
         asked = product._replace(extents=fixed).oriented(lambda a, b: hint(a) <= hint(b))
-        return narrow(target.offer(Question(asked, activation, varying)))
+        return narrow(target.offer(Question(asked, setting, varying)))
 
     trial = sizes.trial()
     ranges = {x: sum(not trial.at_most(x, bound) for bound in BOUNDS) for x in extents}

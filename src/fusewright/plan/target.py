@@ -21,11 +21,19 @@ class Offer(NamedTuple):
     candidates: Sequence[Candidate]
 
 
+class Setting(NamedTuple):
+    """What surrounds a product. `heuristics.Problem` describes the fields."""
+
+    activation: bool
+    paired: bool = False
+    convolution: bool = False
+
+
 class Question(NamedTuple):
     """A product to be planned. Each symbolic extent has been replaced by the size that stands for its range."""
 
     product: Product
-    activation: bool  # an elementwise function follows, beyond a bias, a scale or a residual
+    setting: Setting
     varying: frozenset[int]  # the axes whose extents were symbolic
 
     @property
@@ -42,7 +50,7 @@ class Question(NamedTuple):
     def ask(self, template: str, device: str, cores: int) -> Offer:
         """Puts the product to the registered heuristics."""
         problem = heuristics.Problem(
-            **self.sizes, dtype=self.dtype, activation=self.activation, dynamic=bool(self.varying), cores=cores
+            **self.sizes, **self.setting._asdict(), dtype=self.dtype, dynamic=bool(self.varying), cores=cores
         )
         op = "bmm" if len(self.product.extents) > 3 else "mm"
         return Offer(template, heuristics.candidates(template, device, op, problem))

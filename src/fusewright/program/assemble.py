@@ -63,6 +63,7 @@ class Pipeline:
         calls = [call._replace(source=origin(call.source, call.op)) for call in trace.calls]
         graph = lower(replace(trace, calls=calls), self.devices, self.options.splits_at, self._veto, sizes.at_most)
         dump.graph("lowered", graph)
+        rearrange_convolutions(graph, self._preferences)
         released = (at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in trace.released)
         return Planned(graph, choose(graph, self.generator, sizes, self.strategy), dump, frozenset(released))
 
@@ -72,7 +73,6 @@ class Pipeline:
 
     def assemble(self, planned: Planned) -> Program:
         graph, choices, dump, released = planned
-        rearrange_convolutions(graph, self._preferences)
         lay_out_rows(graph)
         hold_until_waited(graph)
         narrow_selections(graph)

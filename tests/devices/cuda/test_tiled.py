@@ -95,11 +95,66 @@ def test_siblings_share_a_launch(gpu):
     check(lambda x, *weights: [F.linear(x, w) for w in weights], normal(gpu, 70, 64), *weights)
 
 
-def test_a_kernel_has_one_product_and_no_prologue(gpu):
-    x, gate, up = normal(gpu, 70, 64), normal(gpu, 144, 64), normal(gpu, 144, 64)
-    check(lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), x, gate, up, schedulers=["tiled", "tiled"])
-    check(lambda x, w: torch.mul(*F.linear(x, w).chunk(2, -1)), x, gate, schedulers=["tiled", "pointwise"])
-    check(lambda x, w: F.linear(x * 2, w), x, gate, schedulers=["pointwise", "tiled"])
+def test_a_kernel_has_no_prologue(gpu):
+    check(lambda x, w: F.linear(x * 2, w), normal(gpu, 70, 64), normal(gpu, 144, 64), schedulers=["pointwise", "tiled"])
+
+
+def gated(x, gate, up, *biases):
+    return F.silu(F.linear(x, gate, *biases[:1])) * F.linear(x, up, *biases[1:])
+
+
+@pytest.mark.parametrize("tiling", [SMALL, ALTERNATING, Tiling(128, 192, team=2, cluster=2, stages=2)], ids=str)
+def test_partners_share_a_kernel(gpu, tiling):
+    m, n = (2900, 2056) if gpu == "cuda" else (150, 168)
+    weights, biases = ([normal(gpu, *sizes) for _ in range(2)] for sizes in ((n, 136), (n,)))
+    check(gated, normal(gpu, m, 136), *weights, *biases, tiling=tiling)
+
+
+def test_partners_of_any_layout(gpu):
+    x, gate, up = normal(gpu, 70, 72), normal(gpu, 80, 72), normal(gpu, 80 * 72 + 1)[1:].view(80, 72)
+    check(gated, x, gate, up, tiling=ALTERNATING)  # only one is misaligned
+    check(gated, x, normal(gpu, 72, 80).t(), normal(gpu, 72, 80).t())
+    check(lambda *args: gated(*args).t().contiguous(), x, gate, up.clone())
+    check(gated, normal(gpu, 200, 72), gate, up.clone())  # more rows than columns
+
+
+def test_partners_store_what_a_backward_pass_needs(gpu):
+    def fn(x, gate, up):
+        up, gate = F.linear(x, up), F.linear(x, gate)
+        return F.silu(gate) * up, gate, up
+
+    check(fn, normal(gpu, 70, 64), normal(gpu, 144, 64), normal(gpu, 144, 64))
+
+
+@pytest.mark.parametrize("halves", [lambda y: y.chunk(2, -1), lambda y: (y[:, ::2], y[:, 1::2])])
+def test_the_halves_of_one_product_are_partners(gpu, halves):
+    def fn(*args):
+        gate, up = halves(F.linear(*args))
+        return F.gelu(gate) * up
+
+    check(fn, normal(gpu, 70, 64), normal(gpu, 144, 64), normal(gpu, 144))
+
+
+def test_products_of_other_rows_are_no_partners(gpu):
+    x, y, gate, up = (normal(gpu, 72, 64) for _ in range(4))
+    check(lambda x, y, g, u: F.silu(x @ g.t()) * (y @ u.t()), x, y, gate, up, schedulers=["tiled", "tiled"])
+    check(lambda x, g, u: F.silu(x @ g.t()) * (x @ u.t()).t(), x, gate, up, schedulers=["tiled", "tiled"])
+
+    def upper_and_lower(x, w):
+        upper, lower = F.linear(x, w).chunk(2)
+        return F.silu(upper) * lower
+
+    check(upper_and_lower, x, gate, schedulers=["tiled", "pointwise"])
+
+
+def test_a_pointwise_convolution_is_a_product(gpu):
+    def bottleneck(x, narrow, wide, mean, variance):
+        y = F.conv2d(F.conv2d(x, narrow, mean[:72]).relu(), wide)
+        return (F.batch_norm(y, mean, variance) + x).relu()
+
+    x = normal(gpu, 2, 80, 9, 7).contiguous(memory_format=torch.channels_last)
+    weights = normal(gpu, 72, 80, 1, 1), normal(gpu, 80, 72, 1, 1) / 4
+    check(bottleneck, x, *weights, normal(gpu, 80), normal(gpu, 80).abs() + 1, schedulers=["tiled", "tiled"])
 
 
 def test_any_size_at_run_time(gpu, fresh_dynamo):
@@ -113,6 +168,6 @@ def test_any_size_at_run_time(gpu, fresh_dynamo):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests show it")
 def test_it_compiles_for_the_card(gpu):
     with tiles_of(ALTERNATING):
-        compiled, _ = compiled_trace(lambda x, w: F.gelu(x @ w), normal(gpu, 70, 64), normal(gpu, 64, 72))
+        compiled, _ = compiled_trace(gated, normal(gpu, 70, 64), normal(gpu, 72, 64), normal(gpu, 72, 64))
     (source,) = compiled.sources()
     assert Compiler((9, 0)).compile(source.text, source.name)

@@ -69,7 +69,8 @@ class CudaDevice:
     def convolves(self, x: View, weight: View) -> Preferences:
         """The tensor cores read 16 bytes of channels at once. cuDNN converts any other layout, and converts back."""
         on_tensor_cores = x.dtype in (torch.float16, torch.bfloat16, torch.float32)
-        return Preferences(on_tensor_cores, separate_bias=True, channel_multiple=16 // x.dtype.itemsize)
+        multiple, is_narrow = 16 // x.dtype.itemsize, x.dtype.itemsize == 2
+        return Preferences(on_tensor_cores, separate_bias=True, channel_multiple=multiple, as_product=is_narrow)
 
     def takes_prologue(self, product: Node, side: int) -> bool:
         return choice.takes_prologue(product, side)

@@ -46,7 +46,8 @@ template <int Stages> struct Cursor {
   }
 };
 
-// The blocks of a cluster take tiles one below the other, and each fetches its share of B for all.
+// The blocks of a cluster take tiles one below the other, and each fetches its share of B for all. Two products of the
+// same A are multiplied as one: each has half of a stage's columns, and the epilogue gets both sums.
 template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, class Body> struct Tiled {
   using T = typename Body::Element;
   using A = typename Body::A;
@@ -55,8 +56,10 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
   using Point = typename Body::Point;
   static constexpr int V = Body::lanes, consumers = Team * Teams, slabs = Rows / Team / 64;
   static constexpr bool gathers = A::gathered || B::gathered;
+  static constexpr int products = Body::products, own_columns = Columns / products;
   // A warp's epilogue takes patches of 16 rows and this many columns, half of a patch at a time.
-  static constexpr int width = Columns < 64 ? Columns : 64, patches = slabs * Columns / width;
+  static constexpr int width = own_columns < 64 ? own_columns : 64, abreast = own_columns / width;
+  static constexpr int patches = slabs * abreast;
   static constexpr int vectors = 8 * width / (32 * V);
   // Tiles that run at the same time should cover a square of the result, which needs the least of A and B.
   static constexpr int band = 2048 / (Rows * Cluster);
@@ -80,7 +83,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     const u32 batch = tile / (down * along), within = tile % (down * along);
     const u32 top = within / (band * along) * band, rest = within - top * along;
     const u32 height = minimum<u32>(band, down - top);
-    return {int((top + rest % height) * Cluster + rank) * Rows, int(rest / height) * Columns, int(batch)};
+    return {int((top + rest % height) * Cluster + rank) * Rows, int(rest / height) * own_columns, int(batch)};
   }
 
   // ---- The producers. Each operand has two warps, of which one thread is enough to drive the copy engine.
@@ -112,7 +115,8 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
 
   // The operand lies `Offset` bytes into a stage, which is 0 for A.
   template <class Side, int Offset, int Lines, int Blocks>
-  FW_INLINE void produce(const TensorMap* map, const Matrix<T>& from, bool leads) const {
+  FW_INLINE void produce(const TensorMap* maps, const Matrix<T>& from, bool leads) const {
+    constexpr int parts = Offset ? products : 1, part_bytes = Lines * line_bytes;
     if (!Side::gathered && !(leads && elect_one())) return;
     if constexpr (!Side::early) wait_for_previous_kernel();
     const int steps = body.steps();
@@ -126,12 +130,14 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
         Barrier* full = shared.full + cursor.stage;
         barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
         if constexpr (Side::gathered) {
-          gather<Lines>(to, from, start, z, step);
+          FW_EACH(i, parts) gather<Lines>(to + i * part_bytes, i ? body.b(i) : from, start, z, step);
           fence_async_shared();
           barrier_arrive(full);
         } else {
-          barrier_arrive_expecting(full, Lines * line_bytes);
-          copy<Side, Lines, Blocks>(to, map, int(from.extent), start, z, step, full);
+          barrier_arrive_expecting(full, parts * part_bytes);
+          FW_EACH(i, parts) {
+            copy<Side, Lines, Blocks>(to + i * part_bytes, maps + i, int(from.extent), start, z, step, full);
+          }
         }
       }
     }
@@ -251,8 +257,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
   static FW_INLINE int on_desk(int element) { return element ^ (element / width % 4 * 8) ^ (element / 32 % 2 * 4); }
 
   static FW_INLINE Corner corner_of(const Corner& own, int patch, int half) {
-    constexpr int along = Columns / width;
-    return {own.row + patch / along * 64 + 8 * half, own.column + patch % along * width, own.batch};
+    return {own.row + patch / abreast * 64 + 8 * half, own.column + patch % abreast * width, own.batch};
   }
 
   // Finds this lane's point for one vector of half a patch, and says whether it exists.
@@ -279,20 +284,23 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     for (int patch = 0; patch < patches; ++patch) {
       FW_EACH(half, 2) {
         const Corner at = corner_of(own, patch, half);
-        FW_EACH(p, patches) {
-          if (p != patch) continue;
-          FW_EACH(j, width / 8) {
-            const float* pair = sums[p / (Columns / width)] + p % (Columns / width) * width / 2 + 4 * j + 2 * half;
-            store(desk.sums + on_desk(lane / 4 * width + 8 * j + lane % 4 * 2), {pair[0], pair[1]});
+        float values[vectors][products][V];
+        FW_EACH(product, products) {
+          if (product) __syncwarp();
+          FW_EACH(p, patches) {
+            if (p != patch) continue;
+            FW_EACH(j, width / 8) {
+              const float* pair = sums[p / abreast] + (product * own_columns + p % abreast * width) / 2 + 4 * j + 2 * half;
+              store(desk.sums + on_desk(lane / 4 * width + 8 * j + lane % 4 * 2), {pair[0], pair[1]});
+            }
           }
-        }
-        if (Body::stores_tiles && elect_one()) store_tile_wait<1>();
-        __syncwarp();
-        constexpr int run = V < 4 ? V : 4;
-        float values[vectors][V];
-        FW_EACH(u, vectors) FW_EACH(i, V / run) {
-          const auto part = fw::load<run>(desk.sums + on_desk((u * 32 + lane) * V + i * run));
-          FW_EACH(l, run) values[u][i * run + l] = part.v[l];
+          if (Body::stores_tiles && !product && elect_one()) store_tile_wait<1>();
+          __syncwarp();
+          constexpr int run = V < 4 ? V : 4;
+          FW_EACH(u, vectors) FW_EACH(i, V / run) {
+            const auto part = fw::load<run>(desk.sums + on_desk((u * 32 + lane) * V + i * run));
+            FW_EACH(l, run) values[u][product][i * run + l] = part.v[l];
+          }
         }
         FW_EACH(u, vectors) {
           T* result = desk.results[half] + (u * 32 + lane) * V;
@@ -354,7 +362,7 @@ FW_INLINE void tiled(const Body& body, u32 block) {
     fence_barrier_init();
   } else if (threadIdx.x == 32) {
     if constexpr (!A::gathered) prefetch_map(body.map_a());
-    if constexpr (!B::gathered && !B::decoded) prefetch_map(body.map_b());
+    if constexpr (!B::gathered && !B::decoded) FW_EACH(i, Body::products) prefetch_map(body.map_b() + i);
     if constexpr (Body::stores_tiles) prefetch_map(body.map_result());
   }
   if constexpr (Cluster > 1) cluster_sync();
@@ -367,7 +375,7 @@ FW_INLINE void tiled(const Body& body, u32 block) {
     if constexpr (Self::consumers > 1) release_registers<B::decoded ? decoding_registers : Self::gathers ? 72 : 40>();
     if constexpr (B::decoded) self.produce_decoded();
     else if (warp < 2) self.template produce<A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
-    else self.template produce<B, Rows * line_bytes, Columns, Cluster>(body.map_b(), body.b(), warp == 2);
+    else self.template produce<B, Rows * line_bytes, Self::own_columns, Cluster>(body.map_b(), body.b(), warp == 2);
   } else {
     if constexpr (Self::consumers > 1) claim_registers<B::decoded ? 200 : Self::gathers ? 216 : 232>();
     self.consume(warp - 4 * Body::producers);

@@ -10,7 +10,7 @@ import torch
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.choice import MAX_ROWS
 from fusewright.devices.cuda.products.codes import find_codes, write_codes
-from fusewright.devices.cuda.products.tilings import DTYPES, by_size, every_tiling
+from fusewright.devices.cuda.products.tilings import DTYPES, PAIRED_COLUMNS, by_size, every_tiling
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import MAX_INT32_INDEX, MAX_LANES, Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
@@ -55,38 +55,40 @@ class Matrix(NamedTuple):
 def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if isinstance(found := find_product(kernel), Refusal):
         return found
-    if len(folds := kernel.find(*FOLDS)) != 1 or card.capability != (9, 0):
-        return Refusal("it is not one product on Hopper")
-    last, quantized = len(kernel.outer) - 1, None
-    if isinstance(kernel.ops[folds[0]].attr, Tiling | tuple) and isinstance(
-        own := find_codes(kernel, sizes), Quantized
-    ):
+    folds = kernel.find(*FOLDS)
+    if card.capability != (9, 0) or folds != kernel.find("matmul") or len(folds) > 2:
+        return Refusal("it is not one product, or two partners, on Hopper")
+    last, quantized, tiling = len(kernel.outer) - 1, None, kernel.ops[folds[0]].attr
+    is_planned = isinstance(tiling, Tiling | tuple)
+    if is_planned and len(folds) == 1 and isinstance(own := find_codes(kernel, sizes), Quantized):
         if last in found.rows:
             return Refusal("its results do not run along the quantized operand's columns")
         kernel, found, quantized = own.kernel, own.product, own
-    inner = found.depth
-    if last in found.rows:  # the columns run along memory
+    # The columns run along memory, unless two products share the rows.
+    if len(set(found.left.positions)) > 1 or (len(folds) == 1 and last in found.rows):
         found = found.transposed()
-    left, right = (kernel.ops[side.positions[0]] for side in (found.left, found.right))
-    if any(op.kind != "load" or op.operands or op.dtype not in DTYPES for op in (left, right)):
+    left, *rights = (kernel.ops[at] for at in (*dict.fromkeys(found.left.positions), *found.right.positions))
+    if any(op.kind != "load" or op.operands or op.dtype not in DTYPES for op in (left, *rights)):
         return Refusal("the operands are not plain loads of 16-bit floats")
-    rows, columns = _merging(kernel, left, found.rows), _merging(kernel, right, found.columns)
+    if len(rights) != len(folds) or len({(op.dtype, op.attr.place.strides) for op in rights}) > 1:
+        return Refusal("its two products do not share their rows, or have weights of different layouts")
+    rows, columns = _merging(kernel, left, found.rows), _merging(kernel, rights[0], found.columns)
     others = [axis for axis in range(last + 1) if axis not in rows + columns]
-    axes = Axes(_by_stride(left, _by_stride(right, others)), rows, columns)
-    a, b = _matrix(kernel, left, axes.batch, rows, inner), _matrix(kernel, right, axes.batch, columns, inner)
+    axes = Axes(_by_stride(left, _by_stride(rights[0], others)), rows, columns)
+    a, b = _matrix(kernel, left, axes.batch, rows, found.depth), _matrix(kernel, rights[0], axes.batch, columns, found.depth)
     if a is None or b is None:
         return Refusal("an operand is not a batch of matrices")
     if not all(sizes.at_most(size, MAX_INT32_INDEX) for size in (a.lines, b.lines, a.length)):
         return Refusal("a dimension needs 64 bits")
-    if not isinstance(tiling := kernel.ops[folds[0]].attr, Tiling | tuple):
+    if not isinstance(tiling, Tiling | tuple):
         if any(sizes.at_most(side.lines, MAX_ROWS) or not _feed(kernel, sizes, side, 64, 1)[1] for side in (a, b)):
             return Refusal("it has few rows or columns, or the copy engine cannot read an operand")
         tiling = every_tiling(a.length, sizes)
     if isinstance(tiling, tuple):
-        tiling = by_size(tiling, a.batches, a.lines, b.lines, card.multiprocessors, sizes)
+        tiling = by_size(tiling, a.batches, a.lines, len(rights) * b.lines, card.multiprocessors, sizes)
     if quantized and (tiling.columns < 64 or _feed(kernel, sizes, a, 64, 1)[1] is None):
         return Refusal("the producers would have to gather the rows as well as decode the columns, or would idle")
-    return _write(kernel, sizes, card, axes, a, b, tiling, quantized)
+    return _write(kernel, sizes, card, axes, a, [b._replace(op=op) for op in rights], tiling, quantized)
 
 
 def _by_stride(op: Op, axes: Sequence[int]) -> list[int]:
@@ -142,30 +144,31 @@ def _write(
     card: Card,
     axes: Axes,
     a: Matrix,
-    b: Matrix,
+    bs: Sequence[Matrix],
     tiling: Tiling,
     quantized: Quantized | None,
 ) -> Part:
-    if b.element_stride != 1:  # a line across K has 64 columns
-        tiling = replace(tiling, columns=max(tiling.columns, 64))
-    if quantized or _feed(kernel, sizes, b, 64, 1)[1] is None:  # only the copy engine can load for other blocks
-        tiling = replace(tiling, cluster=1)
-    last, width = len(kernel.outer) - 1, MAX_LANES
+    """`bs` has the right operand of each product. They differ only in where they start."""
+    b, is_mapped = bs[0], not quantized and all(_feed(kernel, sizes, x, 64, 1)[1] for x in bs)
+    tiling = _fitted(tiling, len(bs), across=b.element_stride != 1, is_mapped=is_mapped)
+    last, width, own_columns = len(kernel.outer) - 1, MAX_LANES, tiling.columns // len(bs)
     while width > 1 and not (axes.columns[-1:] == [last] and sizes.divides(width, kernel.outer[last])):
         width //= 2
-    body, patch = Body(kernel, Lanes(last, width), sizes), min(tiling.columns, PATCH_COLUMNS)
-    down, along = ceil_div(a.lines, tiling.rows * tiling.cluster), ceil_div(b.lines, tiling.columns)
+    body, patch = Body(kernel, Lanes(last, width), sizes), min(own_columns, PATCH_COLUMNS)
+    down, along = ceil_div(a.lines, tiling.rows * tiling.cluster), ceil_div(b.lines, own_columns)
     tiles = a.batches * down * along
     clusters = minimum(tiles, card.multiprocessors // tiling.cluster)
 
     a_feed, a_map = _feed(kernel, sizes, a, tiling.rows, 1)
-    b_feed, b_map = ("decoded", None) if quantized else _feed(kernel, sizes, b, tiling.columns, tiling.cluster)
+    b_feeds = [_feed(kernel, sizes, x, own_columns, tiling.cluster) for x in bs if is_mapped]
+    b_feed = b_feeds[0][0] if is_mapped else "decoded" if quantized else "gathered"
     staged, result_map = _staged_store(kernel, sizes, axes, a.op.dtype, patch) if width == MAX_LANES else (None, None)
-    maps = _write_maps(body, {"a": a_map, "b": b_map, "result": result_map})
+    maps = _write_maps(body, {"a": [a_map], "b": [found for _, found in b_feeds], "result": [result_map]})
     body.out.line(f"using Element = {C_TYPES[a.op.dtype]};")
-    streams = kernel.buffers[b.op.attr.buffer].constant and provably_le(down, MAX_READERS_OF_A_STREAM)
-    _write_operand(body, "a", a, a_feed, "last" if streams else "normal")
-    _write_operand(body, "b", b, b_feed, "first" if streams else "normal")
+    body.out.line(f"static constexpr int products = {len(bs)};")
+    streams = _are_constant(kernel, bs) and provably_le(down, MAX_READERS_OF_A_STREAM)
+    _write_operand(body, "a", [a], a_feed, "last" if streams else "normal")
+    _write_operand(body, "b", bs, b_feed, "first" if streams else "normal")
     counts = {"rows": a.lines, "columns": b.lines, "depth": a.length, "steps": maximum(ceil_div(a.length, DEPTH), 1)}
     counts |= {"tiles_down": down, "tiles_along": along, "tiles": tiles, "clusters": clusters}
     for name, count in counts.items():
@@ -176,7 +179,6 @@ def _write(
     producers = 2 if quantized and tiling.columns == 128 else 1
     body.out.line(f"static constexpr int producers = {producers};")
     if quantized:
-        body.out.line("static constexpr int products = 1;")
         write_codes(body, quantized)
     _write_epilogue(body, staged)
 
@@ -189,24 +191,38 @@ def _write(
     return made._replace(maps=maps, scheduler="quantized_tiled" if quantized else "tiled")
 
 
-def _write_maps(body: Body, maps: dict[str, TensorMap | None]) -> tuple[TensorMap, ...]:
-    present = {name: found for name, found in maps.items() if found}
+def _fitted(tiling: Tiling, products: int, *, across: bool, is_mapped: bool) -> Tiling:
+    """The nearest tiling that can hold the right operands. Only the copy engine can load for other blocks."""
+    columns = max(tiling.columns, products * (64 if across else 32))  # a line across K has 64 columns
+    if products > 1 and columns not in PAIRED_COLUMNS:
+        columns = 256 if tiling.rows == 64 * tiling.team else 128
+    return replace(tiling, columns=columns, cluster=tiling.cluster if is_mapped else 1)
+
+
+def _are_constant(kernel: Kernel, sides: Sequence[Matrix]) -> bool:
+    return all(kernel.buffers[side.op.attr.buffer].constant for side in sides)
+
+
+def _write_maps(body: Body, maps: dict[str, list[TensorMap | None]]) -> tuple[TensorMap, ...]:
+    """Each name gets a getter for the first of its maps, which the others follow."""
+    present: list[TensorMap] = []
+    for name, own in maps.items():
+        place = f"maps + {len(present)}" if any(own) else "nullptr"
+        body.out.line(f"FW_INLINE const fw::TensorMap* map_{name}() const {{ return {place}; }}")
+        present += filter(None, own)
     if present:
         body.out.line("const fw::TensorMap* maps;")
-    for name in maps:
-        place = f"maps + {list(present).index(name)}" if name in present else "nullptr"
-        body.out.line(f"FW_INLINE const fw::TensorMap* map_{name}() const {{ return {place}; }}")
-    return tuple(present.values())
+    return tuple(present)
 
 
-def _write_operand(body: Body, name: str, side: Matrix, feed: str, eviction: str) -> None:
-    access = side.op.attr
-    early = body.kernel.buffers[access.buffer].constant
-    traits = f"fw::Feed::{feed}, {str(early).lower()}, fw::Eviction::{eviction}"
-    numbers = (access.place.offset, side.lines, side.stride, side.element_stride, side.batch_stride)
-    fields = f"(Element*)p[{access.buffer}] + {', '.join(map(body.arguments.value, numbers))}"
+def _write_operand(body: Body, name: str, sides: Sequence[Matrix], feed: str, eviction: str) -> None:
+    side, value = sides[0], body.arguments.value
+    traits = f"fw::Feed::{feed}, {str(_are_constant(body.kernel, sides)).lower()}, fw::Eviction::{eviction}"
+    starts = [f"(Element*)p[{x.op.attr.buffer}] + {value(x.op.attr.place.offset)}" for x in sides]
+    start = f"product ? {starts[1]} : {starts[0]}" if len(sides) > 1 else starts[0]
+    fields = ", ".join([start, *map(value, (side.lines, side.stride, side.element_stride, side.batch_stride))])
     body.out.line(f"using {name.upper()} = fw::Operand<{traits}>;")
-    body.out.line(f"FW_INLINE fw::Matrix<Element> {name}() const {{ return {{{fields}}}; }}")
+    body.out.line(f"FW_INLINE fw::Matrix<Element> {name}(int product = 0) const {{ return {{{fields}}}; }}")
 
 
 def _staged_store(
@@ -222,12 +238,12 @@ def _staged_store(
 
 
 def _write_epilogue(body: Body, staged: int | None) -> None:
-    kernel, (fold,) = body.kernel, body.kernel.find("matmul")
+    kernel, folds = body.kernel, body.kernel.find("matmul")
     needed = kernel.needed(kernel.stores)
     loads = [position for position in body.streamed_loads() if position in needed]
     body.out.line(f"static constexpr int lanes = {body.lanes.width};")
     body.out.line(f"static constexpr bool stores_tiles = {str(staged is not None).lower()};")
-    known = body.fetcher(loads, {}) | {fold: "sums[l]"}
-    signature = "void store(const Held<V>& held, const float (&sums)[V], const Point& at, Element* staged)"
+    known = body.fetcher(loads, {}) | {fold: f"sums[{at}][l]" for at, fold in enumerate(folds)}
+    signature = "void store(const Held<V>& held, const float (&sums)[products][V], const Point& at, Element* staged)"
     with body.method(signature, vector=True):
         body.store(kernel.stores, known, {} if staged is None else {staged: "staged"})

@@ -27,15 +27,19 @@ ONE_WAVE = (
 MANY_WAVES = (Tiling(128, 128, teams=2, cluster=2), Tiling(64, 256, teams=2, cluster=2), *ONE_WAVE[:-3:-1])
 # For quantized weights, which each tile decodes again. The first that leaves every block just one tile is used.
 DECODING = (Tiling(128, 64, team=2), Tiling(128, 128, team=2), Tiling(256, 128, team=2))
+# Two partners each have half of a tile's columns.
+PAIRED_COLUMNS = (64, 128, 256)
+MAX_SHALLOW_DEPTH = 2048
 
-# Alone, the template is a little slower than cuBLAS. It wins in two cases, and only up to this K.
-MAX_DEPTH = 2048
+# Alone, the template is a little slower than cuBLAS. It wins in the following cases.
 # With this few elements in a tile and in the left operand the time is mostly latency, of which we hide a part: the
 # right operand, if it is a weight, loads while the previous kernel runs. A batch of matrices is rarely one.
 MAX_SMALL_TILE, MAX_SMALL_LEFT = 128 * 64, 1 << 20
 # An activation on a result that L2 cannot keep costs cuBLAS a trip through memory. Elements of the result, and the
 # share of all waves' tiles that they must fill.
 LARGE_RESULTS = ((1 << 23, 0.95), (1 << 24, 0.88))
+# Two partners save two launches as well, so they need only fill this share.
+PAIRED_SHARE = 0.85
 # At each new size, cuBLAS takes the host as long as the card needs for thousands of rows by a weight this small. Three
 # tilings then cover all sizes, with few compilations.
 MAX_DYNAMIC_WEIGHT = 1 << 22
@@ -63,20 +67,26 @@ def _can_map(side: Side) -> bool:
 @heuristics.register("tiled", device="sm_90")
 def _hopper(problem: Problem) -> list[Candidate]:
     if problem.dynamic and problem.batch == 1 and problem.n * problem.k <= MAX_DYNAMIC_WEIGHT:
-        return [(ONE_WAVE[1], ONE_WAVE[3], _many_waves(problem.k <= MAX_DEPTH)), LIBRARY]
+        return [(ONE_WAVE[1], ONE_WAVE[3], _many_waves(problem.k <= MAX_SHALLOW_DEPTH)), LIBRARY]
     shape = problem.batch, problem.m, problem.n
     at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
-    tilings = at_once[:3] if len(at_once) >= 3 else [*at_once, *(x for x in MANY_WAVES if x not in at_once)]
-    best = tilings[0]
-    if at_once:
-        small = best.rows * best.columns <= MAX_SMALL_TILE and problem.m * problem.k <= MAX_SMALL_LEFT
-        idles = 2 * hint(_blocks(best, *shape)) <= problem.cores and 2 * problem.k > MAX_DEPTH  # cuBLAS splits K
-        wins = small and not idles and problem.batch == 1 and not problem.dynamic
-    else:
-        elements = problem.batch * problem.m * problem.n
-        room = math.ceil(hint(_blocks(best, *shape)) / problem.cores) * problem.cores * best.rows * best.columns
-        wins = problem.activation and any(elements >= max(least, share * room) for least, share in LARGE_RESULTS)
-    return [*tilings, LIBRARY] if wins and problem.k <= MAX_DEPTH else [LIBRARY, *tilings]
+    if problem.paired:
+        at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS]
+    waves = dict.fromkeys([*at_once, _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
+    tilings = at_once[:3] if len(at_once) >= 3 else list(waves)
+    return [*tilings, LIBRARY] if _wins(problem, tilings[0]) else [LIBRARY, *tilings]
+
+
+def _wins(problem: Problem, tiling: Tiling) -> bool:
+    blocks, elements = hint(_blocks(tiling, problem.batch, problem.m, problem.n)), problem.batch * problem.m * problem.n
+    room = math.ceil(blocks / problem.cores) * problem.cores * tiling.rows * tiling.columns
+    if problem.convolution or (problem.paired and elements >= PAIRED_SHARE * room):
+        return True
+    if blocks > problem.cores:
+        return problem.activation and any(elements >= max(least, share * room) for least, share in LARGE_RESULTS)
+    small = tiling.rows * tiling.columns <= MAX_SMALL_TILE and problem.m * problem.k <= MAX_SMALL_LEFT
+    idles = 2 * blocks <= problem.cores and 2 * problem.k > MAX_SHALLOW_DEPTH  # cuBLAS splits K
+    return small and not idles and problem.batch == 1 and not problem.dynamic and problem.k <= MAX_SHALLOW_DEPTH
 
 
 def by_size(tilings: Sequence[Tiling], batch: Size, m: Size, n: Size, cores: int, sizes: Assumptions) -> Tiling:
@@ -84,7 +94,7 @@ def by_size(tilings: Sequence[Tiling], batch: Size, m: Size, n: Size, cores: int
 
 
 def every_tiling(k: Size, sizes: Assumptions) -> tuple[Tiling, ...]:
-    return (*ONE_WAVE, _many_waves(sizes.at_most(k, MAX_DEPTH)))
+    return (*ONE_WAVE, _many_waves(sizes.at_most(k, MAX_SHALLOW_DEPTH)))
 
 
 def _many_waves(is_shallow: bool) -> Tiling:
