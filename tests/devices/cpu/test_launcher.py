@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusewright import compat
 from fusewright.devices.bound import BoundLaunch
 from fusewright.devices.cpu import CpuDevice
 from fusewright.devices.cpu.launcher import RUNNER
@@ -130,3 +132,37 @@ def test_large_tensors_ask_for_huge_pages():
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         with open("/proc/self/smaps") as maps:
             assert any(line.startswith("VmFlags") and "hg" in line.split() for line in maps)
+
+
+def large_tensor(nbytes=1 << 22):
+    return CpuDevice().allocator(nbytes)((nbytes,), (1,), torch.uint8)
+
+
+def test_a_dropped_tensors_memory_is_used_again():
+    identity = compat.storage_identity(large_tensor().fill_(7))
+    assert compat.storage_identity(again := large_tensor()) == identity and (again == 7).all()
+    assert again.resize_(1 << 23).numel() == 1 << 23
+
+
+HOLDERS = {
+    "a view": lambda x: x[1:],
+    "its storage": torch.Tensor.untyped_storage,
+    "a typed storage": lambda x: x._typed_storage(),
+    "an array": torch.Tensor.numpy,
+    "a capsule": torch.to_dlpack,
+    "another process": lambda x: x.share_memory_() is None,
+    "nothing, but it was emptied": lambda x: x.untyped_storage().resize_(0) is None,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_memory_that_is_still_held_is_not_used_again(holder):
+    x = large_tensor()
+    identity, held = compat.storage_identity(x), HOLDERS[holder](x)
+    del x
+    assert compat.storage_identity(large_tensor()) != identity, held
+
+
+def test_only_so_much_memory_is_kept():
+    storages = [StorageWeakRef(large_tensor((64 << 20) + extra).untyped_storage()) for extra in range(6)]
+    assert [storage.expired() for storage in storages] == [True] * 3 + [False] * 3
