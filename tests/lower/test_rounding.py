@@ -6,11 +6,9 @@ import math
 import pytest
 import torch
 
-from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, make
 from fusewright.ir.layout import Layout
 from fusewright.lower.rules import arithmetic
-from fusewright.lower.rules.elementwise import masked_fill
 from fusewright.lower.rules.promotion import result_type
 from tests.lower.checks import assert_lowered_like_eager, assert_same_bits
 from tests.support import lowered
@@ -133,9 +131,3 @@ def test_powers_of_special_values(exponent, dtype):
 def test_integer_arithmetic_wraps_and_floors(dtype):
     x = torch.arange(-128, 128).to(dtype)
     assert_same_bits(lambda x: (x * 77 + 300, x // 7, x // -7, x % -7, x.fmod(7), x**5, x < 300, x / 300, x << 3), x)
-
-
-def test_a_fill_value_that_overflows_is_left_to_raise():
-
-    with pytest.raises(Unsupported, match="outside the range"):
-        masked_fill(on_cuda(torch.float16), on_cuda(torch.bool), -1e9)

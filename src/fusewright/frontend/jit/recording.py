@@ -129,7 +129,7 @@ def record(
     outcome = Outcome(result, observer, before, watched_before[: len(watched) - len(places)], call_log)
     try:
         with compat.without_torch_function():
-            if observer.obstacle and observer.obstacle.remedy is Remedy.GRADIENTS:
+            if observer.obstacle and observer.obstacle.remedy in (Remedy.GRADIENTS, Remedy.MEMORY):
                 raise Refused(*observer.obstacle)
             before.check_leaves()
             usage = Usage(observer.follower)
