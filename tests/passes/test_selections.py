@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from fusewright.heuristics import GENERATED
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.selections import narrow_selections
+from fusewright.plan.planner import force
 from tests.fuzz.checking_device import CheckingDevice
 from tests.support import assert_matches_eager, lowered
 
@@ -51,3 +53,15 @@ def test_a_sum_of_one_term(start, other, reduces):
 
     nodes = narrowed(total, torch.randn(4, 1).half(), torch.tensor([[-1], [0], [4], [5]]))
     assert reduces == any(node.op == "sum" for node in nodes)
+
+
+def test_a_gather_stops_where_a_product_is_rounded():
+    def loss(x, weight, bias, labels):
+        return torch.nn.functional.cross_entropy(torch.addmm(bias, x, weight).float(), labels)
+
+    args = *(torch.randn(sizes).bfloat16() for sizes in ((4, 8), (8, 64), 64)), torch.randint(64, (4,))
+    graph = lowered(loss, *args)
+    force(graph, GENERATED)
+    narrow_selections(graph)
+    drop_dead_code(graph)
+    assert {node.args[0].dtype for node in graph.nodes if node.op == "gather"} == {torch.bfloat16}

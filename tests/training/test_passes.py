@@ -1,12 +1,14 @@
 """What the forward pass saves, what the backward pass recomputes, and when it lets go."""
 
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusewright
+from fusewright import compat
 from fusewright.frontend import decompositions, training
 from fusewright.program import release
 from tests.frontend.door import assert_door_matches_eager
@@ -180,3 +182,33 @@ def test_saved_tensors_are_freed_as_the_backward_pass_goes(monkeypatch, kept):
     gradients = torch.autograd.grad(loss, args, retain_graph=kept)
     assert alive[0] == alive[2] == len(storages) if kept else alive[0] > alive[1] > alive[2]
     torch.testing.assert_close(gradients, torch.autograd.grad(loss if kept else model(*args), args))
+
+
+@pytest.mark.parametrize("holder", ["nobody", "the graph", "a hook", "the caller"])
+def test_the_gradient_of_the_logits_takes_their_memory(holder, programs, monkeypatch):
+    def model(x, weight, labels):
+        logits = x @ weight
+        return F.cross_entropy(logits, labels), logits if holder == "the caller" else None
+
+    held, alone, is_alone = [], [], compat.owns_memory_alone
+    monkeypatch.setattr(compat, "owns_memory_alone", lambda x: alone.append(is_alone(x)) or alone[-1])
+    args, labels = (leaf(200, 8), leaf(8, 500)), torch.randint(500, (200,))
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x.detach()) or held[-1], lambda x: x)
+    with hooks if holder == "a hook" else nullcontext():
+        loss, logits = compiled(model)(*args, labels)
+    want = torch.autograd.grad(model(*args, labels)[0], args)
+    for _ in range(2 if holder == "the graph" else 1):
+        torch.testing.assert_close(torch.autograd.grad(loss, args, retain_graph=holder == "the graph"), want)
+    for kept in (x for x in (*held, logits) if x is not None and x.shape == (200, 500)):
+        torch.testing.assert_close(kept, args[0] @ args[1])
+    assert alone == {"nobody": [True], "the graph": [False, False], "a hook": [False], "the caller": []}[holder]
+    large = [memory for memory in programs[-1].memories if memory.layout.numel == 200 * 500]
+    assert len(large) == 1 + (holder == "the caller")
+
+
+def test_the_gradient_of_a_rotation_is_one_kernel(programs):
+    def rotate(x, cos, sin):
+        return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+
+    assert_door_matches_eager(rotate, (leaf(5, 16), torch.randn(16), torch.randn(16)))
+    assert len(programs.kernels()) == 2

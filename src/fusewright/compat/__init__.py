@@ -202,6 +202,17 @@ def has_meta_kernel(op: OpOverload) -> bool:
     return _C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta")
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in it. Its Python object is not counted."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def owns_memory_alone(tensor: torch.Tensor) -> bool:
+    """Whether PyTorch allocated the tensor's storage, and no other tensor lies in it."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage_users(storage) == 1
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     """Unique among the storages that are alive, or that a `StorageWeakRef` refers to."""
     return tensor.untyped_storage()._cdata

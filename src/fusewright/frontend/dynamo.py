@@ -57,6 +57,7 @@ def _compile(
     options: Options,
     functional: bool,
     released: Sequence[int] = (),
+    donated: Sequence[int] = (),
 ) -> Runner:
     def build() -> tuple[Compiled, Runner]:
         compiled = Compiled(recording.trace, options, functional)
@@ -66,8 +67,10 @@ def _compile(
         with collector_paused():
             compile_body = partial(_compile, options=replace(options, logbook=None), functional=True)
             recording = fx.record(module, examples, functional, compile_body)
-        given = (recording.trace.inputs[at] for at in released)
-        recording.trace.released.update(x.storage for x in given if isinstance(x, TensorRef))
+        recording.trace.released, recording.trace.donated = (
+            {x.storage for at in positions if isinstance(x := recording.trace.inputs[at], TensorRef)}
+            for positions in (released, donated)
+        )
         if options.background:
             return EagerUntilReady(recording.trace, build, recording.attributes, module.forward, _warn_uncompiled)
         return build()[1]

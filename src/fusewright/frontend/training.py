@@ -1,6 +1,7 @@
 """Graphs that need gradients or have tensor subclasses: AOTAutograd makes a forward and a backward graph of each."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -21,11 +22,15 @@ from fusewright.lower.registry import aten
 
 # A smaller saved tensor is not worth the host time that freeing it early takes.
 MIN_RELEASED_BYTES = 1 << 18
+# One that has this share of all saved bytes, as logits do, may also be overwritten by its gradient.
+MIN_DONATED_SHARE = 1 / 16
 
 
 class PassCompiler(Protocol):
-    def __call__(self, module: GraphModule, examples: Sequence[Any], *, released: Sequence[int]) -> Callable[..., Any]:
-        """The program may empty the arguments at the `released` positions."""
+    def __call__(
+        self, module: GraphModule, examples: Sequence[Any], *, released: Sequence[int], donated: Sequence[int]
+    ) -> Callable[..., Any]:
+        """The program may empty the arguments at the `released` positions, and overwrite the `donated` ones."""
 
 
 def needs_autograd(module: GraphModule) -> bool:
@@ -41,34 +46,44 @@ def needs_autograd(module: GraphModule) -> bool:
 
 
 def compile_both_passes(compiler: PassCompiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    forward, backward = (partial(_compile_pass, compiler, is_backward) for is_backward in (False, True))
+    private: set[str] = set()
+    forward, backward = (partial(_compile_pass, compiler, private, is_backward) for is_backward in (False, True))
     rewrite_attention(module)
     correct_calls(module)
     return through_aot_autograd(module, inputs, decompositions(), partition_keeping_draws, forward, backward)
 
 
 def _compile_pass(
-    compiler: PassCompiler, is_backward: bool, module: GraphModule, examples: Sequence[Any]
+    compiler: PassCompiler, private: set[str], is_backward: bool, module: GraphModule, examples: Sequence[Any]
 ) -> Callable[[list[Any]], Any]:
-    """AOTAutograd passes a list. Once that is empty, nothing else holds the saved tensors unless the graph is kept."""
+    """AOTAutograd passes a list. Once that is empty, nothing else holds the saved tensors unless the graph is kept.
+
+    The forward pass adds to `private` the names of its results that share their memory with nothing else.
+    """
     placeholders = module.graph.find_nodes(op="placeholder")
     # The forward pass's own arguments belong to its caller, and only they are ever written to.
     saved = [at for at, node in enumerate(placeholders) if is_backward and not node.name.startswith("primals")]
     released = [at for at in saved if _nbytes(examples[at]) >= MIN_RELEASED_BYTES]
+    large = MIN_DONATED_SHARE * sum(_nbytes(examples[at]) for at in released)
+    donated = [at for at in released if placeholders[at].name in private and _nbytes(examples[at]) >= large]
     drop_anchors(module)
     if is_backward:
         _drop_unused_seeds(module)
     else:
         _prepare_saved_early(module)
+        private.update(_private_results(module))
     module, handed_on = _without_objects(module, examples)
     with compat.without_autocast():  # the graph has its casts already, and `backward` may be called under autocast
-        program = compiler(module, examples, released=released)
+        program = compiler(module, examples, released=released, donated=donated)
 
     def run(given: list[Any]) -> Any:
         args = given.copy()
         given.clear()
         for at in released:
             args[at] = args[at].data  # another object on the same memory
+        for at in donated:
+            if not compat.owns_memory_alone(x := args[at]):  # the graph is kept, or a hook holds the tensor
+                x.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
         outputs = program(*args)
         return [args[handed_on[at]] if at in handed_on else x for at, x in enumerate(outputs)] if handed_on else outputs
 
@@ -79,6 +94,14 @@ def _nbytes(example: Any) -> int:
     if not isinstance(example, torch.Tensor) or example.layout != torch.strided:
         return 0
     return first_value(example.numel()) * example.itemsize
+
+
+def _private_results(module: GraphModule) -> list[str]:
+    results = [x for x in leaves(module.graph.output_node().args) if isinstance(x, torch.fx.Node)]
+    nodes = [x for x in (*module.graph.find_nodes(op="placeholder"), *results) if _nbytes(fx.example(x))]
+    storages = [compat.storage_identity(fx.example(x)) for x in nodes]
+    counts = Counter(storages)
+    return [node.name for node, storage in zip(nodes, storages, strict=True) if counts[storage] == 1]
 
 
 def _prepare_saved_early(module: GraphModule) -> None:

@@ -65,6 +65,8 @@ class Trace:
     misaligned: set[int] = field(default_factory=set)
     # The storages of inputs whose tensor objects the caller gives up. The program empties each after its last use.
     released: set[int] = field(default_factory=set)
+    # Those among them whose memory the caller gives up too. The program may store other values there.
+    donated: set[int] = field(default_factory=set)
 
     @property
     def symbols(self) -> list[Expr]:

@@ -45,7 +45,7 @@ def _gather_first(node: Node, overwritten: set[Node | None]) -> Value | None:
         origin = x.squeeze([-1])
         if x.strides[-1] == 0:
             return origin
-        if budget == 0 or (operands := _operands(x, overwritten)) is None:
+        if budget == 0 or _rounds_a_product(x.node) or (operands := _operands(x, overwritten)) is None:
             return gather(origin, indices, [dim._replace(stride=x.strides[-1])])
         budget -= 1
         taken = [*map(selected, operands)]
@@ -56,6 +56,14 @@ def _gather_first(node: Node, overwritten: set[Node | None]) -> Value | None:
         return None
     value = selected(whole)
     return value if _checks_an_index(value.node) else None
+
+
+def _rounds_a_product(node: Node) -> bool:
+    """Before this cast, all of the product would have to be stored in float32."""
+    if node.op != "cast" or node.dtype.itemsize >= node.args[0].dtype.itemsize:
+        return False
+    wide = node.args[0].node
+    return wide.op == "matmul" or (wide.op == "add" and any(arg.node.op == "matmul" for arg in wide.args))
 
 
 def _checks_an_index(node: Node) -> bool:

@@ -67,7 +67,7 @@ def _is_pointwise(call: Node) -> bool:
 
 
 def _as_product(call: Node) -> Value:
-    """A pointwise convolution in channels-last, as a choice between its call and a product with a row for each pixel."""
+    """A pointwise convolution in channels-last, as a choice between its call and a product of its pixels."""
     x, weight = (Value(*arg) for arg in call.args)
     images, channels, height, width = x.sizes
     pixels = x.permute(CHANNELS_LAST).reshape((images * height * width, channels))

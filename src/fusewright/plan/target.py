@@ -1,7 +1,7 @@
 """What planning asks of a device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -49,9 +49,8 @@ class Question(NamedTuple):
 
     def ask(self, template: str, device: str, cores: int) -> Offer:
         """Puts the product to the registered heuristics."""
-        problem = heuristics.Problem(
-            **self.sizes, **self.setting._asdict(), dtype=self.dtype, dynamic=bool(self.varying), cores=cores
-        )
+        facts: dict[str, Any] = self.sizes | self.setting._asdict()
+        problem = heuristics.Problem(**facts, dtype=self.dtype, dynamic=bool(self.varying), cores=cores)
         op = "bmm" if len(self.product.extents) > 3 else "mm"
         return Offer(template, heuristics.candidates(template, device, op, problem))
 

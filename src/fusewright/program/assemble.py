@@ -1,7 +1,7 @@
 """The pipeline, from a trace to a Program."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class Planned(NamedTuple):
     choices: Choices
     dump: Dump
     released: frozenset[int] = frozenset()  # the positions of the inputs that the caller gives up
+    donated: frozenset[int] = frozenset()  # and of those whose memory it gives up too
 
 
 class Pipeline:
@@ -64,15 +65,18 @@ class Pipeline:
         graph = lower(replace(trace, calls=calls), self.devices, self.options.splits_at, self._veto, sizes.at_most)
         dump.graph("lowered", graph)
         rearrange_convolutions(graph, self._preferences)
-        released = (at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in trace.released)
-        return Planned(graph, choose(graph, self.generator, sizes, self.strategy), dump, frozenset(released))
+        given_up = (
+            frozenset(at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in storages)
+            for storages in (trace.released, trace.donated)
+        )
+        return Planned(graph, choose(graph, self.generator, sizes, self.strategy), dump, *given_up)
 
     def plan_with(self, graph: Graph, candidate: Candidate) -> Planned:
         """A graph of one product with static sizes, computed in the given way."""
         return Planned(graph, force(graph, candidate), Dump(self.options))
 
     def assemble(self, planned: Planned) -> Program:
-        graph, choices, dump, released = planned
+        graph, choices, dump, released, donated = planned
         lay_out_rows(graph)
         hold_until_waited(graph)
         narrow_selections(graph)
@@ -88,7 +92,7 @@ class Pipeline:
         reasons = {node: _SPLIT for node in graph.nodes if node not in unsplit}
         segments = segment(graph, self.generator, reasons)
         assembler = _Assembler(graph, self.devices, self.options, Annotator(segments, reasons, self.options.check))
-        program = assembler.program(pack(graph, segments, self.generator, choices), copies, released)
+        program = assembler.program(pack(graph, segments, self.generator, choices), copies, released, donated)
         dump.program(program)
         return program
 
@@ -122,12 +126,18 @@ class _Assembler:
     def window(self, view: View) -> Window:
         return Window(self.memory(view.node), view.layout, view.dtype)
 
-    def program(self, packed: list[list[Fused] | Node], copies: list[KeptCopy], released: frozenset[int]) -> Program:
+    def program(
+        self,
+        packed: list[list[Fused] | Node],
+        copies: list[KeptCopy],
+        released: frozenset[int],
+        donated: frozenset[int],
+    ) -> Program:
         graph = self.graph
         inputs = tuple(self.window(x.whole) if isinstance(x, Node) else x for x in graph.inputs)
         constants = {self.memory(node): graph.constants[node.position] for node in graph.nodes if node.op == "constant"}
         existing = set(range(len(self.memories)))
-        steps = self.steps(packed)
+        steps = self.steps(packed, {x.memory for at in donated if isinstance(x := inputs[at], Window)})
         returned = tuple(map(self.window, graph.returned))
         described = [(*x.layout.sizes, *x.layout.strides) if isinstance(x, Window) else (x,) for x in inputs]
         symbols = sorted(symbols_of(size for sizes in described for size in sizes), key=str)
@@ -148,7 +158,7 @@ class _Assembler:
             freed,
         )
 
-    def steps(self, packed: list[list[Fused] | Node]) -> list[Step]:
+    def steps(self, packed: list[list[Fused] | Node], donated: Container[int]) -> list[Step]:
         first = self.first_versions
         results: dict[Node, list[Node]] = {step: [] for step in packed if isinstance(step, Node)}
         for node in self.graph.nodes:
@@ -165,11 +175,14 @@ class _Assembler:
                 steps.append(CallStep(step.device, step.fallback, operands, made, written, step.source or ""))
                 continue
             uses = Counter(first[node] for node in _nodes(step))
-            dying = {node for node, count in uses.items() if count == 1 and last_use[node] == at and is_owned(node)}
+            dying = {node for node, count in uses.items() if count == 1 and last_use[node] == at}
             for kernel, nodes in step:
                 for stored, loaded in in_place_pairs(kernel):
                     new, old = nodes[stored], first[nodes[loaded]]
-                    if old in dying and first[new] is new and new not in self.numbers and new.nbytes == old.nbytes:
+                    # A result never lies in an input's memory, which the program empties.
+                    is_returned = last_use[first[new]] == len(packed)
+                    is_free = old in dying and (not is_returned if self.memory(old) in donated else is_owned(old))
+                    if is_free and first[new] is new and new not in self.numbers and new.nbytes == old.nbytes:
                         dying.remove(old)
                         self.numbers[new] = self.memory(old)
             buffers = tuple(tuple(map(self.memory, fused.nodes)) for fused in step)

@@ -7,13 +7,14 @@ import torch
 
 from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, elementwise, full, where
-from fusewright.ir.sizes import Size
+from fusewright.ir.sizes import Size, provably_le
 from fusewright.lower.registry import aten, lowers
 from fusewright.lower.rules.activations import GELU_CUBIC, GELU_SCALE, as_threshold_operand, exp, sigmoid
 from fusewright.lower.rules.arithmetic import mul
 from fusewright.lower.rules.indexing import select_by_indices, select_scatter, slice_scatter
 from fusewright.lower.rules.promotion import Operand, like, promote, promote_to_compute_type
 from fusewright.lower.rules.reductions import average
+from fusewright.lower.rules.shapes import constant_pad
 
 
 @lowers(aten.threshold_backward)
@@ -112,6 +113,10 @@ def select_backward(grad: Value, sizes: Sequence[Size], dim: int, position: Size
 
 @lowers(aten.slice_backward)
 def slice_backward(grad: Value, sizes: Sequence[Size], dim: int, start: Size, end: Size, step: Size) -> Value:
+    dim %= len(sizes)
+    if step == 1 and provably_le(0, start) and provably_le(start + grad.sizes[dim], sizes[dim]):
+        margins = [start, sizes[dim] - start - grad.sizes[dim]]  # padding fuses with its readers, and a write does not
+        return constant_pad(grad, [*[0, 0] * (len(sizes) - 1 - dim), *margins])
     return Value(*slice_scatter(_zeros(sizes, grad), grad, dim, start, end, step).whole)
 
 

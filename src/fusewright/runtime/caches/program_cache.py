@@ -55,12 +55,13 @@ def _key(trace: Trace, values: Values, devices: Devices, options: Options) -> st
         described += [ops.setdefault(op, len(ops)), len(args), flat, kwargs and map_leaves(short, kwargs), source]
     sizes = [*trace.inputs, *(size for layout, *_ in kinds for size in (*layout.sizes, *layout.strides))]
     targets = [devices(where) for where in dict.fromkeys(kind[2] for kind in kinds)]
+    given_up = sorted(trace.released), sorted(trace.donated)
     facts = (
         [str(compat.schema(op)) for op in ops],
         [*kinds, *sorted(trace.misaligned), *sorted(repr(symbol.args) for symbol in symbols_of(sizes))],
         [(at, x.shape, x.stride(), x.dtype, x.numel() == 1 and x.item()) for at, x in trace.constants.items()],
         [target and (type(target).__name__, target.toolchain.identity) for target in targets],
-        (torch.__version__, torch.are_deterministic_algorithms_enabled(), options, sorted(trace.released), values),
+        (torch.__version__, torch.are_deterministic_algorithms_enabled(), options, given_up, values),
     )
     return disk_cache.key(_compiler_version(), repr(described), repr(facts))
 

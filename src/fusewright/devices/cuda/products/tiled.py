@@ -75,7 +75,10 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     rows, columns = _merging(kernel, left, found.rows), _merging(kernel, rights[0], found.columns)
     others = [axis for axis in range(last + 1) if axis not in rows + columns]
     axes = Axes(_by_stride(left, _by_stride(rights[0], others)), rows, columns)
-    a, b = _matrix(kernel, left, axes.batch, rows, found.depth), _matrix(kernel, rights[0], axes.batch, columns, found.depth)
+    a, b = (
+        _matrix(kernel, left, axes.batch, rows, found.depth),
+        _matrix(kernel, rights[0], axes.batch, columns, found.depth),
+    )
     if a is None or b is None:
         return Refusal("an operand is not a batch of matrices")
     if not all(sizes.at_most(size, MAX_INT32_INDEX) for size in (a.lines, b.lines, a.length)):
