@@ -119,8 +119,12 @@ def divide_quantized(
     if codes == 2:  # so that a stage stays as large, and one more fits
         blocking = blocking._replace(depth=blocking.depth // 2, stages=blocking.stages + 1)
     tiles, cluster = ceil_div(rows, blocking.rows) * ceil_div(columns, blocking.columns), 1
+    # The blocks of a cluster collect their sums beside the stages, of which there must be two.
+    stage = blocking.depth * (blocking.rows + blocking.columns // codes)
+    has_room = 2 * stage + 4 * blocking.deep * blocking.rows * blocking.columns < card.shared_memory
     while (
-        cluster < min(card.largest_cluster, MAX_CLUSTER)
+        has_room
+        and cluster < min(card.largest_cluster, MAX_CLUSTER)
         and sizes.at_most(2 * cluster * MIN_SHARE, 2 * depth)
         and sizes.at_most(2 * cluster * tiles, blocking.resident * card.multiprocessors)
     ):
