@@ -19,6 +19,7 @@ SUITES = (
     "products",
     "quantized",
     "models",
+    "sweep",
     "overhead",
     "shapes",
     "scaling",
@@ -63,7 +64,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--cache-dir", metavar="DIR", help="keep the caches here between runs; first calls are then not cold")
 
     add = parser.add_argument_group("sizes").add_argument
-    add("--shrink", type=positive, help="kernel suites: divide the sizes by this (default 1 on CUDA, 8 on CPU)")
+    add(
+        "--shrink",
+        type=positive,
+        help="kernel suites and sweep: divide the sizes by this (default 1 on CUDA, 8 on CPU)",
+    )
     add("--layers", type=positive, help="models, shapes, generate: cut the transformers to this many layers")
     add("--pairs", type=positive, help=f"shapes: different shapes, each called three times (default {Settings.pairs})")
     add("--random-pairs", type=positive, help=f"shapes: random shapes, called once (default {Settings.random_pairs})")

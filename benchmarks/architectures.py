@@ -53,7 +53,29 @@ DECODERS = {
         _decoder(1024, 3072, 4, 16, 4, 32000, num_experts=16, num_experts_per_tok=2, moe_intermediate_size=768),
     ),
 }
-ENCODERS = {"bert-base": ("bert", {}), "vit-base": ("vit", {}), "resnet-50": ("resnet", {})}
+_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+_WHISPER_LARGE = {"d_model": 1280, "num_mel_bins": 128, "encoder_layers": 32, "encoder_ffn_dim": 5120}
+_WHISPER_LARGE |= {"encoder_attention_heads": 20, "decoder_attention_heads": 20, "decoder_layers": 1}
+_RELATIVE = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+ENCODERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "bert-base": ("bert", {}),
+    "albert-base": ("albert", _BASE),
+    "deberta-v3-base": ("deberta-v2", _BASE | _RELATIVE | {"share_att_key": True, "position_biased_input": False}),
+    "modernbert-base": ("modernbert", {}),
+    "t5-small": ("t5", {}),
+    "vit-base": ("vit", {}),
+    "dinov2-base": ("dinov2", {}),
+    "swin-tiny": ("swin", {}),
+    "segformer-b0": ("segformer", {}),
+    "resnet-50": ("resnet", {}),
+    "convnext-tiny": ("convnext", {}),
+    "mobilenet-v2": ("mobilenet_v2", {}),
+    "yolos-base": ("yolos", {}),
+    "detr-resnet-50": ("detr", {"backbone_config": {"model_type": "resnet", "out_features": ["stage4"]}}),
+    "whisper-large": ("whisper", _WHISPER_LARGE),
+    "wav2vec2-base": ("wav2vec2", {}),
+    "audio-spectrogram-transformer": ("audio-spectrogram-transformer", {}),
+}
 
 MODEL_MODULES = (
     "transformers.modeling_utils",
@@ -70,6 +92,15 @@ DENOISERS = {
             "cross_attention_dim": 768,
             "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
             "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+        },
+    ),
+    "vae": (
+        "AutoencoderKL",
+        {
+            "block_out_channels": (128, 256, 512, 512),
+            "layers_per_block": 2,
+            "down_block_types": ("DownEncoderBlock2D",) * 4,
+            "up_block_types": ("UpDecoderBlock2D",) * 4,
         },
     ),
     "dit": ("DiTTransformer2DModel", {"num_attention_heads": 12, "attention_head_dim": 64, "num_layers": 6}),
@@ -106,7 +137,7 @@ def build_model(name: str, settings: Settings) -> Any:
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
     model_type, sizes = (DECODERS | ENCODERS)[name]
-    if settings.layers and model_type != "resnet":
+    if settings.layers and not hasattr(AutoConfig.for_model(model_type), "depths"):
         sizes = sizes | {"num_hidden_layers": settings.layers}
     factory = AutoModelForCausalLM if name in DECODERS else AutoModel
     with torch.device(settings.device):

@@ -17,8 +17,8 @@ CACHED_TOKENS = 512
 
 
 class ModelTrial(Trial):
-    def __init__(self, peer: str, settings: Settings, fn: Any, inputs: list[Tensor]) -> None:
-        self.calls_a_round = 32 if settings.cuda else 4
+    def __init__(self, peer: str, settings: Settings, fn: Any, inputs: list[Tensor], calls: int = 32) -> None:
+        self.calls_a_round = calls if settings.cuda else calls // 8
         super().__init__(peer, settings, fn, inputs)
 
     def observe(self) -> Cell:
