@@ -55,7 +55,8 @@ def estimate(graph: Graph) -> dict[Node, Cost]:
             after_product = after_fold = False
             for arg in dict.fromkeys(node.args):
                 cost, alone = costs.get(arg.node), len(readers[arg.node]) == 1
-                if cost is None or arg.node in stored or not (alone or cost.cheap):
+                ends_an_epilogue = cost is not None and node.op == "concat" and cost.after_isolated
+                if cost is None or arg.node in stored or ends_an_epilogue or not (alone or cost.cheap):
                     reads[arg.node] = (
                         _bytes_read(arg) if node.op != "gather" else hint(node.nbytes) * (arg is node.args[0])
                     )

@@ -31,6 +31,8 @@ MAX_PLACES = 4
 # A costly node that is broadcast this widely, over a kernel long enough to hide another launch, is stored first.
 WIDE_BROADCAST, LONG_KERNEL = 8, 1 << 20
 MAX_PROLOGUE_INSTRUCTIONS, FREE_INSTRUCTIONS = 40, 4
+# A tile's epilogue is quick only on runs of this many elements.
+VECTOR = 8
 # How many nodes to look through for an operand that another segment reads too.
 SIBLING_SEARCH = 8
 _PRODUCT_AGAIN = "it comes from a product, which would be computed more than once"
@@ -257,6 +259,8 @@ class _Segmenter:
                 blocked = blocked or (node.op == "matmul" and not _same_rows(home.products[0].point, place.point))
             if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
                 return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
+        if cost and cost.after_isolated and home.outer and _is_turned_raggedly(node, place):
+            return self.no("it comes from a product, and what reads it would turn it one element at a time")
         if node.op == "matmul" and _skips_in_memory(node, place.point):
             return self.no("what reads it takes every other column, and those lie side by side in its operand")
         if is_fold(node) and home.inner_axes_for(node, place) is None:
@@ -329,10 +333,9 @@ class _Segmenter:
         home, sizes = place.segment, domain(node).sizes
         if place.mask or place.prologue or home.stores >= MAX_STORES:
             return False
-        if node.op in ELEMENTWISE and home.outer and not home.folded and hint(node.layout.numel) >= LONG_KERNEL:
-            fastest = [dim for dim in node.layout.order if sizes[dim] != 1][-1]
-            if home.outer[-1] not in axes_in((place.point[fastest],)):
-                return False  # its stores would be scattered, which costs more than reading it back
+        is_long = node.op in ELEMENTWISE and home.outer and not home.folded and hint(node.layout.numel) >= LONG_KERNEL
+        if is_long and not _runs_along(node, place):
+            return False  # its stores would be scattered, which costs more than reading it back
         if is_fold(node) or (node in self.hopeful and not home.folded):
             kept = axes_in(place.point)
             return covers(place.point, sizes, home.outer if home.folded else list(kept))
@@ -367,6 +370,16 @@ class _Segmenter:
 
 def _attention_of(result: Node) -> object:
     return result.args, result.attr
+
+
+def _runs_along(node: Node, place: Place) -> bool:
+    """Whether the segment's fastest axis moves along the node's fastest dimension."""
+    fastest = [dim for dim in node.layout.order if node.layout.sizes[dim] != 1][-1:]
+    return place.segment.outer[-1] in axes_in(tuple(place.point[dim] for dim in fastest))
+
+
+def _is_turned_raggedly(node: Node, place: Place) -> bool:
+    return hint(place.segment.outer[-1].extent) % VECTOR != 0 and not _runs_along(node, place)
 
 
 def _are_partners(node: Node, cost: Cost, a: Place, b: Place) -> bool:

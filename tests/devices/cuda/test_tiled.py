@@ -38,7 +38,11 @@ def check(fn, *args, tiling=SMALL, schedulers=("tiled",)):
         assert_matches_eager(fn, *args, schedulers=list(schedulers), **CLOSE)
 
 
-@pytest.mark.parametrize("tiling", [Tiling(128, 128, teams=2), Tiling(128, 192, team=2, cluster=2, stages=2)], ids=str)
+@pytest.mark.parametrize(
+    "tiling",
+    [Tiling(128, 128, teams=2), Tiling(128, 32, teams=2), Tiling(128, 192, team=2, cluster=2, stages=2)],
+    ids=str,
+)
 def test_ragged_tiles_with_an_epilogue(gpu, tiling):
     # Every block takes several tiles.
     m, n = (2900, 2056) if gpu == "cuda" else (270, 328)
@@ -111,7 +115,7 @@ def test_partners_share_a_kernel(gpu, tiling):
 
 
 def test_partners_of_any_layout(gpu):
-    x, gate, up = normal(gpu, 70, 72), normal(gpu, 80, 72), normal(gpu, 80 * 72 + 1)[1:].view(80, 72)
+    x, gate, up = normal(gpu, 72, 72), normal(gpu, 80, 72), normal(gpu, 80 * 72 + 1)[1:].view(80, 72)
     check(gated, x, gate, up, tiling=ALTERNATING)  # only one is misaligned
     check(gated, x, normal(gpu, 72, 80).t(), normal(gpu, 72, 80).t())
     check(lambda *args: gated(*args).t().contiguous(), x, gate, up.clone())
@@ -155,6 +159,12 @@ def test_a_pointwise_convolution_is_a_product(gpu):
     x = normal(gpu, 2, 80, 9, 7).contiguous(memory_format=torch.channels_last)
     weights = normal(gpu, 72, 80, 1, 1), normal(gpu, 80, 72, 1, 1) / 4
     check(bottleneck, x, *weights, normal(gpu, 80), normal(gpu, 80).abs() + 1, schedulers=["tiled", "tiled"])
+
+
+def test_padding_and_ragged_turns_are_one_pass_after_a_product(gpu):
+    x, w = normal(gpu, 2, 72, 7, 7).contiguous(memory_format=torch.channels_last), normal(gpu, 80, 72, 1, 1)
+    check(lambda x, w: F.pad(F.conv2d(x, w).relu(), [0, 1, 0, 1]), x, w, schedulers=["tiled", "pointwise"])
+    check(lambda x, w: F.conv2d(x, w).relu().contiguous(), x, w, schedulers=["tiled", "transpose"])
 
 
 def test_any_size_at_run_time(gpu, fresh_dynamo):

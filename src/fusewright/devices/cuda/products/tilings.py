@@ -25,6 +25,8 @@ ONE_WAVE = (
 )
 # Two teams hide an epilogue. One team on a tile twice the size loads less, which counts for more when K is long.
 MANY_WAVES = (Tiling(128, 128, teams=2, cluster=2), Tiling(64, 256, teams=2, cluster=2), *ONE_WAVE[:-3:-1])
+# For results that would leave half of those tiles empty.
+NARROW = (Tiling(128, 32, teams=2), Tiling(128, 64, teams=2))
 # For quantized weights, which each tile decodes again. The first that leaves every block just one tile is used.
 DECODING = (Tiling(128, 64, team=2), Tiling(128, 128, team=2), Tiling(256, 128, team=2))
 # Two partners each have half of a tile's columns.
@@ -72,7 +74,8 @@ def _hopper(problem: Problem) -> list[Candidate]:
     at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
     if problem.paired:
         at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS]
-    waves = dict.fromkeys([*at_once, _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
+    narrow = [tiling for tiling in NARROW if problem.n <= tiling.columns and not problem.paired]
+    waves = dict.fromkeys([*at_once, *narrow[:1], _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
     tilings = at_once[:3] if len(at_once) >= 3 else list(waves)
     return [*tilings, LIBRARY] if _wins(problem, tilings[0]) else [LIBRARY, *tilings]
 
