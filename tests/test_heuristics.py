@@ -84,7 +84,8 @@ def test_a_heuristic_sees_the_problem_and_decides(target, register):
         ((16384, 4096, 1024), {}, False),
         ((16384, 4096, 8192), {"activation": True}, True),
         ((512, 16384, 2048), {"activation": True, "paired": True}, True),
-        ((160, 16384, 2048), {"activation": True, "paired": True}, False),
+        ((384, 6144, 1024), {"activation": True, "paired": True}, False),  # a second wave of a few tiles
+        ((100352, 256, 64), {"activation": True, "convolution": True}, False),
         ((1 << 18, 72, 1024), {"activation": True}, False),  # half of each tile would be idle
         ((128, 1024, 1024), {}, True),
         ((128, 1024, 1024), {"dynamic": True}, True),

@@ -80,7 +80,11 @@ class GenerateTrial(Trial):
         return 1e3 * (self.seconds(length + 2, 1 + tokens) - first) / tokens
 
     def observe(self) -> Cell:
-        cell = {name: statistics.median(figures) for name, figures in self.figures.items()}
+        cell: Cell = {name: statistics.median(figures) for name, figures in self.figures.items()}
+        if self.peer == "jit":
+            import fusewright
+
+            cell["way"] = fusewright.last_run(self.compiled.generate).remark
         if self.peer == "jit" and self.settings.cuda and self.length < max(UNSEEN_LENGTHS):
             cell["late_wait_s"] = max(self.seconds(length, 2) - self.seconds(length, 2) for length in UNSEEN_LENGTHS)
         return cell

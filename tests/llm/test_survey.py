@@ -1,12 +1,16 @@
 """Which models the engine takes. Each gives `transformers`' tokens, whichever way it goes."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
 
 import fusewright
 from fusewright.errors import Unsupported
+from fusewright.llm import survey
 from fusewright.llm.methods import engine_of
+from fusewright.llm.view import private_view
 from tests.llm.models import FAMILIES, SIZES, assert_generates_alike, prompts, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::fusewright.FusewrightWarning")
@@ -99,6 +103,16 @@ def test_a_model_that_is_no_function_of_each_token_and_its_cache(kind, because):
         torch.manual_seed(0)
         model.model.layers[0].mlp = kind(model.config)
     assert_generates_alike(models[0], fusewright.jit(models[1]), because, **prompts(6), max_new_tokens=4)
+
+
+@pytest.mark.parametrize("is_faithful", [True, False])
+def test_float32_decides_where_rounding_hides_the_answer(is_faithful, monkeypatch):
+    monkeypatch.setattr(survey, "NARROW_TOLERANCE", -1)
+    model = tiny().bfloat16()
+    if not is_faithful:
+        model.model.layers[0].mlp = MixingTokens(model.config).bfloat16()
+    with torch.no_grad(), nullcontext() if is_faithful else pytest.raises(Unsupported, match="differed"):
+        assert survey.survey(model, private_view(model)).logits_dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

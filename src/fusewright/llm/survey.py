@@ -6,15 +6,18 @@ No model is known by name. A few tokens go through the model itself and through 
 import math
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, cache_utils
 
 from fusewright.errors import FusewrightError, Unsupported
 from fusewright.frontend.jit.watch import Watch
+from fusewright.ir.graph import map_leaves
 from fusewright.llm import schedule
 from fusewright.llm.anatomy import Anatomy, CarriedState, PagedLayer
 from fusewright.llm.attention import MaskRule, StepCache
@@ -25,8 +28,8 @@ from fusewright.llm.workspace import Capacity, Request, Workspace
 
 # Two requests grow to these lengths in turn: a first piece, a later piece beside the other request, and one token.
 TRIAL_LENGTHS = (8, 16, 17)
-# The relative difference that rounding may cause, by the bytes of the model's dtype.
-TOLERANCES = {2: 0.15, 4: 2e-3, 8: 2e-3}
+# The relative difference that rounding may cause, in 16-bit floats and in wider ones.
+NARROW_TOLERANCE, WIDE_TOLERANCE = 0.15, 2e-3
 # Larger buffers are weights. Smaller ones are compared before and after, in case the model counts in one.
 SMALL_BUFFER = 1 << 16
 _PLAIN_LAYERS = frozenset(
@@ -77,9 +80,31 @@ def applies_soft_caps(model: Any) -> bool:
     return model.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
 
 
+class _Whole(NamedTuple):
+    """What the model itself makes of some tokens."""
+
+    ids: list[list[int]]
+    logits: Tensor
+    cache: Any
+
+
 def _examine(model: Any, view: Any, device: torch.device) -> Anatomy:
-    config, programs = model.config.get_text_config(decoder=True), Uncompiled({})
-    stepper = programs.stepper
+    programs = Uncompiled({})
+    anatomy, whole = _run_whole(model, view, programs, device)
+    watch = Watch(view)
+    before = watch.refresh()[0].state
+    error = _difference(programs, anatomy, whole)
+    if watch.refresh()[0].state is not before:
+        raise Unsupported("the model's forward changes its attributes")
+    is_narrow = any(x.is_floating_point() and x.itemsize < 4 for x in view.parameters())
+    tolerance = NARROW_TOLERANCE if is_narrow else WIDE_TOLERANCE
+    if not (error <= tolerance or (is_narrow and _agrees_in_float32(model, view, device))):
+        raise Unsupported(f"a trial of the model in pieces differed from the whole by {error:.2g}")
+    return replace(anatomy, pads_states=bool(anatomy.states) and _padding_leaves_no_trace(programs, anatomy))
+
+
+def _run_whole(model: Any, view: Any, programs: Programs, device: torch.device) -> tuple[Anatomy, _Whole]:
+    config, stepper = model.config.get_text_config(decoder=True), programs.stepper
     cache = DynamicCache(config=config)
     if odd := {type(layer).__name__ for layer in cache.layers} - _PLAIN_LAYERS:
         raise Unsupported(f"the model's cache has layers of the kind {min(odd)}")
@@ -111,13 +136,7 @@ def _examine(model: Any, view: Any, device: torch.device) -> Anatomy:
     if filled and not paged:
         raise Unsupported("the model's attention does not go through transformers' AttentionInterface")
     anatomy = replace(anatomy, paged=paged, fills_caches=filled <= {each.layer for each in paged})
-
-    watch = Watch(view)
-    before = watch.refresh()[0].state
-    _compare(programs, anatomy, ids.tolist(), expected, cache)
-    if watch.refresh()[0].state is not before:
-        raise Unsupported("the model's forward changes its attributes")
-    return replace(anatomy, pads_states=bool(anatomy.states) and _padding_leaves_no_trace(programs, anatomy))
+    return anatomy, _Whole(ids.tolist(), expected, cache)
 
 
 def _padding_leaves_no_trace(programs: Programs, anatomy: Anatomy) -> bool:
@@ -196,28 +215,46 @@ def _paged_layers(programs: Programs, anatomy: Anatomy) -> tuple[PagedLayer, ...
     return tuple(scouts[0].found)
 
 
-def _compare(programs: Programs, anatomy: Anatomy, ids: list[list[int]], expected: Tensor, cache: Any) -> None:
+def _difference(programs: Programs, anatomy: Anatomy, whole: _Whole) -> float:
+    """Between the model's own results and those of steps over pages."""
     workspace = Workspace(anatomy, Capacity(2, 2, 1), programs)
     workspace.begin(0)
     requests, errors = [Request([], slot) for slot in range(2)], []
     for length in TRIAL_LENGTHS:
         for request in (waiting := requests):
-            request.tokens, request.length = ids[request.slot][:length], length
+            request.tokens, request.length = whole.ids[request.slot][:length], length
             workspace.reserve(request)
         while waiting:
             done = workspace.step(waiting)
             waiting = [request for request in waiting if request not in done]
-        errors.append(_differences(workspace.mailbox.logits[:2], expected[:, length - 1]))
+        errors.append(_differences(workspace.mailbox.logits[:2], whole.logits[:, length - 1]))
     # Rounding may send a single token to another expert, so the middle error counts and not the largest.
     error = torch.cat(errors).median()
     if anatomy.states:
         pairs = zip(anatomy.states, workspace.states, strict=True)
-        states = torch.cat([_differences(ours[:2], state.read(cache)) for state, ours in pairs])
+        states = torch.cat([_differences(ours[:2], state.read(whole.cache)) for state, ours in pairs])
         error = error.maximum(states.quantile(0.75))
-    narrowest = min(parameter.itemsize for parameter in programs.stepper.parameters() if parameter.is_floating_point())
-    if not error <= TOLERANCES[max(narrowest, 2)]:
-        raise Unsupported(f"a trial of the model in pieces differed from the whole by {float(error):.2g}")
     _check_pieces_read_states(workspace, requests[0])
+    return float(error)
+
+
+class _InFloat32(TorchFunctionMode):
+    """Widens each 16-bit operand as it is used, so the model is neither changed nor copied as a whole."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(x: Any) -> Any:
+            return x.float() if isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) else x
+
+        args, kwargs = map_leaves(widen, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _agrees_in_float32(model: Any, view: Any, device: torch.device) -> bool:
+    """Some models magnify their rounding so much that only wider floats can tell it from a fault."""
+    programs = Uncompiled({})
+    with suppress(RuntimeError), _InFloat32():  # there may be no room, or no float32 form of some op
+        return _difference(programs, *_run_whole(model, view, programs, device)) <= WIDE_TOLERANCE
+    return False
 
 
 def _check_pieces_read_states(workspace: Workspace, request: Request) -> None:

@@ -147,13 +147,14 @@ def test_few_rows_with_weights_that_are_computed(gpu):
     assert_matches_eager(fn, activations(gpu, 5, 256), weight, scale, schedulers=["skinny"], **CLOSE)
 
 
-def test_a_long_sum_is_split_over_two_launches():
+@pytest.mark.parametrize("depth", [16456, 16457])
+def test_a_long_sum_is_split_over_two_launches(depth):
     def fn(a, b):
         return (a @ b).relu()
 
     on_card = torch.cuda.is_available()
     where = "cuda" if on_card else "cpu"
-    a, b = activations(where, 20, 16456), weights(where, 24, 16456, transposed=True).T
+    a, b = activations(where, 20, depth), weights(where, 24, depth, transposed=True).T
     with nullcontext() if on_card else devices.override(a.device, CudaDevice(EmulatedCard(multiprocessors=20))):
         assert_matches_eager(fn, a, b, kernels=2, schedulers=["skinny"] * 2, **CLOSE)
 

@@ -31,6 +31,8 @@ LARGE_BATCH = 1 << 22
 SMALL_ELEMENTS = 1 << 18
 # Narrower results leave most of a block idle.
 MIN_COLUMNS = 8
+# With so few, a long sum is split over the card, and beats cuBLAS even if it is read one element at a time.
+MAX_RAGGED_COLUMNS = 32
 # A vector's sum is not split over the card, so a long one needs enough columns to fill it.
 SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
 # With more on average, a product in groups is bound by arithmetic. PyTorch has one kernel for that on some cards.
@@ -93,7 +95,11 @@ def _why_not_skinny(question: Question) -> str | None:
     if depth < MIN_DEPTH or columns < MIN_COLUMNS:
         return "its sum is short or its result narrow"
     aligned = _is_aligned(product, product.left) and _is_aligned(product, product.right)
-    return None if aligned else "its lines are not made of whole 16-byte vectors"
+    return (
+        None
+        if aligned or (count == 1 and columns <= MAX_RAGGED_COLUMNS)
+        else "its lines are not made of whole 16-byte vectors"
+    )
 
 
 def _is_aligned(product: Product, side: Side) -> bool:

@@ -40,8 +40,8 @@ MAX_SMALL_TILE, MAX_SMALL_LEFT = 128 * 64, 1 << 20
 # An activation on a result that L2 cannot keep costs cuBLAS a trip through memory. Elements of the result, and the
 # share of all waves' tiles that they must fill.
 LARGE_RESULTS = ((1 << 23, 0.95), (1 << 24, 0.88))
-# Two partners save two launches as well, so they need only fill this share.
-PAIRED_SHARE = 0.85
+# Two partners save two launches as well, so they need only fill this share of several waves.
+PAIRED_SHARE = 0.7
 # At each new size, cuBLAS takes the host as long as the card needs for thousands of rows by a weight this small. Three
 # tilings then cover all sizes, with few compilations.
 MAX_DYNAMIC_WEIGHT = 1 << 22
@@ -68,14 +68,16 @@ def _can_map(side: Side) -> bool:
 
 @heuristics.register("tiled", device="sm_90")
 def _hopper(problem: Problem) -> list[Candidate]:
-    if problem.dynamic and problem.batch == 1 and problem.n * problem.k <= MAX_DYNAMIC_WEIGHT:
+    is_plain = problem.batch == 1 and not problem.convolution
+    if problem.dynamic and is_plain and problem.n * problem.k <= MAX_DYNAMIC_WEIGHT:
         return [(ONE_WAVE[1], ONE_WAVE[3], _many_waves(problem.k <= MAX_SHALLOW_DEPTH)), LIBRARY]
     shape = problem.batch, problem.m, problem.n
     at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
-    if problem.paired:
-        at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS]
-    narrow = [tiling for tiling in NARROW if problem.n <= tiling.columns and not problem.paired]
-    waves = dict.fromkeys([*at_once, *narrow[:1], _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
+    special = [tiling for tiling in NARROW if problem.n <= tiling.columns][:1]
+    if problem.paired:  # their epilogue is long, so two teams pay at any K, unless a cluster would be half empty
+        at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS[:2]]
+        special = [ONE_WAVE[3] if math.ceil(problem.m / 128) in (1, 3, 5) else MANY_WAVES[0]]
+    waves = dict.fromkeys([*at_once, *special, _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
     tilings = at_once[:3] if len(at_once) >= 3 else list(waves)
     return [*tilings, LIBRARY] if _wins(problem, tilings[0]) else [LIBRARY, *tilings]
 
@@ -83,13 +85,15 @@ def _hopper(problem: Problem) -> list[Candidate]:
 def _wins(problem: Problem, tiling: Tiling) -> bool:
     blocks, elements = hint(_blocks(tiling, problem.batch, problem.m, problem.n)), problem.batch * problem.m * problem.n
     room = math.ceil(blocks / problem.cores) * problem.cores * tiling.rows * tiling.columns
-    if problem.convolution or (problem.paired and elements >= PAIRED_SHARE * room):
-        return True
+    if problem.convolution:  # over so short a sum, a batch norm in the epilogue takes longer than a pass of its own
+        return False
     if blocks > problem.cores:
-        return problem.activation and any(elements >= max(least, share * room) for least, share in LARGE_RESULTS)
+        shares = [(0, PAIRED_SHARE)] if problem.paired else LARGE_RESULTS
+        return problem.activation and any(elements >= max(least, share * room) for least, share in shares)
+    if 2 * blocks <= problem.cores and 2 * problem.k > MAX_SHALLOW_DEPTH:  # cuBLAS splits K
+        return False
     small = tiling.rows * tiling.columns <= MAX_SMALL_TILE and problem.m * problem.k <= MAX_SMALL_LEFT
-    idles = 2 * blocks <= problem.cores and 2 * problem.k > MAX_SHALLOW_DEPTH  # cuBLAS splits K
-    return small and not idles and problem.batch == 1 and not problem.dynamic and problem.k <= MAX_SHALLOW_DEPTH
+    return problem.paired or (small and problem.batch == 1 and not problem.dynamic and problem.k <= MAX_SHALLOW_DEPTH)
 
 
 def by_size(tilings: Sequence[Tiling], batch: Size, m: Size, n: Size, cores: int, sizes: Assumptions) -> Tiling:
