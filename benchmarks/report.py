@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class Report:
         self.warnings: dict[str, list[str]] = {}
         self.copy_bandwidth: float | None = None
         self.interrupted = False
-        self.start = time.monotonic()
+        self.start, self.started = time.monotonic(), datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S")
 
     @property
     def passed(self) -> bool:
@@ -115,6 +116,7 @@ class Report:
             if metric.rivals
         }
         document = {
+            "started": self.started,
             "settings": dataclasses.asdict(self.settings),
             "machine": self._machine(),
             "copy_bandwidth": self.copy_bandwidth,

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -110,6 +111,8 @@ class Runner:
 
     def _run_wave(self, wave: Sequence[Group], caches: Path) -> None:
         settings, report = self.settings, self.report
+        if any(workload.is_large for group in wave for workload in group):
+            settings = replace(settings, jobs=1)
         shown = {metric.key for metric in self.suite.metrics}
         rows = {workload.name: {peer: {} for peer in self.peers} for group in wave for workload in group}
         report.rows.update(rows)

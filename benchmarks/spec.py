@@ -14,6 +14,7 @@ INDUCTOR = ("inductor", "reduce-overhead", "max-autotune")
 RIVALS = ("eager", *INDUCTOR)
 OURS = ("fusewright", "jit")
 PEERS = ("eager", "dynamo", *INDUCTOR, "aot-inductor", *OURS, "export")
+LARGE_GIGABYTES = 25
 
 # What is known of one peer on one workload, by metric key.
 Cell = dict[str, Any]
@@ -66,6 +67,11 @@ class Workload:
     # The GPU memory that one peer needs at its peak, which decides how many workers can live at once.
     gigabytes: float = 1.0
     default: bool = True
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its peers must take turns with the card, and give back their cached memory after each."""
+        return self.gigabytes > LARGE_GIGABYTES
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ def serve(connection: Connection, peer: str, settings: Settings) -> None:
                 reply = getattr(trials[name], phase)(*arguments)
             if settings.cuda:
                 torch.cuda.synchronize()  # a fault belongs to the phase that caused it
-                if phase in ("build", "check"):
+                if phase in ("build", "check") or workloads[name].is_large:
                     torch.cuda.empty_cache()  # the other workers need what the eager runs have left cached
         except Exception:
             connection.send((False, _tail(traceback.format_exc())))

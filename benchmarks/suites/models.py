@@ -69,29 +69,16 @@ class DecodeTrial(ModelTrial):
             model.set_experts_implementation("batched_mm")  # the form that suits a few tokens, and that can be traced
 
         self.layers = cache.layers
-        self.saved = [self._changing_state(layer) for layer in self.layers]
+        self.position = cache.layers[0].cumulative_length.clone()
 
         def step(tokens: Tensor) -> Tensor:
             return model(tokens, **state).logits
 
         super().__init__(peer, settings, step, [random_tokens(model, batch, 1)])
 
-    @staticmethod
-    def _changing_state(layer: Any) -> dict[str, Any]:
-        """A plain layer masks what lies past its position. A sliding one shifts its contents, and counts in Python."""
-        state = {"cumulative_length": layer.cumulative_length.clone()}
-        if layer.is_sliding:
-            state |= {"keys": layer.keys.clone(), "values": layer.values.clone()}
-            state["cumulative_length_int"] = layer.cumulative_length_int
-        return state
-
     def rewind(self) -> None:
-        for layer, state in zip(self.layers, self.saved, strict=True):
-            for name, value in state.items():
-                if isinstance(value, Tensor):
-                    getattr(layer, name).copy_(value)  # in place, because compiled code holds the address
-                else:
-                    setattr(layer, name, value)
+        for layer in self.layers:
+            layer.cumulative_length.copy_(self.position)  # in place, because compiled code holds the address
 
     def run_in_float32(self) -> Any:
         for layer in self.layers:
@@ -119,7 +106,6 @@ def suite(settings: Settings) -> Suite:
         decode("smollm2-135m", 1, 0.6, default=not settings.cuda),
         decode("gpt2", 1, 0.6),
         decode("phi-3-mini", 1, 9.2),
-        decode("gemma-3-1b", 1, 3.5),
         decode("qwen3-moe-small", 1, 1.0),
         encode("bert-base", 16, 256, 1.0, padded=True),
         Workload("unet-2", partial(DenoiserTrial, "unet", 2), 1.0, default=False),

@@ -1,4 +1,4 @@
-"""A compiled graph as plain data: numbered memories, and stages of steps over them."""
+"""A compiled graph: numbered memories, and stages of steps over them. It describes the work, and the runtime does it."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,0 +1,1 @@
+"""Keeps the manual's figures in one file, and writes its tables and its chart from that."""
