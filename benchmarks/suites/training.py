@@ -19,7 +19,7 @@ from benchmarks.trial import Trial
 
 # The check compares the losses of this many steps with eager's. Inductor draws other dropout masks, so it soon strays.
 CHECKED_STEPS, LOSS_TOLERANCE = 3, 0.005
-LORA_RANK = 16
+LORA_RANK, CLASSES = 16, 1000
 
 # A model, and the arguments for which it returns a loss.
 Task = tuple[Any, dict[str, Any]]
@@ -30,12 +30,12 @@ def _text(model: Any, batch: int, length: int, settings: Settings) -> dict[str, 
     return {"input_ids": tokens, "labels": tokens}
 
 
-def _built(factory: str, model_type: str, settings: Settings) -> Any:
+def _built(factory: str, model_type: str, settings: Settings, **sizes: int) -> Any:
     import transformers
 
-    layers = {"num_hidden_layers": settings.layers} if settings.layers else {}
+    sizes |= {"num_hidden_layers": settings.layers} if settings.layers else {}
     with torch.device(settings.device):
-        return getattr(transformers, factory).from_config(transformers.AutoConfig.for_model(model_type, **layers))
+        return getattr(transformers, factory).from_config(transformers.AutoConfig.for_model(model_type, **sizes))
 
 
 def gpt2(settings: Settings, whole: bool = True) -> Task:
@@ -51,9 +51,10 @@ def bert(settings: Settings) -> Task:
 
 
 def classifier(model_type: str, settings: Settings) -> Task:
-    batch, on_device = 64 if settings.cuda else 2, {"device": settings.device}
-    images, labels = torch.randn(batch, 3, 224, 224, **on_device), torch.randint(2, (batch,), **on_device)
-    return _built("AutoModelForImageClassification", model_type, settings), {"pixel_values": images, "labels": labels}
+    batch, on_device = 64 if settings.cuda else 8, {"device": settings.device}
+    images, labels = torch.randn(batch, 3, 224, 224, **on_device), torch.randint(CLASSES, (batch,), **on_device)
+    model = _built("AutoModelForImageClassification", model_type, settings, num_labels=CLASSES)
+    return model, {"pixel_values": images, "labels": labels}
 
 
 def llama(settings: Settings, lora: bool = False) -> Task:

@@ -1,4 +1,4 @@
-"""A compiled graph: numbered memories, and stages of steps over them. It describes the work, and the runtime does it."""
+"""A compiled graph, as a description for the runtime: numbered memories, and stages of steps over them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
