@@ -148,6 +148,18 @@ def test_the_fastest_wins_once_for_equal_layers_and_is_remembered(tuning):
     assert len(timed) == 3 and torch.equal(state, torch.get_rng_state())
 
 
+def test_a_pointwise_convolution_is_timed_as_a_product(tuning):
+    def unit(x, weight, bias):
+        return F.conv2d(x, weight[:, :, None, None], bias[0]).relu()
+
+    (_, weight, bias), timed = tuning
+    x = torch.randn(2, 72, 6, 6, device=weight.device).bfloat16().contiguous(memory_format=torch.channels_last)
+    assert_matches_eager(unit, x, weight, bias, kernels=1, fallbacks=1, atol=2e-2, rtol=2e-2)
+    compiled, run = compiled_trace(unit, x, weight, bias, options={"autotune": True})
+    torch.testing.assert_close(run(), unit(x, weight, bias), atol=2e-2, rtol=2e-2)
+    assert timed == [["pointwise"], ["tiled"], ["tiled"]] and is_fastest(compiled)
+
+
 def test_a_wrong_candidate_loses(tuning, monkeypatch):
     args, timed = tuning
 

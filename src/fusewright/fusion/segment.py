@@ -59,6 +59,11 @@ class Place(NamedTuple):
     mask: Mask = ()
     prologue: Prologue = None
 
+    def runs_along(self, node: Node) -> bool:
+        """Whether the segment's fastest axis moves along the node's fastest dimension."""
+        fastest = [dim for dim in node.layout.order if node.layout.sizes[dim] != 1][-1:]
+        return self.segment.outer[-1] in axes_in(tuple(self.point[dim] for dim in fastest))
+
 
 @dataclass(eq=False, slots=True)
 class Member:

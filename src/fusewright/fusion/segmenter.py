@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from fusewright.fusion.costs import CHEAP_INSTRUCTIONS, INLINABLE, Cost, estimate
+from fusewright.fusion.costs import CHEAP_INSTRUCTIONS, INLINABLE, estimate
+from fusewright.fusion.epilogues import are_partners, why_no_epilogue
 from fusewright.fusion.indexing import ZERO, Point, address, axes_in, covers, leaves_of, locate
 from fusewright.fusion.notes import RETURNED, why_loaded
 from fusewright.fusion.scheduler import Limits
@@ -20,7 +21,7 @@ from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, hint, product, provably_le
-from fusewright.lower.origins import aligned, operands_of
+from fusewright.lower.origins import operands_of
 from fusewright.passes.updates import is_update, names_each_element_once
 
 # Compile time and register use grow faster than a kernel does.
@@ -31,8 +32,6 @@ MAX_PLACES = 4
 # A costly node that is broadcast this widely, over a kernel long enough to hide another launch, is stored first.
 WIDE_BROADCAST, LONG_KERNEL = 8, 1 << 20
 MAX_PROLOGUE_INSTRUCTIONS, FREE_INSTRUCTIONS = 40, 4
-# A tile's epilogue is quick only on runs of this many elements.
-VECTOR = 8
 # How many nodes to look through for an operand that another segment reads too.
 SIBLING_SEARCH = 8
 _PRODUCT_AGAIN = "it comes from a product, which would be computed more than once"
@@ -213,7 +212,7 @@ class _Segmenter:
         cost, elements = self.costs[node], hint(node.layout.numel)
         if cost.after_isolated:
             shares = [_distinct(place) for place in places]
-            in_halves = [2 * share for share in shares] == [elements] * 2 and _are_partners(node, cost, *places)
+            in_halves = [2 * share for share in shares] == [elements] * 2 and are_partners(node, cost, *places)
             return shares == [elements] or in_halves or self.no(_PRODUCT_AGAIN)
         if cost.after_product:
             return sum(_distinct(place) for place in places) <= elements or self.no(_PRODUCT_AGAIN)
@@ -251,18 +250,8 @@ class _Segmenter:
             return self.no("the kernel that reads it is full")
         if place.prologue and not self.takes_prologue(home, *place.prologue):
             return self.no("the product that reads it takes its operand from memory")
-        if cost and cost.after_product:
-            blocked = not home.has_product and (home.folded or home.sealed or home.accumulates)
-            blocked = blocked or home.attention_dims is not None
-            if home.has_product and (home.isolated or cost.after_isolated):
-                blocked = blocked or home.awaited_partner not in cost.reads
-                blocked = blocked or (node.op == "matmul" and not _same_rows(home.products[0].point, place.point))
-            if blocked or place.prologue or place.mask or axes_in(place.point) != set(home.outer):
-                return self.no("it comes from a product, and what reads it cannot be that product's epilogue")
-        if cost and cost.after_isolated and home.outer and _is_turned_raggedly(node, place):
-            return self.no("it comes from a product, and what reads it would turn it one element at a time")
-        if node.op == "matmul" and _skips_in_memory(node, place.point):
-            return self.no("what reads it takes every other column, and those lie side by side in its operand")
+        if cost and cost.after_product and (why := why_no_epilogue(node, cost, place)):
+            return self.no(why)
         if is_fold(node) and home.inner_axes_for(node, place) is None:
             return self.no("it is reduced over other axes than the kernel that reads it has")
         operands = node.args[1:] if node.op == "scatter" else node.args
@@ -334,7 +323,7 @@ class _Segmenter:
         if place.mask or place.prologue or home.stores >= MAX_STORES:
             return False
         is_long = node.op in ELEMENTWISE and home.outer and not home.folded and hint(node.layout.numel) >= LONG_KERNEL
-        if is_long and not _runs_along(node, place):
+        if is_long and not place.runs_along(node):
             return False  # its stores would be scattered, which costs more than reading it back
         if is_fold(node) or (node in self.hopeful and not home.folded):
             kept = axes_in(place.point)
@@ -370,38 +359,6 @@ class _Segmenter:
 
 def _attention_of(result: Node) -> object:
     return result.args, result.attr
-
-
-def _runs_along(node: Node, place: Place) -> bool:
-    """Whether the segment's fastest axis moves along the node's fastest dimension."""
-    fastest = [dim for dim in node.layout.order if node.layout.sizes[dim] != 1][-1:]
-    return place.segment.outer[-1] in axes_in(tuple(place.point[dim] for dim in fastest))
-
-
-def _is_turned_raggedly(node: Node, place: Place) -> bool:
-    return hint(place.segment.outer[-1].extent) % VECTOR != 0 and not _runs_along(node, place)
-
-
-def _are_partners(node: Node, cost: Cost, a: Place, b: Place) -> bool:
-    """Whether these are the two halves of a product that planning has made its own partner."""
-    if a.segment is not b.segment or a.segment.has_product or not any(x.partner is x for x in cost.reads):
-        return False
-    return node.op != "matmul" or _same_rows(a.point, b.point)
-
-
-def _same_rows(a: Point, b: Point) -> bool:
-    """For two points of a `matmul`, whose last dimensions are the columns and the sum."""
-    return [index.current() for index in a[:-2]] == [index.current() for index in b[:-2]]
-
-
-def _skips_in_memory(product: Node, point: Point) -> bool:
-    """Whether computing a product at `point` steps over elements of an operand along its contiguous dimension."""
-    for operand in product.args:
-        source = aligned(operand, operand.node.args[0]) if operand.node.op == "gather" else operand
-        for index, size, stride in zip(point, *(operand if source is None else source).layout[:2], strict=True):
-            if stride == 1 and size != 1 and index.terms and all(scale != 1 for _, scale in index.terms):
-                return True
-    return False
 
 
 def _gathers_what_it_writes(node: Node, source: View, scatter: Node) -> bool:

@@ -137,7 +137,8 @@ class _Planner:
 
     def _offer(self, product: Product, setting: Setting, where: torch.device) -> products.Answer:
         def narrow(answer: products.Answer) -> products.Answer:
-            answer = answer if self.strategy.libraries else products.without_library(product, answer)
+            if not (self.strategy.libraries or setting.convolution):  # other convolutions need the library anyway
+                answer = products.without_library(product, answer)
             return answer if self.strategy.chooser else products.first_choice(answer)
 
         return products.offer_for(product, setting, self.targets(where), self.sizes, narrow)

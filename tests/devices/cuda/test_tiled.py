@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusewright
 from fusewright import heuristics
 from fusewright.devices.cuda.driver.nvrtc import Compiler
 from fusewright.heuristics import Tiling
@@ -173,6 +174,19 @@ def test_any_size_at_run_time(gpu, fresh_dynamo):
         for m, n, k in [(70, 80, 72), (3, 8, 8), (130, 33, 75)]:
             x, w = normal(gpu, m, k), normal(gpu, n, k)
             torch.testing.assert_close(fn(x, w), F.linear(x, w).relu(), **CLOSE)
+
+
+def test_partners_and_convolutions_at_any_size(gpu, fresh_dynamo):
+    def fn(x, gate, up):
+        y = gated(x, gate, up).permute(0, 3, 1, 2)
+        return F.conv2d(y, gate[:, :, None, None]).relu()
+
+    compiled, weights = torch.compile(fn, backend="fusewright", dynamic=True), [normal(gpu, 72, 72) for _ in range(2)]
+    with tiles_of(SMALL), torch.no_grad():
+        for sizes in [(2, 7, 6), (3, 5, 9)]:
+            x = normal(gpu, *sizes, 72)
+            torch.testing.assert_close(compiled(x, *weights), fn(x, *weights), **CLOSE)
+            assert [kernel.scheduler for kernel in fusewright.last_run(compiled).kernels] == ["tiled", "tiled"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests show it")
