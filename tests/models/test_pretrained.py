@@ -8,6 +8,7 @@ import fusewright
 from fusewright.frontend import dynamo
 from fusewright.program.program import CallStep
 
+pytestmark = pytest.mark.slow
 LIBRARY_OPS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product")
 
 

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="ne
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     from tests.training.processes import CASES
 
