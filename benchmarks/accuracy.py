@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from benchmarks.spec import Cell
 
@@ -14,20 +13,11 @@ FP32_LIMITS = (1e-4, 1e-3)
 LIMITS_OVER_EAGER = (1.5, 4.0)
 
 
-class InFloat32(TorchFunctionMode):
-    """Widens every 16-bit operand as it is used, which gives an fp32 reference without an fp32 copy of a model.
+def in_float32() -> Any:
+    """A context for the reference. It is imported only now, so that no first call is spared that import."""
+    from fusewright.llm.widening import InFloat32
 
-    A write in place would go to the widened copy, so state such as a KV cache must be fp32 beforehand.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*_widen(args), **{name: _widen(value) for name, value in (kwargs or {}).items()})
-
-
-def _widen(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(_widen(item) for item in value)
-    return value.float() if isinstance(value, torch.Tensor) and value.dtype in NARROW else value
+    return InFloat32()
 
 
 def tensors(result: Any) -> list[torch.Tensor]:
@@ -45,7 +35,7 @@ def _errors(actual: list[torch.Tensor], reference: list[torch.Tensor]) -> tuple[
 
 
 def judge(actual: Any, eager: Any, reference: Any = None) -> Cell:
-    """Compare a result with eager's. A 16-bit result also needs the `reference` that `InFloat32` gives."""
+    """Compare a result with eager's. A 16-bit result also needs the `reference` that `in_float32` gives."""
     actual, eager = tensors(actual), tensors(eager)
     got, wanted = ([(tuple(each.shape), each.dtype) for each in result] for result in (actual, eager))
     if got != wanted:

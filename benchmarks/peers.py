@@ -40,7 +40,7 @@ def calls_until_compiled(peer: str) -> int:
 
 
 def counters(peer: str, since: dict[str, int] | None = None) -> dict[str, int]:
-    """`fusewright.stats()`, less an earlier reading. Empty for the other peers, which never import the package."""
+    """`fusewright.stats()`, less an earlier reading. Empty for the other peers."""
     if peer not in OURS:
         return {}
     import fusewright

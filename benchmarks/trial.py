@@ -35,7 +35,7 @@ class Trial:
         return self.fn(*self.inputs)
 
     def run_in_float32(self) -> Any:
-        with accuracy.InFloat32():
+        with accuracy.in_float32():
             return self.run_eagerly()
 
     def result(self) -> Any:

@@ -103,7 +103,7 @@ class GenerateTrial(Trial):
         eager = torch.stack(self.model.generate(**arguments).logits)
         if self.settings.dtype not in accuracy.NARROW:
             return accuracy.judge(actual, eager)
-        with accuracy.InFloat32():
+        with accuracy.in_float32():
             reference = torch.stack(self.model.generate(**arguments).logits)
         return accuracy.judge(actual, eager, reference)
 

@@ -7,22 +7,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from benchmarks import spec
 from benchmarks.architectures import MODEL_MODULES, build_denoiser, build_model, random_tokens
-from benchmarks.kernel_trial import shrink_factor
+from benchmarks.kernel_trial import random_floats, shrink_factor
 from benchmarks.spec import Metric, Settings, Suite, Workload
 from benchmarks.suites import training
 from benchmarks.suites.models import DenoiserTrial, ModelTrial
 
 # From a model, a batch size and the settings, to a function of one tensor and that tensor.
 Use = Callable[[Any, int, Settings], tuple[Callable[[Tensor], Tensor], Tensor]]
-
-
-def _floats(settings: Settings, *sizes: int) -> Tensor:
-    return torch.randn(sizes, device=settings.device, dtype=settings.dtype)
 
 
 def prefill(length: int) -> Use:
@@ -48,7 +43,7 @@ def signal(*sizes: int, part: str = "") -> Use:
 
     def use(model: Any, batch: int, settings: Settings) -> Any:
         module = model.get_submodule(part)
-        return lambda x: module(x).last_hidden_state, _floats(settings, batch, *sizes)
+        return lambda x: module(x).last_hidden_state, *random_floats((batch, *sizes))(settings)
 
     return use
 
@@ -88,8 +83,8 @@ def infer(name: str, use: Use, batch: int, peer: str, settings: Settings) -> Mod
 
 
 def decode_latents(batch: int, peer: str, settings: Settings) -> ModelTrial:
-    model = build_denoiser("vae", settings)
-    return ModelTrial(peer, settings, lambda x: model.decode(x).sample, [_floats(settings, batch, 4, 32, 32)], calls=8)
+    model, latents = build_denoiser("vae", settings), random_floats((batch, 4, 32, 32))(settings)
+    return ModelTrial(peer, settings, lambda x: model.decode(x).sample, [*latents], calls=8)
 
 
 def suite(settings: Settings) -> Suite:

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from benchmarks.accuracy import InFloat32, judge
+from benchmarks.accuracy import in_float32, judge
 from benchmarks.report import advantage
 from benchmarks.runner import Runner, plan_waves
 from benchmarks.spec import RIVALS, Metric, Settings, Workload
@@ -33,7 +33,7 @@ def test_a_worker_past_its_timeout_is_ended():
 def test_one_bad_element_in_a_large_bf16_result_is_wrong(planted):
     x = torch.linspace(-3, 3, 2**22).bfloat16()
     eager = x.sin() * x
-    with InFloat32():
+    with in_float32():
         reference = x.sin() * x
     assert reference.dtype == torch.float32
 

@@ -174,7 +174,8 @@ class Segment:
         point, mask, prologue = place.point, place.mask, place.prologue
         if is_fold(node):
             point = self._fold_point(node, place)
-            self.products += [member] * (node.op == "matmul")
+            if node.op == "matmul":
+                self.products.append(member)
         elif node.op == "scatter" and node.indexing.fold:
             self.accumulates = True
         start: Size = 0

@@ -8,7 +8,7 @@ One call's memory          `workspace` holds the pages, and `schedule` says how 
 One step                   `step` calls the model's `forward`, `attention` answers from inside it, `slots` keeps states
 Quantized models           `quantized/`
 
-Only `door` may be imported without `transformers`.
+`widening` runs a model in float32. Only it and `door` may be imported without `transformers`.
 """
 
 from importlib import import_module

@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, cache_utils
 
 from fusewright.errors import FusewrightError, Unsupported
 from fusewright.frontend.jit.watch import Watch
-from fusewright.ir.graph import map_leaves
 from fusewright.llm import schedule
 from fusewright.llm.anatomy import Anatomy, CarriedState, PagedLayer
 from fusewright.llm.attention import MaskRule, StepCache
 from fusewright.llm.programs import Programs, Uncompiled
 from fusewright.llm.step import StepSize
 from fusewright.llm.view import fixed_rope_length
+from fusewright.llm.widening import InFloat32
 from fusewright.llm.workspace import Capacity, Request, Workspace
 
 # Two requests grow to these lengths in turn: a first piece, a later piece beside the other request, and one token.
@@ -238,21 +237,10 @@ def _difference(programs: Programs, anatomy: Anatomy, whole: _Whole) -> float:
     return float(error)
 
 
-class _InFloat32(TorchFunctionMode):
-    """Widens each 16-bit operand as it is used, so the model is neither changed nor copied as a whole."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(x: Any) -> Any:
-            return x.float() if isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) else x
-
-        args, kwargs = map_leaves(widen, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
 def _agrees_in_float32(model: Any, view: Any, device: torch.device) -> bool:
     """Some models magnify their rounding so much that only wider floats can tell it from a fault."""
     programs = Uncompiled({})
-    with suppress(RuntimeError), _InFloat32():  # there may be no room, or no float32 form of some op
+    with suppress(RuntimeError), InFloat32():  # there may be no room, or no float32 form of some op
         return _difference(programs, *_run_whole(model, view, programs, device)) <= WIDE_TOLERANCE
     return False
 

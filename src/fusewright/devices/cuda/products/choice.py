@@ -94,12 +94,10 @@ def _why_not_skinny(question: Question) -> str | None:
         return None
     if depth < MIN_DEPTH or columns < MIN_COLUMNS:
         return "its sum is short or its result narrow"
+    if count == 1 and columns <= MAX_RAGGED_COLUMNS:
+        return None
     aligned = _is_aligned(product, product.left) and _is_aligned(product, product.right)
-    return (
-        None
-        if aligned or (count == 1 and columns <= MAX_RAGGED_COLUMNS)
-        else "its lines are not made of whole 16-byte vectors"
-    )
+    return None if aligned else "its lines are not made of whole 16-byte vectors"
 
 
 def _is_aligned(product: Product, side: Side) -> bool:

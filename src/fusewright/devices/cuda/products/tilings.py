@@ -31,6 +31,8 @@ NARROW = (Tiling(128, 32, teams=2), Tiling(128, 64, teams=2))
 DECODING = (Tiling(128, 64, team=2), Tiling(128, 128, team=2), Tiling(256, 128, team=2))
 # Two partners each have half of a tile's columns.
 PAIRED_COLUMNS = (64, 128, 256)
+# A cluster takes two rows of tiles. With an odd number of rows up to this, its idle half costs more than it saves.
+MAX_ODD_TILE_ROWS = 5
 MAX_SHALLOW_DEPTH = 2048
 
 # Alone, the template is a little slower than cuBLAS. It wins in the following cases.
@@ -74,9 +76,10 @@ def _hopper(problem: Problem) -> list[Candidate]:
     shape = problem.batch, problem.m, problem.n
     at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
     special = [tiling for tiling in NARROW if problem.n <= tiling.columns][:1]
-    if problem.paired:  # their epilogue is long, so two teams pay at any K, unless a cluster would be half empty
+    if problem.paired:  # their epilogue is long, so two teams pay at any K
         at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS[:2]]
-        special = [ONE_WAVE[3] if math.ceil(problem.m / 128) in (1, 3, 5) else MANY_WAVES[0]]
+        tile_rows = math.ceil(problem.m / MANY_WAVES[0].rows)
+        special = [ONE_WAVE[3] if tile_rows % 2 and tile_rows <= MAX_ODD_TILE_ROWS else MANY_WAVES[0]]
     waves = dict.fromkeys([*at_once, *special, _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
     tilings = at_once[:3] if len(at_once) >= 3 else list(waves)
     return [*tilings, LIBRARY] if _wins(problem, tilings[0]) else [LIBRARY, *tilings]
