@@ -4,8 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusewright.errors import Unsupported
+from fusewright.ir.sizes import provably_le
+from fusewright.lower.ranges import require_in_range
 from tests.frontend.door import steps_of
-from tests.support import assert_matches_eager, assert_same, compiled_trace
+from tests.support import assert_matches_eager, assert_same, compiled_trace, record
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -49,3 +52,11 @@ def test_a_size_that_fits_needs_no_call_to_check_it(fresh_dynamo):
     assert steps_of(compiled, torch.arange(9, dtype=torch.int8))[1:] == (1, 0)
     with pytest.raises(RuntimeError, match="without overflow"):
         compiled(torch.zeros(128, dtype=torch.int8))
+
+
+def test_a_fill_value_that_overflows_is_left_to_raise():
+    trace, *_ = record(lambda x, mask: x.masked_fill(mask, -1e3), torch.ones(8).half(), torch.ones(8).bool())
+    (call,) = trace.calls
+    require_in_range(call, provably_le)
+    with pytest.raises(Unsupported, match="outside the range"):
+        require_in_range(call._replace(args=(*call.args[:2], -1e9)), provably_le)
