@@ -52,6 +52,12 @@ def table(device, dtype, n, k, group=64):
     return unpack, (_bytes(device, n, k // 2), scales, torch.randn(16, device=device))
 
 
+def fp4(device, dtype, n, k, group=32):
+    unpack, (codes, scales, _) = table(device, dtype, n, k, group)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)
+    return unpack, (codes, scales / 3, torch.cat([sizes, -sizes]))
+
+
 def int8(device, dtype, n, k):
     tensors = _bytes(device, n, k).view(torch.int8), _scales(device, dtype, n, 1, size=0.013 / k**0.5)
     return lambda codes, scales: codes.to(dtype) * scales, tensors

@@ -23,6 +23,7 @@ FORMS = {
     "small zeros": (partial(quantized.int4_with_zeros, group=128, mask=15), 200, 384),
     "signed nibbles": (quantized.signed_nibbles, 24, 160),
     "table": (quantized.table, 24, 320),
+    "fp4": (quantized.fp4, 24, 320),
     "int8": (quantized.int8, 40, 608),
     "int8 in words": (quantized.int8_in_words, 24, 96),
     "fp8": (partial(quantized.block_fp8, block=64), 128, 192),

@@ -69,6 +69,13 @@ inline u32 fma_f16x2(u32 a, u32 b, u32 c) {
   return to_f16x2(half(0), half(16));
 }
 inline u32 and_xor(u32 a, u32 mask, u32 flips) { return a & mask ^ flips; }
+inline u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+  u32 word = __byte_perm(low, high, selectors);
+  for (int i = 0; i < 4; ++i) {
+    if (selectors >> 4 * i & 8) word = word >> 8 * i & 0x80 ? word | 0xffu << 8 * i : word & ~(0xffu << 8 * i);
+  }
+  return word;
+}
 inline u32 max_bf16x2(u32 a, u32 b) { return by_halves(maximum, a, b); }
 
 }  // namespace fw
@@ -158,7 +165,7 @@ template <class T = u8> T* dynamic_shared() { return static_cast<T*>(emulation::
 // The card would make the load even if its result were never used.
 template <class T, int N> __attribute__((noipa)) Pack<T, N> load_streaming(const Pack<T, N>* global) { return *global; }
 
-inline void prefetch_l1(const void*) {}
+inline void prefetch_l1(const void*, u32*) {}
 inline void prefetch_l2(const void*) {}
 
 inline void copy_async16(void* shared, const void* global, bool valid) {

@@ -88,7 +88,8 @@ def test_packed_matrices_are_unpacked_as_they_are_read(target):
 
 
 @pytest.mark.parametrize(
-    ("form", "counts"), [("table", [3, 0, 9, 1, 7]), ("int4", [0, 70, 20, 1, 40]), ("int8", [9] * 5)]
+    ("form", "counts"),
+    [("table", [3, 0, 9, 1, 7]), ("fp4", [9, 0, 30, 1, 7]), ("int4", [0, 70, 20, 1, 40]), ("int8", [9] * 5)],
 )
 @pytest.mark.slow
 def test_quantized_experts_are_decoded_in_registers(gpu, form, counts):
@@ -216,3 +217,16 @@ def test_a_long_convolution_keeps_the_channels_of_a_projection_side_by_side(targ
     args = [torch.randn(sizes, device=target) for sizes in [(1, 32, 4), (1, 40, 32), (32, 1, 4)]]
     assert_matches_eager(fn, *args)
     assert compiled_trace(fn, *args)[0].program.stages[0].steps[0].kernels[0].outer == (40, 32)
+
+
+@pytest.mark.parametrize("form", ["table", "fp4"])
+def test_one_token_decodes_the_matrices_that_an_earlier_kernel_chose(gpu, form):
+    unpack, (codes, scales, values) = getattr(quantized, form)(gpu, BF16, 8 * 48, 384)
+
+    def fn(x, scores, codes, scales, values):
+        chosen = scores.topk(2).indices
+        weights = unpack(codes.view(8, 48, -1)[chosen], scales.view(8, 48, -1)[chosen], values)
+        return torch.bmm(weights, x.expand(2, -1)[..., None])
+
+    args = torch.randn(1, 384, device=gpu).to(BF16), torch.randn(8, device=gpu), codes, scales, values
+    assert_matches_eager(fn, *args, schedulers=["row", "quantized_matvec"], rtol=5e-2, atol=5e-2)

@@ -21,6 +21,13 @@ def may_follow(node: Node, ops: Container[str]) -> bool:
     return False
 
 
+def only_moves(node: Node) -> bool:
+    """Whether `node` only copies or gathers."""
+    while node.op == "cast" and node.args[0].dtype == node.dtype:
+        node = node.args[0].node
+    return node.op == "gather"
+
+
 def follows_groups(node: Node) -> bool:
     """Whether `node` is elementwise work on a product in groups, of which it could be the epilogue."""
     pending = [node]

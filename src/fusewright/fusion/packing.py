@@ -10,7 +10,7 @@ from fusewright.fusion.emit import Fused, emit
 from fusewright.fusion.scheduler import Limits
 from fusewright.fusion.segment import Segment
 from fusewright.ir.graph import Graph, Node
-from fusewright.ir.sizes import hint
+from fusewright.ir.sizes import hint, product, provably_le
 from fusewright.passes.collectives import is_barrier
 from fusewright.passes.reinplace import is_owned
 from fusewright.plan.planner import Choices
@@ -20,6 +20,8 @@ SMALL_RESULT_BYTES = 1 << 16
 NEAR_STEPS = 4
 # The counters of all layers, such as the lengths of their caches, are advanced by one launch.
 MAX_COUNTER_BYTES = 256
+# A kernel this small, such as the one that weighs a token's experts, joins the next product if that does not need it.
+MAX_TINY_POINTS = 32
 # Kernel arguments are limited to 4 KB, and each kernel of a step adds its own.
 MAX_STEP_BUFFERS = 256
 # A small kernel whose results only the caller reads waits for others, until together they touch this much memory.
@@ -61,7 +63,10 @@ def pack(
                 known = packs[root.device, family]
                 candidates = known[bisect_left(known, after + 1) :][:NEAR_STEPS]
                 at = next((step for step in candidates if _buffers(steps[step]) + len(touched) <= MAX_STEP_BUFFERS), at)
-                if at == len(steps):
+                is_new = at == len(steps)
+                if is_new and after < at - 1 and fused.kernel.find("matmul") and _is_tiny(steps[-1], root.device):
+                    at -= 1
+                if is_new:
                     known[:] = [*(step for step in known if step not in candidates), at]
             if at == len(steps):
                 steps.append([])
@@ -105,6 +110,13 @@ def _can_wait(fused: Fused, readers: Counter[Node], overwritten: Container[Node 
     is_small = sum(hint(node.nbytes) for node in fused.nodes) <= MAX_WAITING_BYTES // 4
     is_private = all(is_owned(node) and not node.base and node not in overwritten for node in fused.nodes)
     return is_alone and is_small and is_private
+
+
+def _is_tiny(step: list[Fused] | Node, device: torch.device) -> bool:
+    return isinstance(step, list) and all(
+        fused.nodes[0].device == device and provably_le(product(fused.kernel.extents), MAX_TINY_POINTS)
+        for fused in step
+    )
 
 
 def _buffers(step: list[Fused] | Node) -> int:

@@ -67,3 +67,12 @@ def test_static_shared_memory_of_a_packed_launch_stays_within_48_kb(fn, dtype, c
     with devices.override(CPU, CudaDevice(EmulatedCard((8, 6), nvrtc=[(8, 6)]))):
         assert 1 < len(launches(compiled_trace(fn, *tensors)[0])) <= count
         assert_matches_eager(fn, *tensors)
+
+
+def test_a_tiny_kernel_rides_in_the_launch_of_a_product_that_does_not_need_it(gpu):
+    def fn(shares, x, weight):
+        return shares.softmax(-1), F.linear(x, weight)
+
+    args = torch.randn(1, 8, device=gpu), torch.randn(1, 2048, device=gpu).bfloat16()
+    args += ((torch.randn(64, 2048, device=gpu) / 45).bfloat16(),)
+    assert_matches_eager(fn, *args, kernels=1, atol=2e-2, rtol=2e-2)

@@ -8,7 +8,7 @@ from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products import codes, skinny
 from fusewright.devices.cuda.products.skinny import MIN_DEPTH
 from fusewright.devices.cuda.products.tilings import DECODING, why_not_tiled
-from fusewright.devices.prologues import follows_groups, may_follow
+from fusewright.devices.prologues import follows_groups, may_follow, only_moves
 from fusewright.fusion.groups import sorts_rows
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.product import find_product
@@ -37,6 +37,8 @@ MAX_RAGGED_COLUMNS = 32
 SHORT_VECTOR, LONG_VECTOR, DEPTH_FOR_A_COLUMN = 1 << 14, 1 << 16, 32
 # With more on average, a product in groups is bound by arithmetic. PyTorch has one kernel for that on some cards.
 MAX_ROWS_OF_A_GROUP = 128
+# Rows that a block computes for itself cannot be copied ahead of their use. For more than these, a launch costs less.
+MAX_COMPUTED_GROUP_ROWS = 256
 
 
 def offer(question: Question, card: Card) -> Offer | Refusal:
@@ -112,7 +114,10 @@ def takes_prologue(node: Node, side: int) -> bool:
     """Every block computes the smaller operand again, which pays only for a vector. The larger is computed once."""
     product = Product.of(node)
     if sorts_rows(product):
-        return side in product.right.positions or not may_follow(node.args[side].node, FOLDS)
+        if side in product.right.positions:
+            return True
+        many = hint(product.extent(product.batch)) > MAX_COMPUTED_GROUP_ROWS
+        return only_moves(node.args[side].node) or not (many or may_follow(node.args[side].node, FOLDS))
     if product.groups and side in product.left.positions and follows_groups(node.args[side].node):
         return False  # no block starts before it knows its matrix, so nothing hides an activation that each repeats
     lines, other_lines = map(hint, product.lines(side))

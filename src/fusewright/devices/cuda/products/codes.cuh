@@ -8,6 +8,8 @@ namespace fw {
 
 enum class Code { integer, e4m3, table };
 
+template <bool Holds> struct Known {};
+
 template <class T> FW_INLINE u32 both(float x) { return narrow_pair<T>(x, x); }
 
 template <class T> FW_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
@@ -32,7 +34,7 @@ template <class T, Code Kind, int Bits, bool Signed, int Offset, u32 Order, int 
           bool SmallZeros>
 struct Decoder {
   static constexpr int bits = Bits, fields = 32 / Bits, pairs = fields / 2;
-  static constexpr bool has_zeros = Zeros;
+  static constexpr bool has_zeros = Zeros, may_be_fp4 = Kind == Code::table && same<T, bf16>;
   // Aligned runs of this many elements lie in one group.
   static constexpr int run = Group ? Group & -Group : 1 << 30;
 
@@ -74,14 +76,30 @@ struct Decoder {
     }
   }
 
+  // Whether the table holds the floats of 4 bits: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and then their negatives.
+  FW_INLINE bool is_fp4() const {
+    bool found = true;
+    FW_EACH(i, 4) {
+      found &= low_bytes[i] == (i % 2 ? 0xc0804000 : 0xc0800000);
+      found &= high_bytes[i] == ((i % 2 ? 0x40404040 : 0x3f3f3f00) | i / 2 * 0x80808080);
+    }
+    return found;
+  }
+
   // The values of a word's codes, less their zero and not yet scaled.
-  FW_INLINE void decode(u32 (&values)[pairs], u32 word, float zero) const {
+  template <bool Fp4 = false> FW_INLINE void decode(u32 (&values)[pairs], u32 word, float zero, Known<Fp4> = {}) const {
     if (Shifts && shifts) word = reordered<Bits>(word, shifts);
-    if constexpr (Kind == Code::table) {
+    if constexpr (Fp4) {
+      // A product moves the sign to the top, and the rest to the exponent's low end. That is the value times 2^-126.
+      const u32 even = word & 0x0f0f0f0f, odd = word >> 4 & 0x0f0f0f0f;
+      FW_EACH(i, pairs) {
+        values[i] = multiply_pairs<T>(permute_bytes(even, odd, 0x8480 + 0x0101 * i) * 0x1040 & 0x81c081c0, 0x7e807e80);
+      }
+    } else if constexpr (Kind == Code::table) {
       FW_EACH(half, 2) {
-        const u32 codes = word >> 16 * half, sides = and_xor(codes >> 1, 0x4444, 0x3210);
+        const u32 codes = (word & 0x77777777) >> 16 * half, sides = and_xor(word >> 1, 0x44444444, 0x32103210) >> 16 * half;
         const auto pick = [&](const u32 (&bytes)[4]) {
-          return __byte_perm(__byte_perm(bytes[0], bytes[1], codes), __byte_perm(bytes[2], bytes[3], codes), sides);
+          return permute_bytes(permute_bytes(bytes[0], bytes[1], codes), permute_bytes(bytes[2], bytes[3], codes), sides);
         };
         const u32 low = pick(low_bytes), high = pick(high_bytes);
         values[2 * half] = __byte_perm(low, high, 0x5140), values[2 * half + 1] = __byte_perm(low, high, 0x7362);
@@ -95,9 +113,10 @@ struct Decoder {
   }
 
   // A word's weights in their own order, scaled and rounded. A Narrow scale is exact in 16 bits.
-  template <bool Narrow> FW_INLINE void weights(u32* out, u32 word, float zero, float scale) const {
+  template <bool Narrow, bool Fp4 = false>
+  FW_INLINE void weights(u32* out, u32 word, float zero, float scale, Known<Fp4> fp4 = {}) const {
     u32 values[pairs];
-    decode(values, word, zero);
+    decode(values, word, zero, fp4);
     const auto scaled = [&](int place) { return widen_half<T>(values[place / 2], place % 2) * scale; };
     FW_EACH(i, pairs) {
       const int low = place_of(2 * i), high = place_of(2 * i + 1);
@@ -141,6 +160,16 @@ struct Decoder {
     return __byte_perm(low, high, 0x7632);
   }
 };
+
+// Calls `work` with what to tell `decode`. Floats of 4 bits take under half the instructions of any other table.
+template <class Decoder, int Count, class Work> FW_INLINE void with_tables(const Decoder (&decoders)[Count], Work work) {
+  if constexpr (Decoder::may_be_fp4) {
+    bool all = true;
+    FW_EACH(p, Count) all &= decoders[p].is_fp4();
+    if (!any(!all)) return work(Known<true>{});
+  }
+  work(Known<false>{});
+}
 
 // The scale and the zero of one group of one column, for each product. They are loaded well before they are needed.
 template <class Body> struct GroupFactors {

@@ -51,6 +51,7 @@ def write_codes(body: Body, found: Quantized) -> None:
     # Such a scale may be applied in 16 bits, as eager applies it.
     is_narrow = all([ops[at].dtype for at in weight.scales] in ([], [dtype]) for weight in weights)
     out.line(f"static constexpr bool constant = {constant:d}, gathers = {gathers:d}, narrow_scales = {is_narrow:d};")
+    out.line(f"static constexpr bool constant_tables = {all(is_constant(kernel, at) for at in (*tables, *shifts)):d};")
     out.line(f"static constexpr int depth_axis = {product.depth[0]};")
 
     with body.method("const fw::Pack<fw::u32, 4>* codes(int product, Point at)"):

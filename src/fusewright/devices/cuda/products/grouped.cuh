@@ -92,9 +92,9 @@ struct ScaledShare : QuantizedShare<Length, ColumnSteps, RowSteps, Body> {
   using Share = QuantizedShare<Length, ColumnSteps, RowSteps, Body>;
   static constexpr int products = Share::products, lefts = Share::lefts, pairs = Share::pairs, unit = Share::unit;
 
-  template <class Stage>
+  template <class Stage, class Fp4>
   FW_INLINE void multiply(float (&sums)[products][ColumnSteps][RowSteps][4], const Stage& stage,
-                          typename Body::Index k, int rows) {
+                          typename Body::Index k, int rows, Fp4 fp4) {
     auto& [body, columns, factors, decoders, left_start, right_start] = static_cast<Share&>(*this);
     u32 words[products][ColumnSteps][4];
     typename GroupFactors<Body>::Values current[ColumnSteps][2];
@@ -112,7 +112,7 @@ struct ScaledShare : QuantizedShare<Length, ColumnSteps, RowSteps, Body> {
           FW_EACH(h, 2) {
             const auto& [scales, zeros] = current[n][h];
             const u32 word = words[p][n][u % 2 * 2 + h];
-            decoders[p].template weights<Body::narrow_scales>(w[p][n][h], word, zeros[p], scales[p]);
+            decoders[p].template weights<Body::narrow_scales>(w[p][n][h], word, zeros[p], scales[p], fp4);
           }
         }
       }
@@ -189,14 +189,20 @@ FW_INLINE void grouped(const Body& body, u32 block) {
   struct Origin { Point at; Index column; };
   Choose<(codes > 1), ScaledShare<Depth, column_steps, row_steps, Body>, Plain> quantized{body};
   if constexpr (codes > 1) quantized.begin(*stages, Origin{corner, column}, 0, own, 0, 0);
-  int stage = 0;
-  for (Index step = 0; step < steps; ++step) {
-    copy_async_wait<Stages - 2>();
-    __syncthreads();
-    fill(stage ? stage - 1 : Stages - 1, step + Stages - 1);
-    if constexpr (codes > 1) {
-      quantized.multiply(sums, stages[stage], step * Depth, tile.count);
-    } else FW_EACH(i, Depth / stride) {
+  const auto each_stage = [&](auto multiply) {
+    int stage = 0;
+    for (Index step = 0; step < steps; ++step, stage = stage + 1 == Stages ? 0 : stage + 1) {
+      copy_async_wait<Stages - 2>();
+      __syncthreads();
+      fill(stage ? stage - 1 : Stages - 1, step + Stages - 1);
+      multiply(stage, step * Depth);
+    }
+  };
+  if constexpr (codes > 1) with_tables(quantized.decoders, [&](auto fp4) {
+    each_stage([&](int stage, Index k) { quantized.multiply(sums, stages[stage], k, tile.count, fp4); });
+  });
+  else each_stage([&](int stage, Index) {
+    FW_EACH(i, Depth / stride) {
       u32 w[column_steps][products][4];
       FW_EACH(n, column_steps) FW_EACH(p, products) stages[stage].right.load(w[n][p], p, own + 16 * n, i * stride);
       FW_EACH(m, row_steps) {
@@ -206,8 +212,7 @@ FW_INLINE void grouped(const Body& body, u32 block) {
         FW_EACH(n, column_steps) FW_EACH(p, products) multiply_add<T>(sums[p][n][m], w[n][p], x[p % lefts]);
       }
     }
-    stage = stage + 1 == Stages ? 0 : stage + 1;
-  }
+  });
 
   // The sums cross shared memory, so that neighbouring threads finish neighbouring columns in a short loop.
   constexpr int pitch = Columns + 4;

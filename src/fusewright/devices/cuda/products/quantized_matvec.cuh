@@ -44,7 +44,13 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
 
   GroupFactors<Body>{}.prefetch(body, width, column);
   if (held_back && Body::gathers) wait_for_previous_kernel();
+  // If an earlier kernel chooses the matrix, all else is asked for first, so that it does not wait behind the index.
+  constexpr bool chosen = Body::gathers && !Body::constant, prepared = chosen && Body::constant_tables;
+  Decoder decoders[products];
+  if constexpr (prepared) FW_EACH(p, products) decoders[p].prepare(body, p);
+  if constexpr (chosen && Holds) vector.fetch(Early{});
   if constexpr (!Body::constant) wait_for_previous_kernel();
+  if constexpr (chosen && Holds) vector.fetch(Late{});
   const Piece* matrices[products];
   FW_EACH(p, products) matrices[p] = body.codes(p, vector.tile);
   const auto address = [&](int p, int number, int k) {
@@ -78,12 +84,11 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
     FW_EACH(h, 2) factors[s][h].fetch(body, column(at.top + g + 8 * h), group_at(at, s));
   };
   typename Body::Extra extra;
-  Decoder decoders[products];
 
-  if constexpr (Holds) vector.fetch(Early{});
+  if constexpr (Holds && !chosen) vector.fetch(Early{});
   fetch_codes(turn);
   FW_EACH(s, together ? 1 : Steps) fetch_factors(turn, s);
-  FW_EACH(p, products) decoders[p].prepare(body, p);
+  if constexpr (!prepared) FW_EACH(p, products) decoders[p].prepare(body, p);
   if (threadIdx.x < width) body.fetch(Early{}, extra, column(threadIdx.x));
   const auto piece_at = [&](int v, u32 k) {
     return staged + (v * padded + k / span * span) / 8 + k % own / 8 * 4 + k % span / own;
@@ -91,7 +96,7 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
   if (!together && threadIdx.x < 16) nothing[threadIdx.x] = Piece{};
   if (const int k = depth + 8 * threadIdx.x; k < padded) FW_EACH(v, Body::vectors) *piece_at(v, k) = Piece{};
   wait_for_previous_kernel();
-  if constexpr (Holds) vector.fetch(Late{});
+  if constexpr (Holds && !chosen) vector.fetch(Late{});
   if (threadIdx.x < width) body.fetch(Late{}, extra, column(threadIdx.x));
 
   vector.reduce();
@@ -113,8 +118,7 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
 
   __shared__ float partial[products][Warps][16 * Strips];
   float sums[products][2] = {};
-#pragma unroll 1
-  while (turn.top < width) {
+  const auto take_turn = [&](auto fp4) {
     const Turn next = after(turn);
     Piece words[Steps][products][2];
     copy_async_wait<0>();
@@ -137,7 +141,7 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
           const Piece x = (together || g == 2 * t ? own_vector : nothing)[4 * i];
           FW_EACH(word, 4 / pairs) {
             u32 w[2][pairs];
-            FW_EACH(h, 2) decoders[p].decode(w[h], words[s][p][h].words[i * 4 / pairs + word], zeros[p][h]);
+            FW_EACH(h, 2) decoders[p].decode(w[h], words[s][p][h].words[i * 4 / pairs + word], zeros[p][h], fp4);
             FW_EACH(m, pairs / 2) {
               const u32* b = x.words + word * pairs + 2 * m;
               mma<T>(step[p], {w[0][2 * m], w[1][2 * m], w[0][2 * m + 1], w[1][2 * m + 1]}, {b[0], b[1]});
@@ -158,7 +162,11 @@ FW_INLINE void quantized_matvec(const Body& body, u32 block, bool held_back = fa
       }
     }
     turn = next;
-  }
+  };
+  with_tables(decoders, [&](auto fp4) {
+#pragma unroll 1
+    while (turn.top < width) take_turn(fp4);
+  });
 
   __syncthreads();
   if (threadIdx.x < width) {

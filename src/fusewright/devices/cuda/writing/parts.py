@@ -72,19 +72,30 @@ def launches(kernels: Sequence[Kernel], parts: Sequence[Part], sizes: Assumption
     return made
 
 
+def _is_a_rider(own: Part) -> bool:
+    """One block that takes whatever a launch gives its others."""
+    return own.blocks == 1 and own.shared_bytes == 0
+
+
+def _main(parts: Sequence[Part], group: list[int]) -> Part:
+    return next((parts[k] for k in group if not _is_a_rider(parts[k])), parts[group[0]])
+
+
 def _can_share(
     kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], sizes: Assumptions, card: Card
 ) -> bool:
     """Whether the last part of the group may join the launch of the others."""
-    first, new = parts[group[0]], parts[group[-1]]
-    if (first.threads, first.cluster, first.shared_bytes) != (new.threads, new.cluster, new.shared_bytes):
-        return False
+    main = _main(parts, group)
+    for own in (parts[k] for k in group):
+        same_memory = own.shared_bytes == main.shared_bytes or _is_a_rider(own)
+        if (own.threads, own.cluster) != (main.threads, main.cluster) or not same_memory or own.scratch != 0:
+            return False
     words = sum(len(kernels[k].buffers) + len(parts[k].values) + 1 + len(parts[k].maps) * MAP_BYTES // 8 for k in group)
     # Parts with the same code share its variables.
     static = sum({(parts[k].template, parts[k].members): parts[k].static_bytes for k in group}.values())
-    if first.scratch != 0 or new.scratch != 0 or words > MAX_ARGUMENTS or static > MAX_STATIC_BYTES:
+    if words > MAX_ARGUMENTS or static > MAX_STATIC_BYTES:
         return False
-    return not static or sizes.at_most(static + DYNAMIC_ALIGNMENT + new.shared_bytes, card.shared_memory)
+    return not static or sizes.at_most(static + DYNAMIC_ALIGNMENT + main.shared_bytes, card.shared_memory)
 
 
 def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], card: Card) -> Launch:
@@ -92,7 +103,7 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], 
         return parts[which].template, parts[which].members
 
     group = sorted(group, key=code)
-    first = parts[group[0]]
+    first = _main(parts, group)
     pointers: list[tuple[int, int]] = []
     values: list[Size] = []
     maps: list[TensorMap] = []
@@ -125,7 +136,8 @@ def _launch(kernels: Sequence[Kernel], parts: Sequence[Part], group: list[int], 
 
     fused = [kernels[which] for which in group]
     name = kernel_name(first.scheduler, fused) + "_packed" * (len(group) > 1)
-    bounds = f"{first.threads}, {min(parts[which].blocks_per_multiprocessor for which in group)}"
+    resident = (parts[k].blocks_per_multiprocessor for k in group if not _is_a_rider(parts[k]))
+    bounds = f"{first.threads}, {min(resident, default=1)}"
     source = (
         banner(fused)
         + "".join(f'#include "{header}"\n' for header in dict.fromkeys(parts[which].header for which in group))

@@ -45,6 +45,12 @@ FW_INLINE u32 and_xor(u32 a, u32 mask, u32 flips) {
   return a;
 }
 
+// As `__byte_perm`, but where a selector has its fourth bit set, the byte is filled with its own top bit.
+FW_INLINE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
 FW_INLINE u32 max_bf16x2(u32 a, u32 b) {
   asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
