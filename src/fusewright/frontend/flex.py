@@ -133,19 +133,19 @@ def backward(
     grad = grad if grad.stride(-1) == 1 else grad.contiguous()
     rescore, mask = _mapped(score_mod, 1, 0, score_buffers), _mapped(block_mask[-1], 0, 0, mask_buffers)
     # A query that sees no key has weights of 0.
-    shift = log_total.masked_fill(log_total == -math.inf, math.inf).unsqueeze(-1)
+    shift = -log_total.masked_fill(log_total == -math.inf, math.inf).unsqueeze(-1)
     mean = (result.to(shift.dtype) * grad.to(shift.dtype)).sum(-1, keepdim=True)
     mean = mean if grad_log_total is None else mean - grad_log_total.unsqueeze(-1) * LOG2_E
 
     def of_queries(rows: slice) -> tuple[_Scores, Tensor, Tensor, Tensor]:
         """With the product of the gradient and the values, the weights, and the gradient of the scores."""
         own = _Scores(q[:, :, rows], k, scale, rescore, mask, rows.start or 0)
-        cross, weights = own.product(grad[:, :, rows], v), torch.exp2(own.scores * LOG2_E - shift[:, :, rows])
+        cross, weights = own.product(grad[:, :, rows], v), shift[:, :, rows].add(own.scores, alpha=LOG2_E).exp2()
         return own, cross, weights, weights * (cross - mean[:, :, rows])
 
     own, cross, weights, slopes = of_queries(slice(None))
     slopes = _mapped(lambda *args: joint(*args)[0], 1, 1, score_buffers)(own.plain, *own.positions, slopes)
-    plain, cross, weights, slopes = map(own.grouped, (own.plain, cross, weights, slopes.to(own.wide) * scale))
+    plain, cross, weights, slopes = map(own.grouped, (own.plain, cross, weights, slopes.to(own.wide)))
     seen, blocks, block = own.visibility(block_mask)
     rows, keys, values, grads = own.grouped(q), own.shared(k), own.shared(v), own.grouped(grad)
     grad_q = flex_ops.weigh(rows, keys, values, grads, scale, plain, cross, slopes, seen, blocks, block)
@@ -169,7 +169,7 @@ def backward(
         pairs = zip(totals, of_buffers(slice(start, start + QUERIES_AT_A_TIME)), strict=True)
         totals = [None if total is None or more is None else total + more for total, more in pairs]
     captured = (_captured(x, total) for x, total in zip(score_buffers, totals, strict=True))
-    return _like(grad_q.flatten(1, 2), q), _summed(grad_k, k), _summed(grad_v, v), tuple(captured)
+    return _like(grad_q.flatten(1, 2) * scale, q), _summed(grad_k * scale, k), _summed(grad_v, v), tuple(captured)
 
 
 def _captured(buffer: Any, gradient: Tensor | None) -> Tensor | None:

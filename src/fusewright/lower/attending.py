@@ -17,6 +17,7 @@ from fusewright.lower.origins import aligned, copied_from, operands_of
 
 # Each term is computed for every score that a thread holds, so compile time grows quickly with them.
 MAX_TERMS = 160
+_HALVES = (torch.float16, torch.bfloat16)
 # The dimensions of the scores.
 QUERIES, KEYS = 3, 4
 
@@ -164,9 +165,12 @@ class _Terms:
         return self.read(x)
 
     def elementwise(self, op: str, dtype: torch.dtype, args: tuple[int, ...]) -> Term:
-        last = list(self.terms)[args[-1]]
+        last = (terms := list(self.terms))[args[-1]]
         if op == "cast" and last.dtype == dtype:
             return last
+        # A product is not rounded to 16 bits only to be widened again.
+        if op == last.op == "cast" and last.dtype in _HALVES and terms[last.args[0]] == Term("score", dtype):
+            return terms[last.args[0]]
         # A division costs several times what a product does, and a score's last bit is not eager's anyway.
         if op == "div" and dtype == torch.float32 and last.op == "full" and 1e-30 < abs(float(str(last.number))) < 1e30:
             inverse = rounded(1 / float(str(last.number)), dtype)

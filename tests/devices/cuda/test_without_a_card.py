@@ -13,9 +13,10 @@ from tests.support import assert_matches_eager
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests run on the card instead")
 
 
-@pytest.mark.parametrize(
-    "name", ["schedulers", *(pytest.param(name, marks=pytest.mark.slow) for name in ("products", "tiled", "attention"))]
-)
+TEMPLATES = ("products", "tiled", "attention", "long_attention", "hopper_attention")
+
+
+@pytest.mark.parametrize("name", ["schedulers", *(pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES)])
 def test_kernels_stay_inside_their_buffers(name):
     # The tests that are left out would only compile the same templates again, or spend their time in Dynamo.
     chosen = (

@@ -1,8 +1,8 @@
 // Attention for many queries on Hopper. A block stays on its multiprocessor, and takes one tile of 128 rows after another.
 //
-// One warp has the copy engine bring keys and values into a ring in shared memory, and two more find the next rows and
-// copy their queries. All three run ahead. Two warpgroups take 64 rows each. While the tensor cores add one step's values,
-// a warpgroup works out the next step's weights.
+// One warp plans the next tile, one has the copy engine bring keys and values into a ring in shared memory, and two copy
+// queries. All four run ahead. Two warpgroups take 64 rows each. While the tensor cores add one step's values, a warpgroup
+// works out the next step's weights.
 #ifndef FW_ATTENTION_HOPPER_CUH
 #define FW_ATTENTION_HOPPER_CUH
 
@@ -12,28 +12,31 @@
 
 namespace fw {
 
-template <int Keys, int Slots, class Body> struct Ring {
+// With two Seats for queries, those of the next rows arrive while the present ones are still needed.
+template <int Keys, int Slots, int Seats, class Body> struct Ring {
   using T = typename Body::Element;
   static constexpr int rows = 128, depths = (Body::depth + 63) / 64, widths = (Body::width + 63) / 64;
   // The lines of wgmma.cuh. Queries and keys have the first 64 columns of all their rows, then the next 64, and so on.
   // The lines of values run across the sum, so their columns go on after every 64 keys.
   using Line = Pack<T, 8>[8];
   static_assert(!Body::crossed || Keys == 64, "keys that are weighted must also lie as values do");
+  static_assert(!Body::crossed || Slots % 2 == 0, "a step's values must follow its keys");
 
+  struct Handover { Barrier full, empty; };
   struct Shared {
-    Line queries[1 + Body::crossed][depths][rows];
+    Line queries[Seats][1 + Body::crossed][depths][rows];
     Line slots[Slots][(depths > widths ? depths : widths) * Keys];
-    Barrier full[Slots], empty[Slots], queries_full[2], queries_empty[2], turns[2];
-    // These come with each warpgroup's queries. Rows that have no splits mean that there are no more.
-    RowPlace<typename Body::Index> row_places[2];
-    StepPlace step_places[2];
-    // The number of the next rows, if the block draws them.
-    Barrier drawn_full, drawn_empty;
-    u32 drawn;
+    Barrier full[Slots], empty[Slots], turns[2];
+    Handover handovers[Seats][2];
+    // The next tile. Rows that have no splits mean that there are no more.
+    Handover plan;
+    RowPlace<typename Body::Index> planned_rows;
+    StepPlace planned_step;
+    u32 unread[32];  // see `prefetch_l1`
   };
 
   Shared& shared;
-  int slot = 0;
+  int slot = 0, seat = 0;
   u32 parity = 0, queries_parity = 0, turn_parity = 0;
 
   static FW_INLINE Shared& allocate() {
@@ -44,15 +47,21 @@ template <int Keys, int Slots, class Body> struct Ring {
   FW_INLINE void open() const {
     FW_EACH(i, Slots) barrier_init(&shared.full[i], 1), barrier_init(&shared.empty[i], 8);
     FW_EACH(i, 2) {
-      barrier_init(&shared.queries_full[i], 1), barrier_init(&shared.queries_empty[i], 4);
+      FW_EACH(s, Seats) barrier_init(&shared.handovers[s][i].full, 1), barrier_init(&shared.handovers[s][i].empty, 4);
       barrier_init(&shared.turns[i], 4);
     }
-    barrier_init(&shared.drawn_full, 1), barrier_init(&shared.drawn_empty, 2);
+    barrier_init(&shared.plan.full, 1), barrier_init(&shared.plan.empty, 11);
     fence_barrier_init();
   }
 
   FW_INLINE void advance() {
     if (++slot == Slots) slot = 0, parity ^= 1;
+  }
+
+  FW_INLINE Handover& handover(int group) const { return shared.handovers[seat][group]; }
+
+  FW_INLINE void change_seats() {
+    if (++seat == Seats) seat = 0, queries_parity ^= 1;
   }
 
   // By a consumer's warp: waits for the next tile, and gives its slot.
@@ -61,17 +70,6 @@ template <int Keys, int Slots, class Body> struct Ring {
     barrier_wait(&shared.full[slot], parity);
     advance();
     return taken;
-  }
-
-  // By the three warps that copy. One takes the next number from a counter of all blocks, and hands it to the others.
-  FW_INLINE u32 draw(u32* counter, bool takes, u32 round) const {
-    u32 number = 0;
-    if (threadIdx.x % 32 == 0) {
-      barrier_wait(takes ? &shared.drawn_empty : &shared.drawn_full, round % 2 ^ takes);
-      number = takes ? shared.drawn = take_number(counter) : shared.drawn;
-      barrier_arrive(takes ? &shared.drawn_full : &shared.drawn_empty);
-    }
-    return shuffle(number, 0);
   }
 
   static FW_INLINE void arrive(Barrier& barrier) {
@@ -84,12 +82,10 @@ template <int Keys, int Slots, class Body> struct Ring {
 //
 // A map has the rows of one head, or of one page. Its third dimension steps by 16 bytes, so it reaches any of those. A
 // box that is not needed, or whose page does not exist, is taken from below the map, which gives zeros.
-template <int Keys, int Slots, class Body>
-FW_INLINE void copy_tiles(Ring<Keys, Slots, Body>& ring, Steps<Keys, Body> step) {
-  using Tiles = Ring<Keys, Slots, Body>;
+template <class Tiles, int Keys, class Body> FW_INLINE void copy_tiles(Tiles& ring, Steps<Keys, Body> step) {
   constexpr int box = Body::box;
   const Body& body = step.body;
-  const int row = threadIdx.x % 32 * box;
+  const int lane = threadIdx.x % 32, row = lane * box;
   const auto page_of = [&](int first) { return body.page(step.at, minimum(first + row, step.end - 1)); };
   const auto copy = [&](int first, int page, bool values) {
     const int key = first + row, height = Body::paged ? Body::page_size : int(body.keys());
@@ -117,7 +113,7 @@ FW_INLINE void copy_tiles(Ring<Keys, Slots, Body>& ring, Steps<Keys, Body> step)
     step.next();
     listed = page_of(step.first);
     copy(first, page, false);
-    body.prefetch(step.at, minimum<int>(first + threadIdx.x % 32 * (Keys / 32), step.end - 1));
+    body.prefetch(step.at, minimum<int>(first + lane * (Keys / 32), step.end - 1), ring.shared.unread + lane);
     if (Body::crossed) copy(first, page, true);
     else if (before >= 0) copy(before, page_before, true);
     before = first, page_before = page;
@@ -126,32 +122,31 @@ FW_INLINE void copy_tiles(Ring<Keys, Slots, Body>& ring, Steps<Keys, Body> step)
 }
 
 // By a whole warp: the 64 rows of one warpgroup. Eight lanes copy a row.
-template <int Keys, int Slots, class Body, class Block>
-FW_INLINE void copy_queries(Ring<Keys, Slots, Body>& ring, const Block& block, const StepPlace& step, int group) {
+template <class Body, class Tiles, class Block> FW_INLINE void copy_queries(Tiles& ring, const Block& block, int group) {
   const int piece = threadIdx.x % 8;
-  barrier_wait(&ring.shared.queries_empty[group], ring.queries_parity ^= 1);
-  if (threadIdx.x % 32 == 0) ring.shared.row_places[group] = block, ring.shared.step_places[group] = step;
+  auto& handover = ring.handover(group);
+  barrier_wait(&handover.empty, ring.queries_parity ^ 1);
 #pragma unroll 4
   for (int row = 64 * group + threadIdx.x % 32 / 8; row < 64 * group + 64; row += 4) {
     const auto at = block.at(row);
     FW_EACH(which, 1 + Body::crossed) FW_EACH(c, (Body::depth + 63) / 64) {
       const auto* from = (which ? block.body.crossing(at) : block.body.query(at)) + 64 * c + 8 * piece;
       const bool inside = 64 * c + 64 <= Body::depth || 64 * c + 8 * piece < Body::depth;
-      copy_async16(&ring.shared.queries[which][c][row][piece ^ row % 8], from, inside);
+      copy_async16(&ring.shared.queries[ring.seat][which][c][row][piece ^ row % 8], from, inside);
     }
   }
   copy_async_commit();
   copy_async_wait<0>();
   fence_async_shared();
   __syncwarp();
-  ring.arrive(ring.shared.queries_full[group]);
+  ring.arrive(handover.full);
+  ring.change_seats();
 }
 
 // The warpgroups start their products in turn, so that one works out weights while the other's are running.
-template <bool Split, int Keys, int Slots, class Body, class Block>
-FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body>& ring, const Block& block, Steps<Keys, Body> step, int group) {
+template <bool Split, class Tiles, class Block, int Keys, class Body>
+FW_INLINE void attend_to_tiles(Tiles& ring, const Block& block, Steps<Keys, Body> step, int group) {
   using T = typename Body::Element;
-  using Tiles = Ring<Keys, Slots, Body>;
   using Lane = LaneRows<1, Keys, false, Body>;
   using Flat = float[Keys / 2];
   constexpr int line = 128 / 16;  // in the units of a descriptor
@@ -163,21 +158,22 @@ FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body>& ring, const Block& block
   u32 weights[Keys / 16][4];
   auto& all_sums = reinterpret_cast<float (&)[32 * Tiles::widths]>(sums);
   Flat &all_scores = reinterpret_cast<Flat&>(scores), &all_crosses = reinterpret_cast<Flat&>(crosses);
-  int keys_slot, crossed_slot, values_slot;
+  int keys_slot, values_slot;
 
-  const auto multiply = [&](Flat& products, int which) {
-    const int slot = ring.take();
-    const u32 queries = describe(shared.queries[which][0][64 * group]), tile = describe(shared.slots[slot]);
-    wgmma_fence();
+  const auto multiply = [&](Flat& products, int which, int slot) {
+    const u32 queries = describe(shared.queries[ring.seat][which][0][64 * group]), tile = describe(shared.slots[slot]);
     FW_EACH(d, (Body::depth + 15) / 16) {
       const u32 left = queries + d / 4 * Tiles::rows * line + d % 4 * 2, right = tile + d / 4 * Keys * line + d % 4 * 2;
       wgmma<T, false, false>(products, left, right, d > 0);
     }
-    return slot;
   };
   const auto start_scores = [&] {
-    keys_slot = multiply(all_scores, 0);
-    if constexpr (Body::crossed) crossed_slot = multiply(all_crosses, 1);
+    keys_slot = ring.take();
+    // A shuffle tells the compiler that the lanes agree, so that it does not move each descriptor between registers.
+    if constexpr (Body::crossed) keys_slot = shuffle(keys_slot, 0), ring.take();
+    wgmma_fence();
+    multiply(all_scores, 0, keys_slot);
+    if constexpr (Body::crossed) multiply(all_crosses, 1, keys_slot + 1);
     wgmma_commit();
   };
   // The rest of a sequence's last page may hold anything, and even a weight of 0 would not hide a NaN. Every warp clears
@@ -202,11 +198,11 @@ FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body>& ring, const Block& block
   const auto weigh = [&](auto fade) {
     wgmma_settle(all_scores);
     if constexpr (Body::crossed) wgmma_settle(all_crosses);
-    ring.arrive(shared.empty[Body::crossed ? crossed_slot : keys_slot]);
+    ring.arrive(shared.empty[keys_slot + Body::crossed]);
     const int first = step.first;
     const bool needs_mask = step.needs_mask();
     step.next();
-    if (!step.more()) ring.arrive(shared.queries_empty[group]);
+    if (!step.more()) ring.arrive(ring.handover(group).empty);
     lane.adjust(scores, Body::crossed ? crosses : scores, first, needs_mask, [&] { return lane.masks(first); });
     lane.weigh(scores, fade);
   };
@@ -220,8 +216,9 @@ FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body>& ring, const Block& block
     if constexpr (Body::crossed) values_slot = keys_slot;
   };
 
+  barrier_wait(&ring.handover(group).full, ring.queries_parity);
   if (!step.more()) {
-    ring.arrive(shared.queries_empty[group]);
+    ring.arrive(ring.handover(group).empty);
   } else {
     start_scores();
     wgmma_wait<0>();
@@ -242,7 +239,40 @@ FW_INLINE void attend_to_tiles(Ring<Keys, Slots, Body>& ring, const Block& block
     }
     start_sums(true), end_sums();
   }
+  ring.change_seats();
   lane.template write<Split>(block, sums, 0);
+}
+
+// By a whole warp. The tiles of rows come last first, which is longest first under a causal mask, and are dealt out back
+// and forth. Where their lengths follow no such rule, a block draws the next from a counter when it begins the one before.
+template <int Keys, bool Split, class Block, class Tiles, class Body>
+FW_INLINE void plan_tiles(Tiles& ring, const Body& body, u32 own) {
+  auto& shared = ring.shared;
+  const bool leads = threadIdx.x % 32 == 0;
+  const u32 resident = body.resident();
+  u32 parity = 1;
+#pragma unroll 1
+  for (u32 round = 0, number = own; number < u32(body.blocks()); ++round) {
+    Block block(body, number, Split ? body.splits() : 1);
+    const Span keys = block.template share<Keys, Body::paged ? Body::box : 1>(block.template seen_by_any<Tiles::rows>(0));
+    if (block.has(0)) {
+      const Steps<Keys, Body> step(body, block.at(0), keys);
+      barrier_wait(&shared.plan.empty, parity);
+      if (leads) shared.planned_rows = block, shared.planned_step = step;
+      __syncwarp();
+      ring.arrive(shared.plan.full);
+      parity ^= 1;
+    }
+    if constexpr (Body::draws) {
+      barrier_wait(&shared.plan.empty, parity);
+      number = shuffle(leads ? take_number(reinterpret_cast<u32*>(body.scratch())) : 0u, 0);
+    } else {
+      number = (round + 1) * resident + (round % 2 ? own : resident - 1 - own);
+    }
+  }
+  barrier_wait(&shared.plan.empty, parity);
+  if (leads) shared.planned_rows.splits = 0;
+  ring.arrive(shared.plan.full);
 }
 
 // The launch before one whose blocks draw their rows. Each block begins with the rows of its own number.
@@ -253,9 +283,9 @@ template <class Body> FW_INLINE void start_drawing(const Body& body, u32) {
 }
 
 // If Split, the keys may be split, and the sums then go to scratch.
-template <int Keys, int Slots, int Together, bool Split, class Body>
+template <int Keys, int Slots, int Seats, int Together, bool Split, class Body>
 FW_INLINE void attention_hopper(const Body& body, u32 own) {
-  using Tiles = Ring<Keys, Slots, Body>;
+  using Tiles = Ring<Keys, Slots, Seats, Body>;
   using Block = RowBlock<Tiles::rows, Together, Body>;
   Tiles ring{Tiles::allocate()};
   if (threadIdx.x == 0) ring.open();
@@ -264,42 +294,31 @@ FW_INLINE void attention_hopper(const Body& body, u32 own) {
   launch_dependents();
   wait_for_previous_kernel();
 
-  // The tiles of rows come last first, which is longest first under a causal mask, and are dealt out back and forth.
-  // Where their lengths follow no such rule, a block draws the next when it needs one.
-  const int warp = shuffle(int(threadIdx.x / 32), 0);
-  const auto each_block = [&](auto visit) {
-    const u32 resident = body.resident();
-#pragma unroll 1
-    for (u32 round = 0, number = own; number < u32(body.blocks()); ++round) {
-      Block block(body, number, Split ? body.splits() : 1);
-      const Span keys = block.template share<Keys, Body::paged ? Body::box : 1>(block.template seen_by_any<Tiles::rows>(0));
-      if (block.has(0)) visit(block, Steps<Keys, Body>(body, block.at(0), keys));
-      if constexpr (Body::draws) number = ring.draw(reinterpret_cast<u32*>(body.scratch()), warp == 2, round);
-      else number = (round + 1) * resident + (round % 2 ? own : resident - 1 - own);
-    }
-  };
-  if (warp < 4) {
-    release_registers<56>();
-    if (warp < 3) each_block([&](const Block& block, const auto& step) {
-      if (warp < 2) copy_queries(ring, block, step, warp);
-      else if (step.more()) copy_tiles(ring, step);
-    });
-    if (warp < 2) {
-      barrier_wait(&ring.shared.queries_empty[warp], ring.queries_parity ^ 1);
-      if (threadIdx.x % 32 == 0) ring.shared.row_places[warp].splits = 0;
-      ring.arrive(ring.shared.queries_full[warp]);
-    }
-  } else {
-    claim_registers<224>();
-    const int group = warp / 4 - 1;
+  const auto each_tile = [&](auto visit) {
 #pragma unroll 1
     for (u32 parity = 0;; parity ^= 1) {
-      barrier_wait(&ring.shared.queries_full[group], parity);
-      const Block block(body, ring.shared.row_places[group]);
-      const StepPlace step = ring.shared.step_places[group];
+      barrier_wait(&ring.shared.plan.full, parity);
+      const Block block(body, ring.shared.planned_rows);
+      const StepPlace step = ring.shared.planned_step;
       if (any(block.splits == 0)) break;
-      attend_to_tiles<Split>(ring, block, Steps<Keys, Body>(body, block.at(0), step), group);
+      __syncwarp();
+      ring.arrive(ring.shared.plan.empty);
+      visit(block, Steps<Keys, Body>(body, block.at(0), step));
     }
+  };
+  const int warp = shuffle(int(threadIdx.x / 32), 0);
+  if (warp < 4) {
+    release_registers<56>();
+    if (warp == 3) plan_tiles<Keys, Split, Block>(ring, body, own);
+    else each_tile([&](const Block& block, const auto& step) {
+      if (warp < 2) copy_queries<Body>(ring, block, warp);
+      else if (step.more()) copy_tiles(ring, step);
+    });
+    copy_async_commit();
+    copy_async_wait<0>();
+  } else {
+    claim_registers<224>();
+    each_tile([&](const Block& block, const auto& step) { attend_to_tiles<Split>(ring, block, step, warp / 4 - 1); });
   }
 }
 

@@ -205,11 +205,11 @@ class Functor(Body):
             with self.method("int sight(Point at, Index key)"):
                 self.out.line(f"at.c[{KEY}] = key;")
                 self.out.line(f"return {self.prepare([attending.sight], {})[0][attending.sight]};")
-        with self.method("void prefetch(Point at, Index key)"):
+        with self.method("void prefetch(Point at, Index key, fw::u32* unread)"):
             self.out.line(f"at.c[{KEY}] = key;")
             for op in self._loads_along_keys(attending.score, self.mask):
                 if not op.args and op.attr.place.strides[QUERY] == 0:
-                    self.out.line(f"fw::prefetch_l1({self.pointer(op, {}, False)});")
+                    self.out.line(f"fw::prefetch_l1({self.pointer(op, {}, False)}, unread);")
 
     def _row(self) -> dict[int, str]:
         """Writes `Row`, a point with what the functions load once for all its keys. Gives the names of those values."""

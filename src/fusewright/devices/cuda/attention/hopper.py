@@ -26,6 +26,7 @@ class Hopper(NamedTuple):
 
     keys: int
     slots: int
+    seats: int = 2
 
     @property
     def rows(self) -> int:
@@ -37,14 +38,15 @@ class Hopper(NamedTuple):
 
     def shared_bytes(self, attention: AttentionKernel) -> int:
         depths, widths = (-(-size // 64) for size in (attention.depth, attention.width))
-        barriers, alignment, queries = 16 * (self.slots + 3) + 256, 1024, self.rows * (1 + attention.attending.crossed)
+        barriers, alignment = 16 * self.slots + 384, 1024
+        queries = self.seats * self.rows * (1 + attention.attending.crossed)
         return 128 * (depths * queries + self.slots * max(depths, widths) * self.keys) + barriers + alignment
 
 
 # By the largest heads that they serve.
-HOPPERS = {128: Hopper(128, 5), 192: Hopper(64, 6), 256: Hopper(64, 4)}
+HOPPERS = {128: Hopper(128, 5), 192: Hopper(64, 5), 256: Hopper(64, 4, seats=1)}
 # A second product needs registers and shared memory of its own.
-CROSSED_HOPPERS = {128: Hopper(64, 8)}
+CROSSED_HOPPERS = {64: Hopper(64, 8), 128: Hopper(64, 6)}
 # A tensor map counts 16 bytes at a time, with a signed 32-bit integer.
 MAP_STEP, MAX_MAP_STEPS = 8, 2**31 - 2
 # For a box beyond a map's ends, the copy engine may touch this many bytes from the map's start on, if the map looks as

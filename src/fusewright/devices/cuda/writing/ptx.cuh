@@ -159,8 +159,11 @@ template <class T, int N> FW_INLINE Pack<T, N> load_streaming(const Pack<T, N>* 
   return loaded;
 }
 
-FW_INLINE void prefetch_l1(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
+// Copies the element's word through L1 to shared memory that nothing reads. On Hopper, later loads find it sooner than
+// after `prefetch.global.L1`.
+FW_INLINE void prefetch_l1(const void* global, u32* unread) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               ::"r"(shared_address(unread)), "l"(__cvta_generic_to_global(global) & ~3ull));
 }
 
 FW_INLINE void prefetch_l2(const void* global) {
