@@ -85,7 +85,10 @@ def test_a_heuristic_sees_the_problem_and_decides(target, register):
         ((16384, 4096, 8192), {"activation": True}, True),
         ((512, 16384, 2048), {"activation": True, "paired": True}, True),
         ((384, 6144, 1024), {"activation": True, "paired": True}, False),  # a second wave of a few tiles
-        ((100352, 256, 64), {"activation": True, "convolution": True}, False),
+        ((100352, 256, 64), {"activation": True, "convolution": True}, True),
+        ((802816, 96, 16), {"activation": True, "convolution": True}, False),
+        ((512, 3072, 2048), {"siblings": True}, True),
+        ((128, 2304, 768), {"siblings": True}, False),  # each is then asked about alone
         ((1 << 18, 72, 1024), {"activation": True}, False),  # half of each tile would be idle
         ((128, 1024, 1024), {}, True),
         ((128, 1024, 1024), {"dynamic": True}, True),

@@ -40,7 +40,8 @@ class Problem:
     dynamic: bool  # some sizes vary, and each of those stands for a range
     cores: int  # a GPU's multiprocessors, or the CPU's threads
     paired: bool = False  # the two halves of the `n` columns meet in the activation, as a gate's and an up's do
-    convolution: bool = False  # it is a 1x1 convolution, with a row for each pixel
+    siblings: bool = False  # the `n` columns are those of several products of the same rows, which may share a launch
+    convolution: bool = False  # it stands for a convolution, with a row for each pixel
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-// CPU twins of tma.cuh and wgmma.cuh. A load lands at once. A store or a product reads shared memory only at the wait
+// CPU twins of tma.cuh and wgmma.cuh. A load lands at once. A product reads shared memory only at the wait
 // that covers it, so that a buffer which is given back too soon shows.
 #pragma once
 
@@ -48,7 +48,7 @@ template <class Work> void defer(int queue, const Work& work) {
   emulation::defer(queue, [](const void* own) { (*static_cast<const Work*>(own))(); }, &work, sizeof work);
 }
 
-constexpr int STORES = 0, PRODUCTS = 1;
+constexpr int PRODUCTS = 1;
 
 }  // namespace twin
 
@@ -74,14 +74,6 @@ void load_tile(void* shared, const TensorMap* map, int x, int y, int z, Barrier*
     twin::count(barrier, rank, 0, -2 * map->box[0] * map->box[1]);
   }
 }
-
-template <Eviction When> void store_tile(const void* shared, const TensorMap* map, int x, int y, int z) {
-  const auto move = [](u16& from, u16* to) { to && (*to = from); };
-  twin::defer(twin::STORES, [=] { twin::each_element(shared_address(shared), cluster_rank(), *map, x, y, z, move); });
-}
-
-inline void store_tile_commit() { emulation::commit_deferred(twin::STORES); }
-template <int Pending> void store_tile_wait() { emulation::finish_deferred(twin::STORES, Pending); }
 
 template <int Count> void release_registers() {}
 template <int Count> void claim_registers() {}

@@ -33,6 +33,8 @@ class Epilogues:
                 break
             node = self._nodes[heappop(pending)]
             counts = [view.layout.numel for view in (node.whole, *(arg for arg in node.args if arg.node in found))]
+            if node.op == "concat" and not halves:  # it takes a kernel anyway, which can do the activation too
+                return []
             if node.op not in ELEMENTWISE or not all(n == numel or (halves and 2 * n == numel) for n in counts):
                 break
             found[node] = None

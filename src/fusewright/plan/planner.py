@@ -1,5 +1,6 @@
 """Replaces each `either` of a graph by generated work or by its library call."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -8,10 +9,12 @@ from typing import NamedTuple
 import torch
 
 from fusewright.heuristics import GENERATED, LIBRARY, Candidate
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.build import Value
+from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import LIBRARY_WORK
 from fusewright.ir.product import Product
+from fusewright.ir.sizes import symbols_of
 from fusewright.passes.dead_code import drop_dead_code
 from fusewright.plan import attention, products
 from fusewright.plan.assumptions import CaseAssumptions, Refusal
@@ -96,11 +99,14 @@ class _Planner:
         self.epilogues = Epilogues(graph)
         self.products = {either: work for either, work in _works(graph).items() if work.op == "matmul"}
         self.offer = cache(self._offer)  # layers repeat their products
-        self.paired: dict[Node, Candidate] = {}
+        self.shared: dict[Node, Candidate] = {}  # the tiles of products that were planned together
         for a, b in self.epilogues.partners(self.products) if strategy.templates else ():
-            if shared := self._tiles_for_a_pair(a, b):
-                self.paired[a] = self.paired[b] = shared
+            if tiles := self._tiles_for([*dict.fromkeys((a, b))], Setting(activation=True, paired=True)):
+                self.shared[a] = self.shared[b] = tiles
                 self.products[a].partner, self.products[b].partner = self.products[b], self.products[a]
+        for siblings in self._siblings() if strategy.templates and not strategy.chooser else ():
+            if tiles := self._tiles_for(siblings, Setting(activation=False, siblings=True)):
+                self.shared |= dict.fromkeys(siblings, tiles)
 
     def decide(self, either: Node, work: Node) -> Candidate | Refusal:
         if not self.strategy.templates:
@@ -108,8 +114,8 @@ class _Planner:
         if work.op == "attention":
             refusal = attention.refusal_for(work, self.targets(work.device), self.sizes, self.strategy.libraries)
             return refusal or GENERATED
-        if either in self.paired:
-            return self.paired[either]
+        if either in self.shared:
+            return self.shared[either]
         product = Product.of(work)
         epilogue, convolves = self.epilogues.after(either), either.fallback.op is torch.ops.aten.convolution.default
         offer = self.offer(product, Setting(bool(epilogue), convolution=convolves), work.device)
@@ -122,15 +128,22 @@ class _Planner:
             return chosen
         return Refusal("the vendor's library was timed, and is faster") if self.strategy.libraries else first
 
-    def _tiles_for_a_pair(self, either: Node, partner: Node) -> Candidate | None:
-        """Partners are asked about as one product with the columns of both. They are not timed."""
-        product, other = (Product.of(self.products[x]) for x in (either, partner))
-        if any(x.groups or x.is_quantized for x in (product, other)):
+    def _siblings(self) -> list[list[Node]]:
+        """Products of the same rows and of fixed sizes, such as those that give queries, keys and values."""
+        found: defaultdict[View, list[Node]] = defaultdict(list)
+        for either, work in self.products.items():
+            if either not in self.shared and len(work.layout.sizes) == 3 and not symbols_of(work.args[0].sizes):
+                found[Value(*work.args[0]).squeeze([1])].append(either)
+        return [siblings for siblings in found.values() if len(siblings) > 1]
+
+    def _tiles_for(self, together: Sequence[Node], setting: Setting) -> Candidate | None:
+        """They are asked about as one product with the columns of all. They are not timed."""
+        own = [Product.of(self.products[either]) for either in together]
+        if any(x.groups or x.is_quantized for x in own):
             return None
-        if partner is not either:
-            *others, columns, depth = product.extents
-            product = product._replace(extents=(*others, 2 * columns, depth))
-        offer = self.offer(product, Setting(activation=True, paired=True), either.device)
+        *others, _, depth = own[0].extents
+        product = own[0]._replace(extents=(*others, sum(x.extents[-2] for x in own), depth))
+        offer = self.offer(product, setting, together[0].device)
         if isinstance(offer, Refusal) or offer.template != "tiled" or offer.candidates[0] == LIBRARY:
             return None
         return offer.candidates[0]

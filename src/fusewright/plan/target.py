@@ -26,6 +26,7 @@ class Setting(NamedTuple):
 
     activation: bool
     paired: bool = False
+    siblings: bool = False
     convolution: bool = False
 
 

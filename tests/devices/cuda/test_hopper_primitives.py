@@ -96,19 +96,6 @@ def test_a_loaded_tile_has_zeros_beyond_the_ends(gpu, eviction, blocks):
     assert torch.equal(out, torch.nn.functional.pad(x[3:, 8:], (0, 16, 0, 17)).repeat(blocks, 1))
 
 
-@pytest.mark.parametrize("eviction", ["normal", "first", "last"])
-def test_a_stored_tile_follows_the_fence_and_stops_at_the_ends(gpu, eviction):
-    body = f"""for (int i = t; i < 4096; i += 128) tile[i] = ((u16*)args.p[0])[i];
-    fence_async_shared();
-    __syncthreads();
-    if (t == 0) store_tile<Eviction::{eviction}>(tile, maps + 1, 8, 3, 0), store_tile_commit(), store_tile_wait<0>();"""
-    x, out = numbers(gpu, 64, 64), numbers(gpu, 51, 56)
-    want = out.clone()
-    want[3:50, 8:] = x[:47, :48]
-    run(body, x, out[:50], x)
-    assert torch.equal(out, want)
-
-
 @pytest.mark.parametrize(("dtype", "across"), [(torch.bfloat16, False), (torch.float16, False), (torch.bfloat16, True)])
 def test_wgmma(gpu, dtype, across):
     kind, step = "bf16" if dtype == torch.bfloat16 else "f16", 128 if across else 2

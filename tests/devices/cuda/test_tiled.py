@@ -10,7 +10,8 @@ import fusewright
 from fusewright import heuristics
 from fusewright.devices.cuda.driver.nvrtc import Compiler
 from fusewright.heuristics import Tiling
-from tests.support import assert_matches_eager, compiled_trace
+from tests.emulation.offline import OfflineCard
+from tests.support import assert_matches_eager, compiled_trace, schedulers_of
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"
@@ -100,6 +101,25 @@ def test_siblings_share_a_launch(gpu):
     check(lambda x, *weights: [F.linear(x, w) for w in weights], normal(gpu, 70, 64), *weights)
 
 
+def test_siblings_that_fill_one_wave_together_get_the_same_tiles():
+    x, *weights = (torch.zeros(rows, 64, dtype=torch.bfloat16) for rows in (512, 2048, 512, 512))
+    (launch,) = OfflineCard((9, 0)).compile(lambda x, *weights: [F.linear(x, w) for w in weights], x, *weights)
+    assert launch.geometry.blocks == 96
+
+
+@pytest.mark.parametrize("norms", [1, 2])
+def test_what_depends_on_the_column_alone_is_computed_once_for_a_patch(gpu, norms):
+    def fn(x, w, residual, statistics):
+        y, other = F.linear(x, w), residual if norms == 1 else F.batch_norm(residual, *statistics.flip(0))
+        return (F.batch_norm(y, *statistics) + other).relu()
+
+    args = normal(gpu, 150, 72), normal(gpu, 200, 72), normal(gpu, 150, 200), normal(gpu, 4, 200).abs() + 0.5
+    check(fn, *args, tiling=Tiling(128, 128, teams=2))
+    with tiles_of(SMALL):
+        derived, _, stored = fusewright.explain(fn, *args).kernels[-1].source.partition("void store(")
+    assert derived.count("fw::rsqrt") == norms and "fw::rsqrt" not in stored
+
+
 def test_a_kernel_has_no_prologue(gpu):
     check(lambda x, w: F.linear(x * 2, w), normal(gpu, 70, 64), normal(gpu, 144, 64), schedulers=["pointwise", "tiled"])
 
@@ -160,6 +180,18 @@ def test_a_pointwise_convolution_is_a_product(gpu):
     x = normal(gpu, 2, 80, 9, 7).contiguous(memory_format=torch.channels_last)
     weights = normal(gpu, 72, 80, 1, 1), normal(gpu, 80, 72, 1, 1) / 4
     check(bottleneck, x, *weights, normal(gpu, 80), normal(gpu, 80).abs() + 1, schedulers=["tiled", "tiled"])
+
+
+def test_long_windows_in_groups_are_a_product(gpu):
+    def fn(x, w, bias):
+        return F.gelu(F.conv1d(x.mT, w, bias, padding=16, groups=16)[..., :-1]).mT + x
+
+    args = normal(gpu, 3, 345, 128), normal(gpu, 128, 8, 32) / 4, normal(gpu, 128)
+    args[0][1, 0, 9] = torch.nan
+    # cuDNN joins narrow groups, so in eager on a GPU the NaN reaches the next group too.
+    compiled, run = compiled_trace(fn, *args)
+    torch.testing.assert_close(run().cpu(), fn(*(x.cpu() for x in args)), equal_nan=True, **CLOSE)
+    assert schedulers_of(compiled) == ["pointwise", "skinny"]
 
 
 def test_padding_and_ragged_turns_are_one_pass_after_a_product(gpu):

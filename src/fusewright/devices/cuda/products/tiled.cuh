@@ -64,10 +64,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
   // Tiles that run at the same time should cover a square of the result, which needs the least of A and B.
   static constexpr int band = 2048 / (Rows * Cluster);
 
-  struct Desk {
-    float sums[8 * width];
-    T results[2][8 * width];
-  };
+  struct Desk { float sums[8 * width]; };
   struct Shared {
     u8 stages[Stages][(Rows + Columns) * line_bytes];
     Desk desks[4 * consumers];
@@ -218,7 +215,10 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
   // ---- The consumers.
 
   using Sums = float[slabs][Columns / 2];
-  using Loaded = typename Body::template Held<V>[2][vectors];
+  struct Loaded {
+    typename Body::template Held<V> points[2][vectors];
+    typename Body::template ColumnLoads<V> columns;
+  };
 
   FW_INLINE void release(int stage) const {
     const int lane = threadIdx.x % 32;
@@ -272,7 +272,23 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
 
   FW_INLINE void fetch(Loaded& loaded, const Corner& own, int patch, int half) const {
     FW_EACH(u, vectors) {
-      if (Point point; locate(point, corner_of(own, patch, half), u)) body.load(loaded[half][u], point);
+      if (Point point; locate(point, corner_of(own, patch, half), u)) body.load(loaded.points[half][u], point);
+    }
+  }
+
+  FW_INLINE void fetch_columns(Loaded& loaded, const Corner& own, int patch) const {
+    if (Point point; locate(point, corner_of(own, patch, 0), 0)) body.load(loaded.columns, point);
+  }
+
+  // Registers hold only the next patch. L2 gets the others, one line for each of their rows.
+  FW_INLINE void prefetch(const Corner& own) const {
+    FW_EACH(i, patches / 2) {
+      const int patch = 1 + 2 * i + threadIdx.x % 32 / 16;
+      const Corner at = corner_of(own, patch, 0);
+      const int row = at.row + threadIdx.x % 16;
+      Point point;
+      body.place_batch(point, at.batch), body.place_row(point, row), body.place_column(point, at.column);
+      if (patch < patches && row < body.rows() && at.column < body.columns()) body.prefetch(point);
     }
   }
 
@@ -282,6 +298,10 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     const int lane = threadIdx.x % 32;
 #pragma unroll 1
     for (int patch = 0; patch < patches; ++patch) {
+      typename Body::template Factors<V> factors;
+      if constexpr (!Body::early_columns) fetch_columns(loaded, own, patch);
+      if (Point point; locate(point, corner_of(own, patch, 0), 0)) body.derive(factors, loaded.columns, point);
+      if (Body::early_columns && patch + 1 < patches) fetch_columns(loaded, own, patch + 1);
       FW_EACH(half, 2) {
         const Corner at = corner_of(own, patch, half);
         float values[vectors][products][V];
@@ -294,7 +314,6 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
               store(desk.sums + on_desk(lane / 4 * width + 8 * j + lane % 4 * 2), {pair[0], pair[1]});
             }
           }
-          if (Body::stores_tiles && !product && elect_one()) store_tile_wait<1>();
           __syncwarp();
           constexpr int run = V < 4 ? V : 4;
           FW_EACH(u, vectors) FW_EACH(i, V / run) {
@@ -303,17 +322,9 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
           }
         }
         FW_EACH(u, vectors) {
-          T* result = desk.results[half] + (u * 32 + lane) * V;
-          if (Point point; locate(point, at, u)) body.store(loaded[half][u], values[u], point, result);
+          if (Point point; locate(point, at, u)) body.store(loaded.points[half][u], factors, values[u], point);
         }
-        if constexpr (Body::stores_tiles) fence_async_shared();
         __syncwarp();
-        if (Body::stores_tiles && elect_one()) {
-          if (at.row < body.rows() && at.column < body.columns()) {
-            store_tile<Eviction::normal>(desk.results[half], body.map_result(), at.column, at.row, at.batch);
-          }
-          store_tile_commit();
-        }
         if (patch + 1 < patches) fetch(loaded, own, patch + 1, half);
       }
     }
@@ -331,6 +342,8 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
       Sums sums;
       Loaded loaded;
       FW_EACH(half, 2) fetch(loaded, own, 0, half);
+      if constexpr (Body::early_columns) fetch_columns(loaded, own, 0);
+      prefetch(own);
       if constexpr (Teams > 1) barrier_wait(shared.turn + team, lap);
       const int last = multiply(sums, cursor, member);
       if constexpr (Teams > 1) {
@@ -342,7 +355,6 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
       release(last);
       finish(sums, loaded, own, shared.desks[warp]);
     }
-    if (Body::stores_tiles && elect_one()) store_tile_wait<0>();
   }
 };
 
@@ -363,7 +375,6 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   } else if (threadIdx.x == 32) {
     if constexpr (!A::gathered) prefetch_map(body.map_a());
     if constexpr (!B::gathered && !B::decoded) FW_EACH(i, Body::products) prefetch_map(body.map_b() + i);
-    if constexpr (Body::stores_tiles) prefetch_map(body.map_result());
   }
   if constexpr (Cluster > 1) cluster_sync();
   else __syncthreads();

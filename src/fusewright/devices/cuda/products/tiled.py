@@ -5,11 +5,10 @@ from dataclasses import astuple, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch
-
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.choice import MAX_ROWS
 from fusewright.devices.cuda.products.codes import find_codes, write_codes
+from fusewright.devices.cuda.products.tile_epilogue import write_tile_epilogue
 from fusewright.devices.cuda.products.tilings import DTYPES, PAIRED_COLUMNS, by_size, every_tiling
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import MAX_INT32_INDEX, MAX_LANES, Lanes
@@ -23,8 +22,8 @@ from fusewright.heuristics import Tiling
 from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
 from fusewright.plan.assumptions import Assumptions, Refusal
 
-# As in tiled.cuh. For each element of half a patch, a desk has a float and two results.
-DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 64, 128, 8, 64, 8
+# As in tiled.cuh. A desk has a float for each element of half a patch.
+DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 64, 128, 8, 64, 4
 # For aligning the stages, and for the barriers.
 SPARE_SHARED_BYTES = 1024 + 512
 # Weights that at most this many tiles read are a stream, which should not push out of L2 the activations that
@@ -41,7 +40,7 @@ class Axes(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Lines of elements: an operand's run along K, and a result's along its columns."""
+    """An operand, as lines of elements that run along K."""
 
     op: Op
     lines: Size
@@ -117,7 +116,7 @@ def _matrix(kernel: Kernel, op: Op, batch: Sequence[int], lines: Sequence[int], 
     return Matrix(op, *extents, *(op.attr.place.strides[axes[-1]] if axes else 0 for axes in groups))
 
 
-def _map(kernel: Kernel, sizes: Assumptions, matrix: Matrix, box: tuple[int, int], swizzled: bool) -> TensorMap | None:
+def _map(kernel: Kernel, sizes: Assumptions, matrix: Matrix, box: tuple[int, int]) -> TensorMap | None:
     """None if the copy engine cannot address the matrix."""
     access, strides = matrix.op.attr, (matrix.stride, matrix.batch_stride)
     if matrix.element_stride != 1 or not kernel.buffers[access.buffer].aligned:
@@ -130,14 +129,14 @@ def _map(kernel: Kernel, sizes: Assumptions, matrix: Matrix, box: tuple[int, int
         return None
     batches, step = (1, matrix.stride) if matrix.batch_stride == 0 else (matrix.batches, matrix.batch_stride)
     shape = (matrix.length, matrix.lines, batches, matrix.stride, step)
-    return TensorMap(access.buffer, access.place.offset, *shape, *box, int(swizzled))
+    return TensorMap(access.buffer, access.place.offset, *shape, *box, 1)
 
 
 def _feed(kernel: Kernel, sizes: Assumptions, side: Matrix, lines: int, blocks: int) -> tuple[str, TensorMap | None]:
-    if along := _map(kernel, sizes, side, (DEPTH, lines // blocks), True):
+    if along := _map(kernel, sizes, side, (DEPTH, lines // blocks)):
         return "along", along
     turned = side._replace(lines=side.length, length=side.lines, stride=side.element_stride, element_stride=side.stride)
-    across = _map(kernel, sizes, turned, (64, DEPTH // blocks), True)
+    across = _map(kernel, sizes, turned, (64, DEPTH // blocks))
     return "across" if across else "gathered", across
 
 
@@ -165,8 +164,7 @@ def _write(
     a_feed, a_map = _feed(kernel, sizes, a, tiling.rows, 1)
     b_feeds = [_feed(kernel, sizes, x, own_columns, tiling.cluster) for x in bs if is_mapped]
     b_feed = b_feeds[0][0] if is_mapped else "decoded" if quantized else "gathered"
-    staged, result_map = _staged_store(kernel, sizes, axes, a.op.dtype, patch) if width == MAX_LANES else (None, None)
-    maps = _write_maps(body, {"a": [a_map], "b": [found for _, found in b_feeds], "result": [result_map]})
+    maps = _write_maps(body, {"a": [a_map], "b": [found for _, found in b_feeds]})
     body.out.line(f"using Element = {C_TYPES[a.op.dtype]};")
     body.out.line(f"static constexpr int products = {len(bs)};")
     streams = _are_constant(kernel, bs) and provably_le(down, MAX_READERS_OF_A_STREAM)
@@ -183,7 +181,7 @@ def _write(
     body.out.line(f"static constexpr int producers = {producers};")
     if quantized:
         write_codes(body, quantized)
-    _write_epilogue(body, staged)
+    write_tile_epilogue(body, axes.rows)
 
     consumers, stage_bytes = tiling.team * tiling.teams, (tiling.rows + tiling.columns) * LINE_BYTES
     other_bytes = 4 * consumers * PATCH_ROWS * patch * DESK_BYTES + SPARE_SHARED_BYTES
@@ -226,27 +224,3 @@ def _write_operand(body: Body, name: str, sides: Sequence[Matrix], feed: str, ev
     fields = ", ".join([start, *map(value, (side.lines, side.stride, side.element_stride, side.batch_stride))])
     body.out.line(f"using {name.upper()} = fw::Operand<{traits}>;")
     body.out.line(f"FW_INLINE fw::Matrix<Element> {name}(int product = 0) const {{ return {{{fields}}}; }}")
-
-
-def _staged_store(
-    kernel: Kernel, sizes: Assumptions, axes: Axes, dtype: torch.dtype, patch: int
-) -> tuple[int | None, TensorMap | None]:
-    """A store that can be left to the copy engine."""
-    for position in kernel.find("store"):
-        op = kernel.ops[position]
-        matrix = _matrix(kernel, op, *axes) if op.dtype == dtype and len(op.args) == 1 else None
-        if matrix and (found := _map(kernel, sizes, matrix, (patch, PATCH_ROWS), False)):
-            return position, found
-    return None, None
-
-
-def _write_epilogue(body: Body, staged: int | None) -> None:
-    kernel, folds = body.kernel, body.kernel.find("matmul")
-    needed = kernel.needed(kernel.stores)
-    loads = [position for position in body.streamed_loads() if position in needed]
-    body.out.line(f"static constexpr int lanes = {body.lanes.width};")
-    body.out.line(f"static constexpr bool stores_tiles = {str(staged is not None).lower()};")
-    known = body.fetcher(loads, {}) | {fold: f"sums[{at}][l]" for at, fold in enumerate(folds)}
-    signature = "void store(const Held<V>& held, const float (&sums)[products][V], const Point& at, Element* staged)"
-    with body.method(signature, vector=True):
-        body.store(kernel.stores, known, {} if staged is None else {staged: "staged"})

@@ -27,13 +27,17 @@ ONE_WAVE = (
 MANY_WAVES = (Tiling(128, 128, teams=2, cluster=2), Tiling(64, 256, teams=2, cluster=2), *ONE_WAVE[:-3:-1])
 # For results that would leave half of those tiles empty.
 NARROW = (Tiling(128, 32, teams=2), Tiling(128, 64, teams=2))
+# Where the epilogue is most of the work, as after a 1x1 convolution, small tiles leave it the most registers.
+SHORT_SUMS = Tiling(64, 128, teams=2)
+# With fewer channels, most of a stage is empty.
+MIN_CONVOLUTION_DEPTH = 64
 # For quantized weights, which each tile decodes again. The first that leaves every block just one tile is used.
 DECODING = (Tiling(128, 64, team=2), Tiling(128, 128, team=2), Tiling(256, 128, team=2))
 # Two partners each have half of a tile's columns.
 PAIRED_COLUMNS = (64, 128, 256)
 # A cluster takes two rows of tiles. With an odd number of rows up to this, its idle half costs more than it saves.
 MAX_ODD_TILE_ROWS = 5
-MAX_SHALLOW_DEPTH = 2048
+MAX_SHALLOW_DEPTH, MIN_WIDE_WAVES = 2048, 8
 
 # Alone, the template is a little slower than cuBLAS. It wins in the following cases.
 # With this few elements in a tile and in the left operand the time is mostly latency, of which we hide a part: the
@@ -76,10 +80,14 @@ def _hopper(problem: Problem) -> list[Candidate]:
     shape = problem.batch, problem.m, problem.n
     at_once = [tiling for tiling in ONE_WAVE if hint(_blocks(tiling, *shape)) <= problem.cores]
     special = [tiling for tiling in NARROW if problem.n <= tiling.columns][:1]
-    if problem.paired:  # their epilogue is long, so two teams pay at any K
+    if problem.paired:  # their epilogue is long, so two teams pay unless K is long and the waves are many
         at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS[:2]]
         tile_rows = math.ceil(problem.m / MANY_WAVES[0].rows)
         special = [ONE_WAVE[3] if tile_rows % 2 and tile_rows <= MAX_ODD_TILE_ROWS else MANY_WAVES[0]]
+        if problem.k >= MAX_SHALLOW_DEPTH and hint(_blocks(ONE_WAVE[-1], *shape)) >= MIN_WIDE_WAVES * problem.cores:
+            special = [ONE_WAVE[-1]]
+    elif problem.convolution and not special and not (at_once and problem.k > problem.n):
+        at_once, special = [], [SHORT_SUMS]
     waves = dict.fromkeys([*at_once, *special, _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
     tilings = at_once[:3] if len(at_once) >= 3 else list(waves)
     return [*tilings, LIBRARY] if _wins(problem, tilings[0]) else [LIBRARY, *tilings]
@@ -88,8 +96,10 @@ def _hopper(problem: Problem) -> list[Candidate]:
 def _wins(problem: Problem, tiling: Tiling) -> bool:
     blocks, elements = hint(_blocks(tiling, problem.batch, problem.m, problem.n)), problem.batch * problem.m * problem.n
     room = math.ceil(blocks / problem.cores) * problem.cores * tiling.rows * tiling.columns
-    if problem.convolution:  # over so short a sum, a batch norm in the epilogue takes longer than a pass of its own
-        return False
+    if problem.siblings:  # alone, each would take smaller tiles and load more, or would leave the card half empty
+        return blocks <= problem.cores and tiling in ONE_WAVE[2:4]
+    if problem.convolution:  # its sum is short, so the pass that an epilogue saves takes as long as the product
+        return problem.k >= MIN_CONVOLUTION_DEPTH and (problem.activation or problem.batch > 1)
     if blocks > problem.cores:
         shares = [(0, PAIRED_SHARE)] if problem.paired else LARGE_RESULTS
         return problem.activation and any(elements >= max(least, share * room) for least, share in shares)

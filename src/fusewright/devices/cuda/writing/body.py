@@ -179,8 +179,8 @@ class Body:
         self.out.line(f"const {held_type(op.dtype)} v{position} = {text};")
         names[position] = f"v{position}"
 
-    def store(self, stores: Sequence[int], known: Mapping[int, str], diverted: Mapping[int, str] | None = None) -> None:
-        """Writes these stores, after all the loads that they need. `diverted` gives other places for whole vectors."""
+    def store(self, stores: Sequence[int], known: Mapping[int, str]) -> None:
+        """Writes these stores, after all the loads that they need."""
         ops = list(self.kernel.ops)
         for position in stores:  # storing rounds anyway
             value, *indices = ops[position].args
@@ -195,14 +195,12 @@ class Body:
             for arg in kept:
                 self.out.line(f"s{arg}[l] = {names[arg]};")
         lane_names = names | {arg: f"s{arg}[l]" for arg in kept}
-        direct = {self.kernel.ops[at]: f"s{ops[at].args[0]}" for at in stores if at not in (diverted or ())}
+        direct = {self.kernel.ops[at]: f"s{ops[at].args[0]}" for at in stores}
         for position in stores:
             op, pair = ops[position], self._pair(self.kernel.ops[position])
             vector = self._packed(op.args[0], names) or f"s{op.args[0]}"
             guard = "" if op.mask is None else f"if ({lane_names[op.mask]}) "
-            if diverted and position in diverted:
-                self.out.line(f"fw::store({diverted[position]}, {vector});")
-            elif self.is_wide(op):
+            if self.is_wide(op):
                 self.out.line(f"{guard}fw::store({self.pointer(op, names, False)}, {vector});")
             elif pair and all(side in direct for side in pair):
                 if self.kernel.ops[position] == pair[0]:
@@ -218,12 +216,17 @@ class Body:
                     self.out.line(f"FW_EACH(l, V) fw::atomic_fold({arguments}, {step_of(op.attr.fold)});")
 
     def fetcher(
-        self, loads: Sequence[int], known: Mapping[int, str], extra: Sequence[str] = (), row: str = ""
+        self,
+        loads: Sequence[int],
+        known: Mapping[int, str],
+        extra: Sequence[str] = (),
+        row: str = "",
+        struct: str = "Held",
     ) -> dict[int, str]:
-        """Writes the struct `Held` and the method `load` that fills it. Gives the names of the loads in `held`."""
+        """Writes a struct and the method `load` that fills it. Gives the names of the loads in `held`."""
         ops, alike = self.kernel.ops, [at for at in loads if at not in self.varying]  # the same in every lane
         self.out.line()
-        with self.out.block("template <int V> struct Held", ";"):
+        with self.out.block(f"template <int V> struct {struct}", ";"):
             for position in loads:
                 width = "1" if position in alike else "2 * V" if self._pair(ops[position]) else "V"
                 self.out.line(f"fw::Pack<{C_TYPES[ops[position].dtype]}, {width}> v{position};")
@@ -231,7 +234,7 @@ class Body:
                 self.out.line(line)
         loads = [at for at in loads if at not in alike]
         wide = [position for position in loads if self.is_wide(ops[position]) or self._pair(ops[position])]
-        with self.method(f"void load(Held<V>& held, const Point& at{row})", vector=True):
+        with self.method(f"void load({struct}<V>& held, const Point& at{row})", vector=True):
             names, later = self.prepare([arg for position in loads for arg in ops[position].operands], known)
             for position in wide:
                 self.out.line(f"held.v{position} = {self.wide_load(ops[position], names)};")

@@ -50,7 +50,7 @@ FW_INLINE void barrier_wait(Barrier* barrier, u32 parity) {
   } while (!ended);
 }
 
-// ---- Tiles of a tensor of three dimensions, the fastest first. Beyond its ends loads give zeros and stores do nothing.
+// ---- Tiles of a tensor of three dimensions, the fastest first. Beyond its ends loads give zeros.
 
 // The launcher encodes it. It must stay among the kernel's arguments.
 struct alignas(64) TensorMap { u64 opaque[16]; };
@@ -90,22 +90,10 @@ FW_INLINE void load_tile(void* shared, const TensorMap* map, int x, int y, int z
   }
 }
 
-// Each thread that wrote shared memory which a tile store or a wgmma will read calls this, and then synchronises.
+// Each thread that wrote shared memory which a wgmma will read calls this, and then synchronises.
 FW_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <Eviction When> FW_INLINE void store_tile(const void* shared, const TensorMap* map, int x, int y, int z) {
-  FW_COPY("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group", "[%1, {%2, %3, %4}], [%5]",
-          "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(shared)))
-}
-
 #undef FW_COPY
-
-FW_INLINE void store_tile_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until the stores of all but this thread's `Pending` latest commits have read their shared memory.
-template <int Pending> FW_INLINE void store_tile_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
-}
 
 }  // namespace fw
 
