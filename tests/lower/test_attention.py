@@ -74,6 +74,18 @@ def test_padding_of_a_mask_is_not_read():
     assert attention_node(padded, *args).args[3].node.op == "input"
 
 
+@pytest.mark.parametrize("options", [None, {"templates": False}])
+def test_heads_are_read_where_their_projection_left_them(options):
+    def fn(*projected):
+        q, k, v = ((x * 2).unflatten(2, (3, 16)).transpose(1, 2).contiguous() for x in projected)
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous().tanh()
+
+    args = [torch.randn(2, 9, 48) for _ in range(3)]
+    assert [x.layout.strides[-2] for x in attention_node(fn, *args).args] == [48] * 3
+    compiled, run = compiled_trace(fn, *args, options=options)
+    assert_same(run(), fn(*args))
+
+
 def test_causal():
     assert_lowered_like_eager(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *operands(4, heads=2))
 

@@ -9,7 +9,7 @@ from fusewright.ir import interpreter
 from fusewright.lower.driver import lower
 from fusewright.lower.trace import Call
 from tests.lower.checks import assert_lowered_like_eager, fallbacks
-from tests.support import lowered, record
+from tests.support import assert_matches_eager, lowered, record
 
 F = torch.nn.functional
 aten = torch.ops.aten
@@ -144,3 +144,10 @@ def test_gradients(name):
 def test_refusals_say_why(fn, reason):
     (call,) = fallbacks(fn, torch.randn(6, 6))
     assert reason in call.reason
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_weight_norm(target, dim):
+    direction = torch.randn(6, 5, 7, device=target)
+    length = torch.rand_like(torch.norm_except_dim(direction, 2, dim))
+    assert_matches_eager(lambda v, g: torch._weight_norm_interface(v, g, dim), direction, length)

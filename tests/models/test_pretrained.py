@@ -9,7 +9,7 @@ from fusewright.frontend import dynamo
 from fusewright.program.program import CallStep
 
 pytestmark = pytest.mark.slow
-LIBRARY_OPS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product")
+LIBRARY_OPS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product", "scaled_dot_product")
 
 
 @pytest.fixture

@@ -2,8 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusewright.frontend import dynamo, saved_layouts
+from fusewright.plan import split_reductions
 from fusewright.program.program import CallStep
 from fusewright.runtime import fallbacks
+from fusewright.runtime.compiled import Compiled
 from tests.support import assert_matches_eager, assert_same, compiled_trace, schedulers_of
 
 CLOSE = {"atol": 2e-2, "rtol": 2e-2}  # cuDNN may use tf32
@@ -130,6 +133,14 @@ def test_group_norm_is_one_kernel_between_convolutions_and_takes_the_bias(gpu):
     assert_matches_eager(fn, *args, fallbacks=2, schedulers=["pointwise", "row", "pointwise"], **CLOSE)
 
 
+def test_a_pointwise_convolution_that_is_padded_next_stays_a_call(gpu):
+    def calls(padding):
+        args = torch.randn(2, 64, 20, 20, device=gpu).bfloat16(), weight(gpu, 128, 64, 1).bfloat16()
+        return len(calls_of(compiled_trace(lambda x, w: F.pad(F.conv2d(x, w).relu(), [padding] * 4), *args)[0]))
+
+    assert (calls(0), calls(1)) == (0, 1)
+
+
 def test_depthwise_convolutions_move_on_the_cpu():
     def fn(x, w, bias):
         return F.conv2d(F.conv2d(x, w, bias, groups=8).relu(), w, groups=8)
@@ -138,3 +149,53 @@ def test_depthwise_convolutions_move_on_the_cpu():
     compiled, run = compiled_trace(fn, *args)
     assert_same(run(), fn(*args))
     assert [call.operands[0].layout.strides[1] for call in calls_of(compiled)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("channels", "settings"),
+    [(8, {"padding": 2, "dilation": 2}), (8, {"stride": 2, "groups": 2}), (1, {"stride": 5}), (1, {"stride": 3})],
+)
+def test_a_convolution_in_one_dimension_is_channels_last_too(gpu, channels, settings, monkeypatch):
+    def fn(x, first, bias, second):
+        return F.conv_transpose1d(F.gelu(F.conv1d(x, first, bias, **settings)), second, stride=2, output_padding=1) * 2
+
+    monkeypatch.setattr(fallbacks, "_copied", None)
+    shapes = (2, channels, 53), (16, channels // settings.get("groups", 1), 10), (16,), (16, 8, 3)
+    args = [torch.randn(shape, device=gpu) / 3 for shape in shapes]
+    compiled, run = compiled_trace(fn, *args)
+    assert_same(run(), fn(*args), **CLOSE)
+    assert [call.operands[0].layout.strides[1] for call in calls_of(compiled)] == [1, 1]
+
+
+def test_a_large_group_norm_in_channels_last_folds_its_pixels_first(gpu, monkeypatch):
+    monkeypatch.setattr(split_reductions, "MAX_INTERLEAVED_LENGTH", 256)
+
+    def fn(x, w):
+        return F.group_norm(F.conv2d(x, w) + 3, 4)
+
+    args = torch.randn(2, 8, 14, 14, device=gpu), weight(gpu, 16, 8, 3)
+    compiled, run = compiled_trace(fn, *args)
+    assert_same(run(), fn(*args), **CLOSE)
+    assert schedulers_of(compiled).count("reduction") >= 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_training_keeps_the_layout_in_both_passes(gpu, dynamic, fresh_dynamo, monkeypatch):
+    programs = []
+    monkeypatch.setattr(saved_layouts, "DEVICES", (gpu,))
+    monkeypatch.setattr(dynamo, "Compiled", lambda *args: programs.append(Compiled(*args)) or programs[-1])
+    monkeypatch.setattr(fallbacks, "_copied", None)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+    def loss(x, first, second, bias):
+        y = F.max_pool2d(F.batch_norm(F.conv2d(x, first, padding=1), None, None, training=True).relu(), 2)
+        return (F.conv2d(y, second, bias, padding=1) + y).tanh().square().mean()
+
+    shapes = (3, 8, 10, 10), (16, 8, 3, 3), (16, 16, 3, 3), (16,)
+    args = [(torch.randn(shape, device=gpu) / 9).requires_grad_() for shape in shapes]
+    got = torch.autograd.grad(torch.compile(loss, backend="fusewright", dynamic=dynamic)(*args), args)
+    assert_same(got, torch.autograd.grad(loss(*args), args), atol=1e-4, rtol=1e-3)
+    calls = [call for program in programs for call in calls_of(program) if "convolution" in str(call.fallback.op)]
+    assert [call.operands[1].layout.strides[1] for call in calls] == [1] * 4
+    images = [x.layout for x in programs[1].program.inputs if hasattr(x, "layout") and len(x.layout.sizes) == 4]
+    assert sum(layout.strides[1] == 1 for layout in images) >= 4

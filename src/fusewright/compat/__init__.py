@@ -213,6 +213,16 @@ def owns_memory_alone(tensor: torch.Tensor) -> bool:
     return storage.resizable() and storage_users(storage) == 1
 
 
+def is_ordinary_fake(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a strided tensor with a storage, unlike a subclass or what `vmap` makes."""
+    is_wrapped = is_subclass(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (is_wrapped or tensor.is_nested) and tensor.layout == torch.strided
+
+
+def may_have_been_written(tensor: torch.Tensor) -> bool:
+    return tensor.is_inference() or tensor._version > 0
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     """Unique among the storages that are alive, or that a `StorageWeakRef` refers to."""
     return tensor.untyped_storage()._cdata

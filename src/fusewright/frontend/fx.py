@@ -1,10 +1,10 @@
 """Records an FX graph on fake tensors."""
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,16 @@ class FxRecording(NamedTuple):
 
 def example(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+def name_of(node: Any) -> str:
+    """The same for an operator, a function of PyTorch's and a method."""
+    if not isinstance(node, torch.fx.Node) or not node.op.startswith("call"):
+        return ""
+    if isinstance(node.target, str):
+        return node.target
+    module = getattr(node.target, "__module__", None)
+    return node.target.__name__ if module in (operator.add.__module__, "torch", "torch.nn.functional") else ""
 
 
 def is_laid_out_like(fake: Any, real: Any) -> bool:
@@ -150,7 +160,7 @@ class _FxRecorder(Recorder):
         self.fixes_floats = floats > MAX_VARYING_FLOATS and compat.is_first_compilation()
         values: dict[torch.fx.Node, Any] = {}
         for node, given in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
-            if any(_higher_order_name(user.target) == "with_effects" and user.args[0] is node for user in node.users):
+            if any(higher_order_name(user.target) == "with_effects" and user.args[0] is node for user in node.users):
                 given = None  # a token, which only orders effects, and is None at run time
             if isinstance(given, torch.Tensor):
                 values[node] = self.stand_in(given, compat.is_static_input(node))
@@ -163,12 +173,12 @@ class _FxRecorder(Recorder):
         for owner in (inner for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)):
             for node in owner.graph.nodes:
                 if node.op == "get_attr":
-                    values[node] = found = attrgetter(node.target)(owner)
+                    values[node] = found = operator.attrgetter(node.target)(owner)
                     if isinstance(found, torch.Tensor):
                         attributes.append(found)
                         values[node] = self.stand_in(found, static=True)
                 elif node.op == "call_module" or (
-                    owner is not module and _higher_order_name(node.target) == "with_effects"
+                    owner is not module and higher_order_name(node.target) == "with_effects"
                 ):
                     raise Unsupported(f"it uses {node.target}")
         inputs = [x for x in values.values() if isinstance(x, torch.Tensor)]
@@ -209,7 +219,7 @@ class _FxRecorder(Recorder):
             kwargs |= {name: _with_whole_rows(mask) for name, mask in kwargs.items() if name == "attn_mask"}
         if node.op == "call_method":
             result = getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        elif region := higher_order.REGIONS.get(name := _higher_order_name(node.target)):
+        elif region := higher_order.REGIONS.get(name := higher_order_name(node.target)):
             body, operands = region(*args, **kwargs)
             values |= zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)
             result = self.run_graph(body, values)
@@ -242,7 +252,7 @@ class _FxRecorder(Recorder):
         if op.name() == ZEROS_AND_SCATTER:
             with self:
                 return flex.scatter_into_zeros(*args)
-        if not (name := _higher_order_name(op)):
+        if not (name := higher_order_name(op)):
             return super().__torch_dispatch__(op, types, args, kwargs)
         step = higher_order.step_for(op, args, kwargs or {}, self.compile_body, self.line)
         results = higher_order.fake_results(op, args, kwargs or {})
@@ -296,7 +306,7 @@ class _FxRecorder(Recorder):
         return Trace(inputs, calls, outputs, trace.constants, trace.static, trace.misaligned)
 
 
-def _higher_order_name(op: Any) -> str:
+def higher_order_name(op: Any) -> str:
     return op.name() if isinstance(op, compat.HigherOrderOperator) else ""
 
 

@@ -15,6 +15,8 @@ from fusewright.frontend import fx
 from fusewright.frontend.decompositions import decompositions, first_value
 from fusewright.frontend.draws import drop_anchors, partition_keeping_draws
 from fusewright.frontend.eager_calls import correct_calls
+from fusewright.frontend.known_masks import drop_known_masks
+from fusewright.frontend.saved_layouts import save_channels_last
 from fusewright.frontend.written_out import rewrite_attention
 from fusewright.ir.graph import leaves
 from fusewright.lower import schema
@@ -48,9 +50,18 @@ def needs_autograd(module: GraphModule) -> bool:
 def compile_both_passes(compiler: PassCompiler, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     private: set[str] = set()
     forward, backward = (partial(_compile_pass, compiler, private, is_backward) for is_backward in (False, True))
+    drop_known_masks(module)
     rewrite_attention(module)
     correct_calls(module)
-    return through_aot_autograd(module, inputs, decompositions(), partition_keeping_draws, forward, backward)
+    return through_aot_autograd(module, inputs, decompositions(), _partition, forward, backward)
+
+
+def _partition(
+    joint: GraphModule, cut: Callable[..., tuple[GraphModule, GraphModule]]
+) -> tuple[GraphModule, GraphModule]:
+    forward, backward = partition_keeping_draws(joint, cut)
+    save_channels_last(forward, backward)
+    return forward, backward
 
 
 def _compile_pass(

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from fusewright.compat.higher_order import call_flex_attention
 from fusewright.frontend.decompositions import first_value
-from fusewright.frontend.fx import example
+from fusewright.frontend.fx import example, name_of
 from fusewright.plan.attention import MAX_HEAD_SIZE
 
 # The gradients compute the scores three more times. With fewer scores for each head, storing them takes less time.
@@ -24,18 +24,8 @@ _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 _ELEMENTWISE = {*_CASTS, "add", "sub", "mul", "div", "truediv", "neg", "tanh", "clamp", "where", "masked_fill"}
 
 
-def _name(node: Any) -> str:
-    """The same for an operator, a function of PyTorch's and a method."""
-    if not isinstance(node, Node) or not node.op.startswith("call"):
-        return ""
-    if isinstance(node.target, str):
-        return node.target
-    module = getattr(node.target, "__module__", None)
-    return node.target.__name__ if module in (operator.add.__module__, "torch", "torch.nn.functional") else ""
-
-
 def _is_product(node: Any) -> bool:
-    if _name(node) != "matmul" or len(node.args) != 2 or node.kwargs:
+    if name_of(node) != "matmul" or len(node.args) != 2 or node.kwargs:
         return False
     a, b, result = map(example, (*node.args, node))
     alike = a.ndim == b.ndim == 4 and a.dtype == b.dtype == result.dtype != torch.float64
@@ -49,15 +39,15 @@ def _argument(node: Node, position: int, name: str, default: Any = None) -> Any:
 def _steps_after(first: Node) -> list[Node]:
     """The nodes that each are the only one to read the one before, as far as the next product."""
     steps = [first]
-    while len(steps[-1].users) == 1 and not (len(steps) > 1 and _name(steps[-1]) == "matmul"):
+    while len(steps[-1].users) == 1 and not (len(steps) > 1 and name_of(steps[-1]) == "matmul"):
         steps += steps[-1].users
     return steps[1:]
 
 
 def _keeps_weights(node: Node) -> bool:
-    if _name(node) == "dropout":
+    if name_of(node) == "dropout":
         return _argument(node, 1, "p", 0.5) == 0 or _argument(node, 2, "training", True) is False
-    return _name(node) in _CASTS and example(node).is_floating_point()
+    return name_of(node) in _CASTS and example(node).is_floating_point()
 
 
 def rewrite_attention(module: GraphModule) -> None:
@@ -65,14 +55,14 @@ def rewrite_attention(module: GraphModule) -> None:
         if not first.users or not (scores := example(first)).requires_grad or scores.device.type not in DEVICES:
             continue
         steps = _steps_after(first)
-        names = [*map(_name, steps)]
+        names = [*map(name_of, steps)]
         if "softmax" not in names or not _is_product(second := steps[-1]) or second.args[0] is not steps[-2]:
             continue
         before, (softmax, *after) = steps[: names.index("softmax")], steps[names.index("softmax") : -1]
         extras = [*dict.fromkeys(x for step in before for x in step.all_input_nodes if x not in (first, *before))]
         heads = (example(first.args[0]).shape[3], example(second).shape[3])
         if (
-            all(_name(step) in _ELEMENTWISE and str(example(step).shape) == str(scores.shape) for step in before)
+            all(name_of(step) in _ELEMENTWISE and str(example(step).shape) == str(scores.shape) for step in before)
             and all(step.args[0] is earlier for step, earlier in zip(after, (softmax, *after), strict=False))
             and all(map(_keeps_weights, after))
             and _argument(softmax, 1, "dim") in (-1, 3)
@@ -96,7 +86,7 @@ def _writes_between(first: Node, second: Node) -> bool:
     """Whether an operand might change before the second product, where all of them are then read."""
     node = first
     while (node := node.next) is not second:
-        name = _name(node)
+        name = name_of(node)
         is_operator = getattr(node.target, "__module__", None) == operator.add.__module__
         writes = name.endswith("_") or name == "setitem" or (is_operator and name.startswith("i") and name != "invert")
         if not name or writes or "out" in node.kwargs or node.kwargs.get("inplace"):
@@ -106,7 +96,7 @@ def _writes_between(first: Node, second: Node) -> bool:
 
 def _hides(step: Node) -> tuple[Node, bool] | None:
     """If a step only sets scores to minus infinity: its mask, and whether that is true for the keys that are seen."""
-    if _name(step) == "masked_fill" and step.args[2:] == (-math.inf,):
+    if name_of(step) == "masked_fill" and step.args[2:] == (-math.inf,):
         return step.args[1], False  # type: ignore[return-value]
     if step.target is torch.where and step.args[2:] == (-math.inf,):
         return step.args[0], True  # type: ignore[return-value]
@@ -114,7 +104,7 @@ def _hides(step: Node) -> tuple[Node, bool] | None:
 
 
 def _attention(first: Node, steps: Sequence[Node], extras: Sequence[Node]) -> Callable[..., Tensor]:
-    last = next((step for step in reversed(steps) if _name(step) != "float"), None)
+    last = next((step for step in reversed(steps) if name_of(step) != "float"), None)
     hiding = _hides(last) if last else None
     # Erasing a node clears its arguments.
     calls = [(step, step.target, step.args, step.kwargs) for step in steps]

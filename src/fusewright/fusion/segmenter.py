@@ -18,7 +18,7 @@ from fusewright.fusion.segment import Member, Place, Segment, Use, domain, is_fo
 from fusewright.ir.attention import ATTENTIONS, WIDTH
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS
 from fusewright.ir.product import Product
 from fusewright.ir.sizes import Size, hint, product, provably_le
 from fusewright.lower.origins import operands_of
@@ -345,9 +345,11 @@ class _Segmenter:
             for use in self.uses.get(arg.node, [])[-MAX_PLACES:]:
                 point = None if use.mask or use.prologue else use.point
                 if point is not None and not use.view.layout.same_elements(arg.layout):
-                    # What is written back to a buffer is often read in another shape too.
-                    is_written = "scatter" in (node.op, use.segment.root.op) and arg.layout.offset == 0
-                    point = locate(use.view.layout, arg.layout, point) if is_written else None
+                    # What is written back to a buffer, or folded in parts, is often read in another shape too.
+                    both_fold = node.op in REDUCTIONS and use.segment.root.op in REDUCTIONS
+                    is_written = "scatter" in (node.op, use.segment.root.op)
+                    may_differ = (is_written or both_fold) and arg.layout.offset == 0
+                    point = locate(use.view.layout, arg.layout, point) if may_differ else None
                 if point is not None:
                     yield Place(use.segment, _without(point, node.dims) if is_fold(node) else point)
             if arg.node.op in ELEMENTWISE and len(pending) < SIBLING_SEARCH:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.primitives import ELEMENTWISE
 
@@ -40,7 +42,9 @@ def share(graph: Graph) -> None:
 
 def _can_stand_in(twin: Node, node: Node, returned: set[Node]) -> bool:
     """Whether the caller may get `twin` instead, such as the mean that a norm both uses and returns."""
-    return twin.op in ELEMENTWISE and twin not in returned and twin.layout.same_elements(node.layout)
+    call = twin.args[0].node.fallback if twin.op == "result" else None
+    is_own = twin.op in ELEMENTWISE or (call is not None and call.op is torch.ops.aten.convolution.default)
+    return is_own and twin not in returned and twin.layout.same_elements(node.layout)
 
 
 def _is_plain_copy(node: Node) -> bool:

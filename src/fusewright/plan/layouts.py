@@ -82,10 +82,10 @@ def _fastest(x: View) -> int | None:
 
 
 def _reduced_dims(node: Node, readers: Mapping[Node, Sequence[Node]]) -> set[int]:
-    """Those along which a reader reduces the node, perhaps after a cast, a scale or a square, as a norm does."""
+    """Those along which a reader reduces the node's rows, perhaps after a cast, a scale or a square, as a norm does."""
     dims: set[int] = set()
     for reader in readers[node]:
         if all(arg == node.whole for arg in _full(reader)) and _full(reader):
-            dims |= set(reader.dims) if reader.op in REDUCTIONS else set()
+            dims |= set(reader.dims) if reader.op in REDUCTIONS and len(reader.dims) == 1 else set()
             dims |= _reduced_dims(reader, readers) if reader.op in ("cast", "mul") else set()
     return dims

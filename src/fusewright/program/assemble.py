@@ -25,6 +25,7 @@ from fusewright.passes.dead_code import drop_dead_code
 from fusewright.passes.reinplace import KeptCopy, is_owned, reinplace
 from fusewright.passes.selections import narrow_selections
 from fusewright.passes.share import share
+from fusewright.passes.unread import narrow_to_what_is_read
 from fusewright.passes.updates import hoist_updates
 from fusewright.plan.assumptions import CaseAssumptions
 from fusewright.plan.convolutions import Preferences, rearrange_convolutions
@@ -64,6 +65,7 @@ class Pipeline:
         calls = [call._replace(source=origin(call.source, call.op)) for call in trace.calls]
         graph = lower(replace(trace, calls=calls), self.devices, self.options.splits_at, self._veto, sizes.at_most)
         dump.graph("lowered", graph)
+        narrow_to_what_is_read(graph)
         rearrange_convolutions(graph, self._preferences)
         given_up = (
             frozenset(at for at, x in enumerate(trace.inputs) if isinstance(x, TensorRef) and x.storage in storages)
@@ -101,9 +103,9 @@ class Pipeline:
         assert device is not None, f"lowering made a primitive on {where}"
         return device
 
-    def _preferences(self, call: Node) -> Preferences:
-        device = self.devices(call.device)
-        return Preferences() if device is None else device.convolves(*call.args[:2])
+    def _preferences(self, x: View, weight: View) -> Preferences:
+        device = self.devices(x.node.device)
+        return Preferences() if device is None else device.convolves(x, weight)
 
     def _veto(self, where: torch.device) -> Veto | None:
         return getattr(self.devices(where), "veto", None)  # only a plug-in's device has one

@@ -72,7 +72,8 @@ class CpuDevice:
 
     def convolves(self, x: View, weight: View) -> Preferences:
         """Channels-last pays for narrow floats and for groups of channels. Dense float32 runs as fast either way."""
-        return Preferences(x.dtype.itemsize == 2 or (x.dtype == torch.float32 and weight.sizes[1] != x.sizes[1]))
+        pays = x.dtype.itemsize == 2 or (x.dtype == torch.float32 and weight.sizes[1] != x.sizes[1])
+        return Preferences(pays and len(x.sizes) == 4)
 
     def splits(self, outputs: int, length: int, contiguous: bool) -> int:
         tasks = max(outputs if contiguous else outputs // COLUMNS_FOR_A_TASK, 1)

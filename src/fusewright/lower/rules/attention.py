@@ -7,9 +7,10 @@ import torch
 
 from fusewright.errors import Unsupported
 from fusewright.ir.attention import Attending
-from fusewright.ir.build import Value, either, full, iota, where
+from fusewright.ir.build import Value, either, full, iota, make, where
 from fusewright.ir.graph import Operand
 from fusewright.ir.layout import Layout
+from fusewright.ir.primitives import AVOIDABLE
 from fusewright.ir.sizes import divide, hint, minimum, provably_le, symbols_of
 from fusewright.lower.attending import attend, is_cheap, without_repeats
 from fusewright.lower.masks import mask_kind, selection
@@ -86,6 +87,10 @@ def attention(
     mask = None if attn_mask is None else attn_mask.expand((*q.sizes[:3], k.sizes[2]))
     if mask is not None and (kind := mask_kind(mask, for_cudnn)):
         mask, is_causal = None, is_causal or kind == "causal"
+    recorded, wanted = (q, k, v), context.results[0].layout
+    q, k, v = (_before_packing(x, context) if mask is None else x for x in recorded)
+    # The library lays out its result as the queries are.
+    layout = wanted if q is recorded[0] else Layout.dense(wanted.sizes, q.layout.order)
     keys, values = without_repeats(k, v, context.overwritten)
     if (group := divide(q.sizes[1], keys.sizes[1])) is None or k.sizes[0] != q.sizes[0]:
         raise Unsupported("its heads do not form groups")
@@ -94,17 +99,26 @@ def attention(
     operands = [q.unflatten(1, split), keys.narrow(2, 0, length), values.narrow(2, 0, length)]
     if mask is not None:
         mask = _plain_mask(mask, for_cudnn, context).narrow(3, 0, length).unflatten(1, split)
-    own = _generated(operands, mask, float(scale), is_causal, context)
+    own = _generated(operands, mask, float(scale), is_causal, layout, context)
     if mask is None and _suits_flash(q, keys, values, is_causal):
         keywords: dict[str, Any] = {"is_causal": is_causal, "scale": float(scale)}
-        return _or_call(own, aten._scaled_dot_product_flash_attention.default, (q, keys, values), keywords, context)
-    if mask is not None or attn_mask is None:
+        return _or_call(
+            own, aten._scaled_dot_product_flash_attention.default, (q, keys, values), keywords, layout, wanted
+        )
+    if mask is not None or (attn_mask is None and (q, k, v) == recorded):
         return context.or_library(own)
     if _library_takes_groups(keys, values):
         k, v = keys, values
     # Without the mask PyTorch may choose a faster back end than the one that was recorded.
     keywords = {"is_causal": is_causal, "scale": float(scale), "enable_gqa": k.sizes[1] != q.sizes[1]}
-    return _or_call(own, aten.scaled_dot_product_attention.default, (q, k, v), keywords, context)
+    return _or_call(own, aten.scaled_dot_product_attention.default, (q, k, v), keywords, layout, wanted)
+
+
+def _before_packing(x: Value, context: Context) -> Value:
+    """Models often make their heads contiguous first. Every kernel reads them as well where a projection left them."""
+    source = original(x, context.overwritten)
+    is_projected = source.layout.same_elements(Layout.dense(x.sizes, (0, 2, 1, 3))) and source.node.op != "input"
+    return source if is_projected and not x.layout.same_elements(source.layout) else x
 
 
 def _suits_flash(q: Value, k: Value, v: Value, causal: bool) -> bool:
@@ -116,8 +130,10 @@ def _suits_flash(q: Value, k: Value, v: Value, causal: bool) -> bool:
     return whole and q.sizes[3] % 8 == 0 and _library_takes_groups(q, q) and _library_takes_groups(k, v)
 
 
-def _generated(operands: list[Value], mask: Value | None, scale: float, causal: bool, context: Context) -> Value:
-    q, wanted = operands[0], context.results[0].layout
+def _generated(
+    operands: list[Value], mask: Value | None, scale: float, causal: bool, wanted: Layout, context: Context
+) -> Value:
+    q = operands[0]
     layout = Layout.dense(wanted.sizes, (*(dim for dim in wanted.order if dim != 3), 3))
     grouped = Value(q.node, layout, q.dtype).unflatten(1, q.sizes[1:3]).layout
     visibility, sizes = Visibility(context.overwritten), (*q.sizes[:4], operands[1].sizes[2])
@@ -148,10 +164,12 @@ def _library_takes_groups(k: Value, v: Value) -> bool:
     return is_aligned and is_supported and (k.dtype.itemsize == 2 or k.device.type == "cpu")
 
 
-def _or_call(own: Value, op: Any, operands: tuple[Value, ...], keywords: dict[str, Any], context: Context) -> Value:
-    layout = context.results[0].layout
+def _or_call(
+    own: Value, op: Any, operands: tuple[Value, ...], keywords: dict[str, Any], layout: Layout, wanted: Layout
+) -> Value:
     own = Value(own.node, layout, own.dtype) if own.layout.same_elements(layout) else own.copy(layout)
-    return either(own, library_call(op, (Operand(0), Operand(1), Operand(2)), keywords, own), operands)
+    result = either(own, library_call(op, (Operand(0), Operand(1), Operand(2)), keywords, own), operands)
+    return result if layout is wanted else make("cast", [result], AVOIDABLE, own.dtype, wanted, own.device)
 
 
 def _plain_mask(mask: Value, for_cudnn: bool, context: Context) -> Value:

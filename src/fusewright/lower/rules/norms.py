@@ -7,6 +7,7 @@ import torch
 
 from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, elementwise, gather, where
+from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import Indexed
 from fusewright.ir.sizes import Size
 from fusewright.lower.registry import Context, aten, lowers
@@ -95,6 +96,16 @@ def rms_norm(x: Value, shape: Sequence[Size], weight: Value | None, eps: float |
     mean_square = average(wide * wide, range(x.ndim - len(shape), x.ndim))
     scale = _inverse_root(mean_square, torch.finfo(wide.dtype).eps if eps is None else eps)
     return _affine(wide * scale, weight, None), scale
+
+
+@lowers(aten._weight_norm_interface)
+def weight_norm(direction: Value, length: Value, dim: int = 0) -> tuple[Value, Value]:
+    """The weight, and the norms of the direction."""
+    if dim not in (0, direction.ndim - 1) or not direction.layout.same_elements(Layout.dense(direction.sizes)):
+        raise Unsupported("eager's kernel takes only contiguous weights, and their first or last dimension")
+    wide = direction.to_compute_type()
+    norms = elementwise("sqrt", (wide * wide).sum(*(other for other in range(wide.ndim) if other != dim)))
+    return wide * (like(wide, length).reshape(norms.sizes) / norms), norms.reshape(length.sizes)
 
 
 @lowers(aten.native_group_norm)

@@ -13,6 +13,7 @@ from fusewright.errors import Unsupported
 from fusewright.ir.build import Value, iota, where
 from fusewright.ir.layout import Layout
 from fusewright.ir.sizes import Size, ceil_div
+from fusewright.lower.origins import original
 from fusewright.lower.registry import aten, lowers
 from fusewright.lower.rules.pooling import Sliding, sliding_axes, window_counts
 from fusewright.lower.rules.shapes import constant_pad, merge_with_next
@@ -86,7 +87,8 @@ def _max_pool_backward(
         where(_shifted(chosen, axes, shifts, -1).eq(place), _shifted(grad, axes, shifts).to_compute_type(), 0)
         for shifts in _shifts(axes)
     ]
-    return _image(terms, axes, x)
+    # The positions may have been saved in another layout than eager's, which the readers then want too.
+    return _image(terms, axes, x.copy(Layout.dense(x.sizes, original(chosen).layout.order)))
 
 
 def _avg_pool_backward(
