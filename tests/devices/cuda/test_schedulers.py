@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusewright
+from fusewright.devices.cuda.loops import folding
 from tests.support import assert_matches_eager, compiled_trace
 
 BF16 = {"rtol": 2e-2, "atol": 2e-2}
@@ -129,3 +131,11 @@ def test_an_index_out_of_range_traps(emulated_device):
     ids[1] = 5
     with pytest.raises(RuntimeError, match="out of range"):
         run()
+
+
+@pytest.mark.parametrize("length", [49, 77, 126])
+def test_many_short_rows_of_awkward_lengths(gpu, length, monkeypatch):
+    monkeypatch.setattr(folding, "MIN_SHORT_ROWS", 40)
+    x = torch.randn(41, length, device=gpu).bfloat16()
+    assert_matches_eager(lambda x: x.softmax(-1), x, schedulers=["row"], atol=1e-3, rtol=1e-2)
+    assert "RowTeam<256, 16, 1>" in fusewright.explain(lambda x: x.softmax(-1), x).kernels[0].source

@@ -15,7 +15,7 @@ from fusewright.devices.cuda.writing.parts import MAX_STATIC_BYTES, Part, part
 from fusewright.devices.render import held_type, literal
 from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS, identity
-from fusewright.ir.sizes import Size, ceil_div, product
+from fusewright.ir.sizes import Size, ceil_div, hint, product, provably_le
 from fusewright.plan.assumptions import Assumptions, Refusal
 
 THREADS = 256
@@ -58,6 +58,8 @@ SPREAD_TEAMS = (
 MAX_UNSPREAD_VECTORS = 256
 # With this many rounds, as `topk` has, a thread's own work is the time. A short row then goes to a whole warp.
 MANY_ROUNDS, MAX_SPREAD_ELEMENTS = 4, 16
+# Many rows this short that are not made of whole vectors go element by element, so each thread must load several.
+MAX_SHORT_ROW, MIN_SHORT_ROWS, SHORT_ROW_THREADS = 128, 4096, 16
 
 
 def choose_team(rows: Size, vectors: Size, sizes: Assumptions, card: Card) -> Team:
@@ -77,9 +79,12 @@ def row(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if not kernel.inner:
         return Refusal("it has no reduction")
     rows, length = product(kernel.outer), product(kernel.inner)
-    lanes = choose_lanes(kernel, len(kernel.extents) - 1, sizes, may_be_ragged=len(kernel.inner) == 1)
+    is_short = isinstance(length, int) and 32 < length <= MAX_SHORT_ROW and provably_le(MIN_SHORT_ROWS, rows)
+    lanes = choose_lanes(kernel, len(kernel.extents) - 1, sizes, may_be_ragged=len(kernel.inner) == 1 and not is_short)
     if len(kernel.rounds) >= MANY_ROUNDS and sizes.at_most(length, 32 * MAX_SPREAD_ELEMENTS) and not lanes.ragged:
         lanes, team = _over_a_warp(lanes, length, sizes)
+    elif is_short and lanes.width < 4:
+        team = Team(SHORT_ROW_THREADS, hint(ceil_div(length, lanes.width * SHORT_ROW_THREADS)))
     else:
         team = choose_team(rows, length // lanes.width, sizes, card)
     body = Body(kernel, lanes, sizes)
