@@ -14,7 +14,7 @@ LABEL_ROOM = 190
 
 
 def chart(results: Results) -> str:
-    prefix, _, _, rows = TABLES["models"]
+    prefix, rows = TABLES["models"].prefix, TABLES["models"].rows
     assert rows
     height = TOP + ROW * len(rows)
     shapes = [

@@ -15,12 +15,16 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
-    """`rows` gives each label's workload, without the `prefix`. By default all workloads with that prefix are rows."""
+    """`rows` gives each label's workload, without the `prefix`. By default all workloads with that prefix are rows.
+
+    With `has_mean`, a last row gives the geometric mean of each ratio.
+    """
 
     prefix: str
     heading: str
     columns: Sequence[Column]
     rows: dict[str, str] | None = None
+    has_mean: bool = False
 
 
 def _against(ours: str, *rivals: str, metric: str = "time", suffix: str = "", lead: str = "") -> list[Column]:
@@ -109,11 +113,14 @@ TABLES = {
         [x for lead, metric in _STARTS.items() for x in _against("jit", "reduce-overhead", metric=metric, lead=lead)],
         {label: name for label, name in _MODELS.items() if name.endswith(("decode-1", "1x128"))},
     ),
+    "sweep": Table(
+        "cuda/sweep/", "Workload", _against("fusewright", "eager", "inductor", "reduce-overhead"), has_mean=True
+    ),
     "training": Table(
-        "cuda/training/",
+        "cuda/sweep/train-",
         "Model",
         [
-            *_against("fusewright", "inductor"),
+            *_against("fusewright", "eager", "inductor"),
             Column("Peak MB in tensors: `inductor`", "inductor", "allocated_mb"),
             Column("`fusewright`", "fusewright", "allocated_mb"),
         ],
@@ -152,6 +159,7 @@ TABLES = {
         "cuda/attention/",
         "Work",
         [
+            Column("cuDNN", "eager"),
             *_against("fusewright", "inductor"),
             *_against("fusewright", "inductor", suffix="-backward", lead="With the backward pass: "),
         ],

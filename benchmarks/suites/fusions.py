@@ -62,6 +62,7 @@ def suite(settings: Settings) -> Suite:
         kernel_workload("softmax-16384x4096", softmax, (n(16384), 4096)),
         kernel_workload("softmax-1024x131072", softmax, (n(1024), 131072)),
         kernel_workload("softmax-2048x50257", softmax, (n(2048), 50257)),
+        kernel_workload("softmax-435712x77", softmax, (n(435712), 77)),
         kernel_workload("softmax-8x128256", softmax, (n(8), 128256)),
         kernel_workload("column-sum-32768x4096", column_sum, (n(32768), 4096)),
         kernel_workload("transpose-add-8192x8192", transpose_add, (n(8192), 8192), (8192, n(8192))),

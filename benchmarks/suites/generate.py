@@ -28,6 +28,8 @@ BATCH, BATCH_LENGTHS, BATCH_TOKENS = 256, (100, 1024), 512
 class GenerateTrial(Trial):
     """The first token is a call for one token. A token is the further time of a call for more, over their number."""
 
+    rows = 1
+
     def __init__(self, name: str, peer: str, settings: Settings, length: int = 512) -> None:
         from transformers import CompileConfig
 
@@ -52,7 +54,7 @@ class GenerateTrial(Trial):
             self.how = {"compile_config": config, "cache_implementation": "static", "max_cache_len": room}
 
     def prompt(self, length: int) -> dict[str, Tensor]:
-        ids = random_tokens(self.model, 1, length)
+        ids = random_tokens(self.model, self.rows, length)
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def seconds(self, length: int, tokens: int, **more: Any) -> float:
@@ -66,7 +68,8 @@ class GenerateTrial(Trial):
         return {"first_call_s": sum(self.seconds(length, WARM_UP_TOKENS) for length in WARM_UP_LENGTHS)}
 
     def warm_up(self) -> None:
-        if self.length > max(UNSEEN_LENGTHS):  # such a prompt needs a larger cache, and so other programs
+        """A very long prompt needs a larger cache, and the CPU has a third size of piece. Both are other programs."""
+        if self.length > max(UNSEEN_LENGTHS) or not self.settings.cuda:
             self.call()
 
     def sample(self, round_index: int) -> float:
@@ -85,7 +88,7 @@ class GenerateTrial(Trial):
             import fusewright
 
             cell["way"] = fusewright.last_run(self.compiled.generate).remark
-        if self.peer == "jit" and self.settings.cuda and self.length < max(UNSEEN_LENGTHS):
+        if self.peer == "jit" and self.settings.cuda and self.rows == 1 and self.length < max(UNSEEN_LENGTHS):
             cell["late_wait_s"] = max(self.seconds(length, 2) - self.seconds(length, 2) for length in UNSEEN_LENGTHS)
         return cell
 
@@ -114,10 +117,6 @@ class ExpertsTrial(GenerateTrial):
     def __init__(self, name: str, rows: int, peer: str, settings: Settings) -> None:
         self.rows = rows
         super().__init__(name, peer, settings)
-
-    def prompt(self, length: int) -> dict[str, Tensor]:
-        ids = random_tokens(self.model, self.rows, length)
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def sample(self, round_index: int) -> float:
         """A streamer takes only one row."""

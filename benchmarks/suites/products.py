@@ -25,6 +25,7 @@ def suite(settings: Settings) -> Suite:
 
     workloads = [
         kernel_workload("mm-relu-32x32x32768", mm_relu, (32, 32768), (32768, 32)),
+        kernel_workload("mm-relu-32x32x32769", mm_relu, (32, 32769), (32769, 32)),
         kernel_workload("mm-relu-64x64x131072", mm_relu, (64, 131072), (131072, 64)),
         kernel_workload("linear-1x2048x2048", linear, (1, 2048), (2048, 2048)),
         kernel_workload("linear-1x2048x8192", linear, (1, 8192), (2048, 8192)),

@@ -105,6 +105,7 @@ def suite(settings: Settings) -> Suite:
         Metric("time", "wall ms a call", spec.RIVALS),
         spec.FIRST_CALL,
         Metric("peak_mb", "peak memory, MB", spec.INDUCTOR),
+        Metric("allocated_mb", "training: peak memory in tensors, MB", spec.INDUCTOR),
         spec.ERROR_RATIO,
     ]
     return Suite(workloads, ("eager", "inductor", "fusewright"), metrics, 5, enough_seconds=0.5, preload=MODEL_MODULES)

@@ -34,6 +34,15 @@ def test_a_later_run_replaces_its_cells_and_the_others_are_marked(report, tmp_pa
     )
 
 
+def test_the_mean_of_ratios_is_geometric(report):
+    results = Results()
+    rows = {name: {"eager": {"time": time}, "dynamo": {"time": 1}} for name, time in {"a": 2, "b": 8}.items()}
+    results.add(report | {"rows": rows})
+    columns = [Column("theirs", "eager"), Column("ratio", "dynamo", rivals=["eager"])]
+    shown = Table("cpu/planted_suite/", "", columns, has_mean=True)
+    assert "| geometric mean |  | 4.00× |" in markdown.table(shown, results)
+
+
 def test_only_a_sound_run_of_the_whole_workload_is_published(report):
     Results().add(report)
     with pytest.raises(ValueError, match="--layers"):
