@@ -50,6 +50,14 @@ def test_dense(hopper, dtype, sizes, masking):
     torch.testing.assert_close(run().double(), reference(*args), atol=TOLERANCES[dtype], rtol=0)
 
 
+def test_a_mask_of_keys_that_ends_inside_a_word(hopper):
+    mask = torch.rand(1, 1, 1, 133, device=hopper) < 0.7
+    args = (*(x.clone() for x in operands(hopper, torch.bfloat16, 2 * MORE, 1, 2, 70, 133, 64)), mask, False)
+    compiled, run = compiled_trace(attend, *args)
+    assert schedulers_of(compiled)[-1] == "attention_hopper"
+    torch.testing.assert_close(run().double(), reference(*args), atol=TOLERANCES[torch.bfloat16], rtol=0)
+
+
 @pytest.mark.parametrize(("page_size", "window"), [(16, 100), pytest.param(128, None, marks=pytest.mark.slow)])
 def test_ragged_pages(hopper, page_size, window):
     sequences = ((140, 70), (5, 0), (37, 1), (0, 130)) * MORE + ((1100, 2),)

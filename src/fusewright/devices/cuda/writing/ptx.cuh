@@ -159,15 +159,14 @@ template <class T, int N> FW_INLINE Pack<T, N> load_streaming(const Pack<T, N>* 
   return loaded;
 }
 
-// Copies the element's word through L1 to shared memory that nothing reads. On Hopper, later loads find it sooner than
-// after `prefetch.global.L1`.
-FW_INLINE void prefetch_l1(const void* global, u32* unread) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-               ::"r"(shared_address(unread)), "l"(__cvta_generic_to_global(global) & ~3ull));
-}
-
 FW_INLINE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
+// Reads the first `bytes` of an aligned word through L1, and writes zeros for the rest.
+FW_INLINE void copy_async4(u32* shared, const void* global, u32 bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(bytes));
 }
 
 // Unless `valid`, reads nothing and writes zeros.
