@@ -9,6 +9,7 @@ import torch
 from fusewright.devices.render import C_TYPES, Arguments, Writer, banner, expression, held_type, kernel_name, literal
 from fusewright.fusion.geometry import Tasks
 from fusewright.fusion.kernel import Affine, Kernel, Op
+from fusewright.fusion.pairs import pair_of
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.primitives import ELEMENTWISE, compute_type
 from fusewright.ir.sizes import Size, ceil_div, minimum, product
@@ -195,9 +196,17 @@ class Function:
                 self.out.line(f"{guard}fw::write{add}({address}, {self.names[op.args[0]]});")
             elif spread == "1" and not by_lane:
                 self.out.line(f"{guard}fw::store{add}({address}, {self.vector(op.args[0])}, live);")
+            elif spread == "2" and not by_lane and (pair := self._pair(op, stores)):
+                if op == pair[0]:
+                    sides = ", ".join(self.vector(side.args[0]) for side in pair)
+                    self.out.line(f"{guard}fw::store_pairs({address}, {sides}, live);")
             else:
                 live = self._counted(op, True) if by_lane else "live"
                 self.out.line(f"{guard}fw::scatter{add}({address}, {spread}, {self.vector(op.args[0])}, {live});")
+
+    def _pair(self, op: Op, stores: Sequence[int]) -> tuple[Op, Op] | None:
+        pair = None if self.lanes is None else pair_of(self.kernel, op, self.lanes)
+        return pair if pair and {self.kernel.ops[position] for position in stores}.issuperset(pair) else None
 
     def affine(self, place: Affine) -> str:
         return self.arguments.affine(place, [f"i{axis}" for axis in range(len(place.strides))])
@@ -213,7 +222,8 @@ class Function:
         for index, step in zip(indices, op.attr.steps, strict=True):
             term = self.names[index] if step == 1 else f"{self.names[index]} * {self.arguments.value(step)}"
             (vectors if self.is_vector(index) else scalars).append(term)
-        spread = self.stride(op.attr.place, self.lanes)
+        alternates = self.lanes is not None and op.attr.place.strides[self.lanes] == 2
+        spread = "2" if alternates else self.stride(op.attr.place, self.lanes)
         if vectors:
             spread = " + ".join(vectors + [f"fw::ramp(i64(0), {spread})"] * (spread != "0"))
         return " + ".join(term for term in scalars if term != "0"), spread
@@ -261,7 +271,8 @@ class Function:
                 text = f"fw::any({self._counted(op, vector)}) ? {text} : {held_type(op.dtype)}(0)"
             return f"fw::all({text})" if vector else text
         live = self._counted(op, vector) if op.mask is not None and self.is_vector(op.mask) else "live"
-        text = f"fw::load({address}, {live})" if spread == "1" else f"fw::gather({address}, {spread}, {live})"
+        function = {"1": "load", "2": "load_alternate"}.get(spread)
+        text = f"fw::{function}({address}, {live})" if function else f"fw::gather({address}, {spread}, {live})"
         if op.mask is not None and not self.is_vector(op.mask):
             return f"{self.names[op.mask]} ? {text} : fw::vec<{held_type(op.dtype)}>{{}}"
         return text

@@ -2,6 +2,7 @@
 
 from fusewright.devices.cpu.function import Function, serial_axes
 from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.pairs import by_whole_pairs
 from fusewright.fusion.scheduler import Launch
 from fusewright.ir.sizes import provably_le
 from fusewright.plan.assumptions import Assumptions, Refusal
@@ -17,6 +18,7 @@ SHORT_AXIS_BLOCK = 256
 def pointwise(kernel: Kernel, sizes: Assumptions) -> Launch | Refusal:
     if kernel.inner:
         return Refusal("the kernel has folds")
+    kernel = by_whole_pairs(kernel)
     serial = serial_axes(kernel)
     axes = range(len(kernel.outer))
     long = [axis for axis in axes if not provably_le(kernel.outer[axis], MAX_SHORT_AXIS)]

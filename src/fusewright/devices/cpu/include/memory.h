@@ -113,6 +113,23 @@ template <class T, class Where, class Live> FW_INLINE void scatter(T* p, Where w
   }
 }
 
+// Every other element. The second vector starts one early, so that nothing past the last of them is read.
+template <class T, class Live> FW_INLINE vec<Held<T>> load_alternate(const T* p, Live live) {
+  struct Pick { static constexpr int of(int i) { return 2 * i + (i >= W / 2); } };
+  if (lane_bits(live) != lane_bits(Full{})) return gather(p, i64(2), live);
+  return shuffled<Pick>(load(p, Full{}), load(p + W - 1, Full{}));
+}
+
+template <class T, class Live> FW_INLINE void store_pairs(T* p, vec<Held<T>> first, vec<Held<T>> second, Live live) {
+  if constexpr (same<Live, Full>) {
+    store(p, interleaved<0>(first, second), live);
+    store(p + W, interleaved<1>(first, second), live);
+  } else {
+    store(p, interleaved<0>(first, second), Part{live.count < W / 2 ? 2 * live.count : W});
+    if (live.count > W / 2) store(p + W, interleaved<1>(first, second), Part{2 * live.count - W});
+  }
+}
+
 // `Op` is one of the reductions in folds.h.
 template <class Op, class T> FW_INLINE void write_folded(T* p, Held<T> x) { *p = Op::combine(*p, x); }
 

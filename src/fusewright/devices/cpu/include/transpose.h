@@ -4,19 +4,6 @@
 
 namespace fw {
 
-// The lanes of the first (or second) halves of a and b, alternating.
-template <int half, class V, int... i> FW_INLINE V interleaved(V a, V b) {
-  if constexpr (sizeof...(i) < W) {
-    return interleaved<half, V, i..., sizeof...(i) / 2 + half * W / 2 + sizeof...(i) % 2 * W>(a, b);
-  } else {
-#if __clang__
-    return __builtin_shufflevector(a, b, i...);
-#else
-    return __builtin_shuffle(a, b, Bits<V>{i...});
-#endif
-  }
-}
-
 // tile[c * pitch + r] = p[r * stride + c]
 template <class T> FW_OUTLINE void transpose(Held<T>* tile, i64 pitch, const T* p, i64 stride, i64 rows, i64 columns) {
   const i64 whole_rows = rows / W * W, whole_columns = columns / W * W;

@@ -105,6 +105,25 @@ template <class To, class V> FW_INLINE vec<To> convert(V x) {
   }
 }
 
+// Lane i of the result is lane `Pick::of(i)` of a and b, taken as one vector.
+template <class Pick, class V, int... i> FW_INLINE V shuffled(V a, V b) {
+  if constexpr (sizeof...(i) < W) {
+    return shuffled<Pick, V, i..., Pick::of(sizeof...(i))>(a, b);
+  } else {
+#if __clang__
+    return __builtin_shufflevector(a, b, i...);
+#else
+    return __builtin_shuffle(a, b, vec<Signed<sizeof(lane<V>)>>{i...});
+#endif
+  }
+}
+
+// The lanes of the first (or second) halves of a and b, alternating.
+template <int half, class V> FW_INLINE V interleaved(V a, V b) {
+  struct Pick { static constexpr int of(int i) { return i / 2 + half * W / 2 + i % 2 * W; } };
+  return shuffled<Pick>(a, b);
+}
+
 // A bit for each lane.
 template <class M> FW_INLINE u32 lane_bits(M m) {
 #if FW_X86

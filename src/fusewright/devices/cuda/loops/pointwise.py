@@ -5,6 +5,7 @@ from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import Lanes, choose_lanes, spans
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.pairs import by_whole_pairs
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import ceil_div, product, provably_le
 from fusewright.plan.assumptions import Assumptions, Refusal
@@ -20,8 +21,9 @@ MAX_VECTORS = 4
 def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if kernel.inner:
         return Refusal("it has a reduction")
-    axis, extent = len(kernel.outer) - 1, kernel.outer[-1]
     tiny = provably_le(product(kernel.outer), MAX_SCALAR_POINTS)
+    kernel = kernel if tiny else by_whole_pairs(kernel)
+    axis, extent = len(kernel.outer) - 1, kernel.outer[-1]
     lanes = Lanes(axis) if tiny else choose_lanes(kernel, axis, sizes, may_be_ragged=True)
     body = Body(kernel, lanes, sizes)
     loads = body.streamed_loads()

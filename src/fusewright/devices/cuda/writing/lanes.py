@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fusewright.fusion.kernel import Affine, Kernel, Op
+from fusewright.fusion.pairs import pair_of
 from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.sizes import Size, product
 from fusewright.plan.assumptions import Assumptions
@@ -30,23 +31,6 @@ def spans(kernel: Kernel, op: Op) -> bool:
     """Whether an access moves along every axis, unlike that of a bias."""
     moving = zip(op.attr.place.strides, kernel.extents, strict=True)
     return bool(op.attr.steps) or all(stride != 0 or extent == 1 for stride, extent in moving)
-
-
-def pair_of(kernel: Kernel, op: Op, axis: int) -> tuple[Op, Op] | None:
-    """If `op` takes every other element along the axis and another access takes the rest: both, the earlier first."""
-    place = op.attr.place
-    if op.kind == "accumulate" or place.strides[axis] != 2:
-        return None
-
-    def all_but_offset(x: Op) -> tuple[object, ...]:
-        (buffer, (_, strides), steps, _), follows = x.attr, kernel.buffers[x.attr.buffer].follows
-        return x.kind, x.args[x.kind == "store" :], x.mask, buffer if follows is None else follows, strides, steps
-
-    for other in accesses(kernel):
-        distance = other.attr.place.offset - place.offset
-        if distance in (1, -1) and all_but_offset(other) == all_but_offset(op):
-            return (op, other) if distance == 1 else (other, op)
-    return None
 
 
 def choose_lanes(kernel: Kernel, axis: int, sizes: Assumptions, may_be_ragged: bool) -> Lanes:
@@ -91,8 +75,6 @@ def wide_pair(kernel: Kernel, op: Op, lanes: Lanes, sizes: Assumptions) -> tuple
     pair, unit = pair_of(kernel, op, lanes.axis), min(2 * lanes.width, ACCESS_BYTES // op.dtype.itemsize)
     if pair is None or lanes.lead or not kernel.buffers[op.attr.buffer].aligned:
         return None
-    if any(pair_of(kernel, side, lanes.axis) != pair for side in pair):
-        return None  # three in a row
     return pair if sizes.divides(unit, *starts(pair[0].attr.place, lanes), *op.attr.steps) else None
 
 
