@@ -15,7 +15,7 @@ from fusewright.ir.graph import Attribute, Fallback, Graph, Node, Operand, Promi
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import DTYPES, FLOAT8S, LIBRARY_WORK
 from fusewright.ir.sizes import Expr, provably_le, symbols_of
-from fusewright.lower import schema
+from fusewright.lower import complex_numbers, schema
 from fusewright.lower.ranges import AtMost, floats_to_check, require_in_range
 from fusewright.lower.registry import (
     FIRST_RESULT_RULES,
@@ -165,6 +165,8 @@ class _Lowering:
     def apply_rule(self, call: Call) -> None:
         op = schema.functional_form(call.op)
         rule = RULES.get(op) or RULES.get(op.overloadpacket) or RULES.get(op.name())
+        if complex_numbers.is_defined(call):
+            call, rule = complex_numbers.on_pairs(call)
         if rule in MUTATING_RULES:
             self.apply_mutation(call, rule)
             return
