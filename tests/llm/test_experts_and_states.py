@@ -10,11 +10,13 @@ import transformers
 
 import fusewright
 from tests.frontend.door import steps_of
+from tests.llm.models import FAMILIES as BASES
 from tests.llm.models import assert_generates_alike, prompts, tiny
 
 FAMILIES = {
     "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
     "mixtral": {},
+    "deepseek_v2": BASES["deepseek_v3"],  # its RoPE multiplies complex numbers
     "deepseek_v3": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2},
     "gpt_oss": {"layer_types": ["full_attention"] * 2},  # a sliding cache counts in Python, which `jit` cannot follow
     "qwen3_next": {

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusewright
 from tests.frontend.door import steps_of
@@ -38,6 +39,22 @@ def test_pairs_of_any_dtype_and_count(target, dtype):
     for pairs in (3, 8, 29, 64):
         x = torch.randint(-9, 9, (40, 2 * pairs + 1), device=target).to(dtype)
         assert_matches_eager(swap, x, kernels=1, exact=True)
+
+
+PAIRED = {
+    "twice the same": lambda x, rows: x.repeat_interleave(2, -1),
+    "flipped": lambda x, rows: x.unflatten(-1, (-1, 2)).flip(-1) * x[0, :2],
+    "padded": lambda x, rows: F.pad(x[..., None], (1, 0), value=3.0),
+    "misaligned and in place": lambda x, rows: x[:, 1:-1].unflatten(-1, (-1, 2)).mul_(torch.arange(2, device=x.device)),
+    "gathered": lambda x, rows: torch.stack((x[rows], torch.cat((x[:, 5:], x[:, :5]), 1)), -1),
+    "scattered": lambda x, rows: x.unflatten(-1, (-1, 2)).index_copy_(0, rows, x[:, ::2, None] * x[0, :2]),
+}
+
+
+@pytest.mark.parametrize("name", PAIRED)
+def test_other_work_on_pairs(target, name):
+    x, rows = torch.randn(70, 72, device=target), torch.randperm(70, device=target)
+    assert_matches_eager(PAIRED[name], x, rows, exact=True)
 
 
 @pytest.mark.parametrize(
