@@ -1,4 +1,4 @@
-"""Twelve memory-bound fusions. A name gives the full size; shrinking divides the first dimension."""
+"""Memory-bound fusions. A name gives the full size; shrinking divides the first dimension."""
 
 import torch
 import torch.nn.functional as F

@@ -30,25 +30,22 @@ inline void count(Barrier* own, int rank, int arrivals, int bytes) {
   emulation::wake_sleepers();
 }
 
-// Calls `move(shared, global or null)` for each element of a box.
-template <class Move> void each_element(u32 address, int rank, const TensorMap& map, int x, int y, int z, Move move) {
+inline void load_box(u32 address, int rank, const TensorMap& map, int x, int y, int z) {
   if (address % (map.swizzled ? 1024 : 128)) emulation::fail("a tile at shared address %u", address);
   require_aligned(map.data + map.offset, 16);
   for (i64 row = y; row < y + map.box[1]; ++row) {
     for (i64 column = x; column < x + map.box[0]; ++column, address += 2) {
       const bool exists = column < map.sizes[0] && row < map.sizes[1] && z < map.sizes[2];
       u16* global = map.data + map.offset + column + row * map.strides[0] + z * map.strides[1];
-      move(*static_cast<u16*>(shared_at(address, rank, map.swizzled)), exists ? global : nullptr);
+      *static_cast<u16*>(shared_at(address, rank, map.swizzled)) = exists ? *global : 0;
     }
   }
 }
 
-template <class Work> void defer(int queue, const Work& work) {
+template <class Work> void defer(const Work& work) {
   static_assert(sizeof work <= emulation::MAX_DEFERRED_BYTES);
-  emulation::defer(queue, [](const void* own) { (*static_cast<const Work*>(own))(); }, &work, sizeof work);
+  emulation::defer([](const void* own) { (*static_cast<const Work*>(own))(); }, &work, sizeof work);
 }
-
-constexpr int PRODUCTS = 1;
 
 }  // namespace twin
 
@@ -70,7 +67,7 @@ template <Eviction When, int Blocks = 1>
 void load_tile(void* shared, const TensorMap* map, int x, int y, int z, Barrier* barrier) {
   for (int i = 0; i < Blocks; ++i) {
     const int rank = Blocks == 1 ? cluster_rank() : i;
-    twin::each_element(shared_address(shared), rank, *map, x, y, z, [](u16& to, u16* from) { to = from ? *from : 0; });
+    twin::load_box(shared_address(shared), rank, *map, x, y, z);
     twin::count(barrier, rank, 0, -2 * map->box[0] * map->box[1]);
   }
 }
@@ -80,15 +77,15 @@ template <int Count> void claim_registers() {}
 template <int Count> void wgmma_settle(float (&)[Count]) {}
 inline u32 describe(const void* shared) { return shared_address(shared) / 16; }
 inline void wgmma_fence() {}
-inline void wgmma_commit() { emulation::commit_deferred(twin::PRODUCTS); }
+inline void wgmma_commit() { emulation::commit_deferred(); }
 
 template <int Pending> void wgmma_wait() {
-  emulation::finish_deferred(twin::PRODUCTS, Pending);
+  emulation::finish_deferred(Pending);
   __syncwarp();
 }
 
 template <class T, bool AcrossA, bool AcrossB, int Count> void wgmma(float (&c)[Count], u32 a, u32 b, bool adds) {
-  twin::defer(twin::PRODUCTS, [&c, a, b, adds] {
+  twin::defer([&c, a, b, adds] {
     const u8* memory = dynamic_shared() - 16;
     const auto element = [=](u32 address, bool across, int line, int k) {
       address += across ? (line / 64 * 64 + k) * 128 + line % 64 * 2 : line * 128 + 2 * k;
@@ -108,7 +105,7 @@ template <class T, int Count> void wgmma_from_registers(float (&c)[Count], const
   for (int r = 0; r < 2; ++r) {
     struct { u32 words[8]; } row;
     for (int i = 0; i < 8; ++i) row.words[i] = shuffle(a[i / 4 * 2 + r], twin::lane() / 4 * 4 + i % 4);
-    twin::defer(twin::PRODUCTS, [&c, row, b, r] {
+    twin::defer([&c, row, b, r] {
       const u8* memory = dynamic_shared() - 16;
       for (int i = 0; i < Count / 2; ++i) {
         const int column = i / 2 * 8 + twin::lane() % 4 * 2 + i % 2;

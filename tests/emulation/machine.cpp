@@ -40,7 +40,7 @@ struct Thread {
   unsigned arrivals = 0, waits = 0;  // at the cluster's barrier
   unsigned groups = 0;
   std::vector<Copy> copies;
-  Queue queues[2];
+  Queue deferred;
 };
 
 // As on the card, a barrier does not wait for threads that have returned.
@@ -303,16 +303,16 @@ void wake_sleepers() {
   sleepers.clear();
 }
 
-void defer(int queue, void (*run)(const void*), const void* state, unsigned bytes) {
-  Queue& own = running->queues[queue];
+void defer(void (*run)(const void*), const void* state, unsigned bytes) {
+  Queue& own = running->deferred;
   own.work.push_back({run, {}, own.groups});
   memcpy(own.work.back().state, state, bytes);
 }
 
-void commit_deferred(int queue) { ++running->queues[queue].groups; }
+void commit_deferred() { ++running->deferred.groups; }
 
-void finish_deferred(int queue, unsigned pending_groups) {
-  Queue& own = running->queues[queue];
+void finish_deferred(unsigned pending_groups) {
+  Queue& own = running->deferred;
   auto item = own.work.begin();
   for (; item != own.work.end() && item->group + pending_groups < own.groups; ++item) item->run(item->state);
   own.work.erase(own.work.begin(), item);

@@ -35,11 +35,11 @@ void finish_copies(unsigned pending_groups);
 void sleep(const char* reason);
 void wake_sleepers();
 
-// Asynchronous work of the running thread, in one of two queues. It is done when its group is waited for.
+// Asynchronous work of the running thread. It is done when its group is waited for.
 constexpr unsigned MAX_DEFERRED_BYTES = 48;
-void defer(int queue, void (*run)(const void* state), const void* state, unsigned bytes);
-void commit_deferred(int queue);
-void finish_deferred(int queue, unsigned pending_groups);
+void defer(void (*run)(const void* state), const void* state, unsigned bytes);
+void commit_deferred();
+void finish_deferred(unsigned pending_groups);
 
 struct Kernel {
   void (*run)(const void* argument);

@@ -107,8 +107,6 @@ inline void wait_for_previous_kernel() { emulation::wait_for_previous_kernel(); 
 inline void launch_dependents() {}
 inline void trap_out_of_range() { emulation::fail("index out of range"); }
 
-inline u32 take_number(u32* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
-
 template <class T> void atomic_add(T* target, T x) {
   static_assert(is_float<T> || same<T, i32> || same<T, i64>);
   if constexpr (is_float<T>) *target += x;

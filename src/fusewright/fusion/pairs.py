@@ -42,7 +42,8 @@ def by_whole_pairs(kernel: Kernel) -> Kernel:
     for old in kernel.ops:
         for side, positions in enumerate(sides):
             op = _simplified(_on_side(_renumbered(old, positions), side), ops)
-            ops += [op] * (op not in ops)
+            if op not in ops:
+                ops.append(op)
             positions.append(ops.index(op))
     whole = replace(kernel, outer=kernel.outer[:-1], ops=tuple(ops))
     needed = {old: new for new, old in enumerate(whole.needed(whole.stores))}

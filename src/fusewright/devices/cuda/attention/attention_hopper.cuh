@@ -265,7 +265,7 @@ FW_INLINE void plan_tiles(Tiles& ring, const Body& body, u32 own) {
     }
     if constexpr (Body::draws) {
       barrier_wait(&shared.plan.empty, parity);
-      number = shuffle(leads ? take_number(reinterpret_cast<u32*>(body.scratch())) : 0u, 0);
+      number = shuffle(leads ? take_next(reinterpret_cast<int*>(body.scratch())) : 0, 0);
     } else {
       number = (round + 1) * resident + (round % 2 ? own : resident - 1 - own);
     }
@@ -279,7 +279,7 @@ FW_INLINE void plan_tiles(Tiles& ring, const Body& body, u32 own) {
 template <class Body> FW_INLINE void start_drawing(const Body& body, u32) {
   launch_dependents();
   wait_for_previous_kernel();
-  *reinterpret_cast<u32*>(body.scratch()) = body.resident();
+  *reinterpret_cast<int*>(body.scratch()) = body.resident();
 }
 
 // If Split, the keys may be split, and the sums then go to scratch.

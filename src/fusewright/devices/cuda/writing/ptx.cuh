@@ -35,9 +35,6 @@ template <class T> FW_INLINE void atomic_add(T* target, T x) {
 // Adds one, and gives the number from before.
 FW_INLINE int take_next(int* counter) { return atomicAdd(counter, 1); }
 
-// Adds one, and gives what was there before.
-FW_INLINE u32 take_number(u32* counter) { return atomicAdd(counter, 1u); }
-
 // ---- The warp. All of its lanes that have not returned must make the same call.
 
 template <class T> FW_INLINE T shuffle(T x, int lane) { return T(__shfl_sync(~0u, x, lane)); }
