@@ -7,7 +7,7 @@
 
 namespace fw {
 
-struct Barrier { i32 bytes; u8 arrivals, missing, parity, unused; };
+struct Barrier { i32 bytes; u32 arrivals : 12, missing : 12, parity : 1; };
 // As EmulatedCard packs it.
 struct alignas(64) TensorMap { u16* data; i64 offset, sizes[3], strides[2], box[2], swizzled, unused[6]; };
 enum class Eviction { normal, first, last };
@@ -50,7 +50,7 @@ template <class Work> void defer(const Work& work) {
 }  // namespace twin
 
 inline bool elect_one() { return twin::lane() == 0; }
-inline void barrier_init(Barrier* barrier, int arrivals) { *barrier = {0, u8(arrivals), u8(arrivals), 0}; }
+inline void barrier_init(Barrier* barrier, int arrivals) { *barrier = {0, u32(arrivals), u32(arrivals), 0}; }
 inline void barrier_arrive_at(Barrier* barrier, int rank) { twin::count(barrier, rank, 1, 0); }
 inline void barrier_arrive(Barrier* barrier) { barrier_arrive_at(barrier, cluster_rank()); }
 inline void barrier_arrive_expecting(Barrier* barrier, u32 bytes) { twin::count(barrier, cluster_rank(), 1, bytes); }

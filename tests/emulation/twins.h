@@ -165,13 +165,6 @@ template <class T, int N> __attribute__((noipa)) Pack<T, N> load_streaming(const
 
 inline void prefetch_l2(const void*) {}
 
-inline void copy_async4(u32* shared, const void* global, u32 bytes) {
-  twin::require_aligned(global, 4);
-  emulation::require_shared(shared, 4);
-  *shared = 0;
-  for (u32 i = 0; i < bytes; ++i) *shared |= u32(static_cast<const u8*>(global)[i]) << 8 * i;
-}
-
 inline void copy_async16(void* shared, const void* global, bool valid) {
   twin::require_aligned(shared, 16);
   emulation::require_shared(shared, 16);

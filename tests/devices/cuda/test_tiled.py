@@ -190,7 +190,7 @@ def test_long_windows_in_groups_are_a_product(gpu):
     args[0][1, 0, 9] = torch.nan
     # cuDNN joins narrow groups, so in eager on a GPU the NaN reaches the next group too.
     compiled, run = compiled_trace(fn, *args)
-    torch.testing.assert_close(run().cpu(), fn(*(x.cpu() for x in args)), equal_nan=True, **CLOSE)
+    torch.testing.assert_close(run().cpu().float(), fn(*(x.cpu().float() for x in args)), equal_nan=True, **CLOSE)
     assert schedulers_of(compiled) == ["pointwise", "skinny"]
 
 

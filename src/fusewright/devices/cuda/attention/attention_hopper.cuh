@@ -50,7 +50,7 @@ template <int Keys, int Slots, int Seats, class Body> struct Ring {
       FW_EACH(s, Seats) barrier_init(&shared.handovers[s][i].full, 1), barrier_init(&shared.handovers[s][i].empty, 4);
       barrier_init(&shared.turns[i], 4);
     }
-    barrier_init(&shared.plan.full, 1), barrier_init(&shared.plan.empty, 11);
+    barrier_init(&shared.plan.full, 1), barrier_init(&shared.plan.empty, 11 * 32);
     fence_barrier_init();
   }
 
@@ -113,9 +113,9 @@ template <class Tiles, int Keys, class Body> FW_INLINE void copy_tiles(Tiles& ri
     step.next();
     listed = page_of(step.first);
     copy(first, page, false);
-    body.prefetch(step.at, minimum<int>(first + lane * (Keys / 32), step.end - 1), ring.shared.unread + lane);
     if (Body::crossed) copy(first, page, true);
     else if (before >= 0) copy(before, page_before, true);
+    body.prefetch(step.at, minimum<int>(first + lane * (Keys / 32), step.end - 1), ring.shared.unread + lane);
     before = first, page_before = page;
   }
   if (!Body::crossed) copy(before, page_before, true);
@@ -301,8 +301,7 @@ FW_INLINE void attention_hopper(const Body& body, u32 own) {
       const Block block(body, ring.shared.planned_rows);
       const StepPlace step = ring.shared.planned_step;
       if (any(block.splits == 0)) break;
-      __syncwarp();
-      ring.arrive(ring.shared.plan.empty);
+      barrier_arrive(&ring.shared.plan.empty);
       visit(block, Steps<Keys, Body>(body, block.at(0), step));
     }
   };
@@ -314,8 +313,6 @@ FW_INLINE void attention_hopper(const Body& body, u32 own) {
       if (warp < 2) copy_queries<Body>(ring, block, warp);
       else if (step.more()) copy_tiles(ring, step);
     });
-    copy_async_commit();
-    copy_async_wait<0>();
   } else {
     claim_registers<224>();
     each_tile([&](const Block& block, const auto& step) { attend_to_tiles<Split>(ring, block, step, warp / 4 - 1); });

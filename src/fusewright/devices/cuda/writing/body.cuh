@@ -99,12 +99,9 @@ template <class T, class Step> FW_INLINE void atomic_fold(T* target, T x, Step s
   }
 }
 
-// Copies an element through L1 to shared memory that nothing reads. On Hopper, later loads find it sooner than after
-// `prefetch.global.L1`. A copy starts on a whole word, and must end with the element, which may be its buffer's last.
-template <class T> FW_INLINE void prefetch_l1(const T* element, u32* unread) {
-  const u32 before = sizeof(T) < 4 ? u64(element) % 4 : 0;
-  copy_async4(unread, reinterpret_cast<const u8*>(element) - before, sizeof(T) < 4 ? before + sizeof(T) : 4);
-}
+// Loads an element's first byte, and stores it where nothing reads it, so that the compiler keeps the load. On Hopper,
+// later loads find the element sooner than after `prefetch.global.L1`.
+FW_INLINE void prefetch_l1(const void* element, volatile u32* unread) { *unread = *static_cast<const u8*>(element); }
 
 }  // namespace fw
 

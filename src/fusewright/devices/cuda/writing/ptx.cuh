@@ -160,12 +160,6 @@ FW_INLINE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }
 
-// Reads the first `bytes` of an aligned word through L1, and writes zeros for the rest.
-FW_INLINE void copy_async4(u32* shared, const void* global, u32 bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-               ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(bytes));
-}
-
 // Unless `valid`, reads nothing and writes zeros.
 FW_INLINE void copy_async16(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
