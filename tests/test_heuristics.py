@@ -151,11 +151,13 @@ def test_the_fastest_wins_once_for_equal_layers_and_is_remembered(tuning):
     assert len(timed) == 3 and torch.equal(state, torch.get_rng_state())
 
 
-def test_a_pointwise_convolution_is_timed_as_a_product(tuning):
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_convolution_is_timed_as_a_product(tuning, taps):
     def unit(x, weight, bias):
-        return F.conv2d(x, weight[:, :, None, None], bias[0]).relu()
+        return F.conv2d(x, weight, bias[0], padding=taps // 2).relu()
 
     (_, weight, bias), timed = tuning
+    weight = (weight[:, :, None, None].repeat(1, 1, taps, taps) / taps**2).to(memory_format=torch.channels_last)
     x = torch.randn(2, 72, 6, 6, device=weight.device).bfloat16().contiguous(memory_format=torch.channels_last)
     assert_matches_eager(unit, x, weight, bias, kernels=1, fallbacks=1, atol=2e-2, rtol=2e-2)
     compiled, run = compiled_trace(unit, x, weight, bias, options={"autotune": True})

@@ -53,6 +53,7 @@ inline bool elect_one() { return twin::lane() == 0; }
 inline void barrier_init(Barrier* barrier, int arrivals) { *barrier = {0, u32(arrivals), u32(arrivals), 0}; }
 inline void barrier_arrive_at(Barrier* barrier, int rank) { twin::count(barrier, rank, 1, 0); }
 inline void barrier_arrive(Barrier* barrier) { barrier_arrive_at(barrier, cluster_rank()); }
+inline void barrier_arrive_after_copies(Barrier* barrier) { copy_async_commit(), copy_async_wait<0>(), barrier_arrive(barrier); }
 inline void barrier_arrive_expecting(Barrier* barrier, u32 bytes) { twin::count(barrier, cluster_rank(), 1, bytes); }
 
 inline void barrier_wait(Barrier* barrier, u32 parity) {

@@ -165,7 +165,7 @@ template <class T, int N> __attribute__((noipa)) Pack<T, N> load_streaming(const
 
 inline void prefetch_l2(const void*) {}
 
-inline void copy_async16(void* shared, const void* global, bool valid) {
+template <bool ThroughL1 = false> void copy_async16(void* shared, const void* global, bool valid) {
   twin::require_aligned(shared, 16);
   emulation::require_shared(shared, 16);
   Pack<u32, 4> data = {};

@@ -6,6 +6,7 @@ from fusewright.fusion.segment import is_fold
 from fusewright.ir.attention import ATTENTIONS
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.product import windows_of
 from fusewright.ir.sizes import hint, product
 
 INLINABLE = {*ELEMENTWISE, "full", "iota", "concat", "gather"}
@@ -42,6 +43,7 @@ def estimate(graph: Graph) -> dict[Node, Cost]:
             stored.update(arg.node for arg in node.args)
         elif node.op in ("gather", "scatter"):
             stored.add(node.args[0].node)
+        stored.update(windows_of(node)[-1:])
     costs: dict[Node, Cost] = {}
     for node in graph.nodes:
         if is_fold(node):

@@ -143,10 +143,11 @@ class _Emitter:
             case "concat":
                 if not uses:  # the point is outside wherever the mask holds
                     return self.op(Op("number", node.dtype, (), "0"))
-                value = self.operand(uses[-1])
+                value = last = self.operand(uses[-1])
                 for use in reversed(uses[:-1]):
-                    inside, piece = self.mask(use.mask[len(member.mask) :]), self.operand(use)
-                    value = piece if inside is None else self.op(Op("where", node.dtype, (inside, piece, value)))
+                    if (piece := self.operand(use)) != last:  # the two ends of a padding are equal
+                        inside = self.mask(use.mask[len(member.mask) :])
+                        value = piece if inside is None else self.op(Op("where", node.dtype, (inside, piece, value)))
                 return value
         args = tuple(map(self.operand, uses))
         if node.op == "cast" and node.dtype == node.args[0].dtype:

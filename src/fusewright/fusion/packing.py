@@ -64,7 +64,7 @@ def pack(
                 candidates = known[bisect_left(known, after + 1) :][:NEAR_STEPS]
                 at = next((step for step in candidates if _buffers(steps[step]) + len(touched) <= MAX_STEP_BUFFERS), at)
                 is_new = at == len(steps)
-                if is_new and after < at - 1 and fused.kernel.find("matmul") and _is_tiny(steps[-1], root.device):
+                if is_new and after < at - 1 and _may_join(fused, steps[-1]):
                     at -= 1
                 if is_new:
                     known[:] = [*(step for step in known if step not in candidates), at]
@@ -112,11 +112,13 @@ def _can_wait(fused: Fused, readers: Counter[Node], overwritten: Container[Node 
     return is_alone and is_small and is_private
 
 
-def _is_tiny(step: list[Fused] | Node, device: torch.device) -> bool:
-    return isinstance(step, list) and all(
-        fused.nodes[0].device == device and provably_le(product(fused.kernel.extents), MAX_TINY_POINTS)
-        for fused in step
-    )
+def _may_join(fused: Fused, step: list[Fused] | Node) -> bool:
+    """Whatever its family, a product joins tiny kernels, and a loop joins the same work at another size."""
+    if not isinstance(step, list) or any(other.nodes[0].device != fused.nodes[0].device for other in step):
+        return False
+    if fused.kernel.find("matmul"):
+        return all(provably_le(product(other.kernel.extents), MAX_TINY_POINTS) for other in step)
+    return len(step) == 1 and [op.kind for op in step[0].kernel.ops] == [op.kind for op in fused.kernel.ops]
 
 
 def _buffers(step: list[Fused] | Node) -> int:

@@ -19,7 +19,7 @@ from fusewright.ir.attention import ATTENTIONS, WIDTH
 from fusewright.ir.graph import Graph, Node, View
 from fusewright.ir.layout import Layout
 from fusewright.ir.primitives import ELEMENTWISE, REDUCTIONS
-from fusewright.ir.product import Product
+from fusewright.ir.product import Product, windows_of
 from fusewright.ir.sizes import Size, hint, product, provably_le
 from fusewright.lower.origins import operands_of
 from fusewright.passes.updates import is_update, names_each_element_once
@@ -248,7 +248,7 @@ class _Segmenter:
         home, cost = place.segment, self.costs.get(node)
         if len(home.members) >= MAX_MEMBERS:
             return self.no("the kernel that reads it is full")
-        if place.prologue and not self.takes_prologue(home, *place.prologue):
+        if place.prologue and not self.takes_prologue(home, node, *place.prologue):
             return self.no("the product that reads it takes its operand from memory")
         if cost and cost.after_product and (why := why_no_epilogue(node, cost, place)):
             return self.no(why)
@@ -258,7 +258,9 @@ class _Segmenter:
         in_time = all(self.reads_in_time(node, arg, place) for arg in operands if arg.node in self.overwrites)
         return in_time or self.no("its operand is overwritten before it is read")
 
-    def takes_prologue(self, home: Segment, product: Node, side: int) -> bool:
+    def takes_prologue(self, home: Segment, node: Node, product: Node, side: int) -> bool:
+        if windows := windows_of(product.args[side].node):
+            return node in windows[:-1]
         if (product, side) not in self.prologues:
             is_open = not home.isolated or Product.of(product).side(side).code_bits is not None
             self.prologues[product, side] = is_open and self.limits(product.device).takes_prologue(product, side)

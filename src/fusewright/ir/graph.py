@@ -14,7 +14,7 @@ from fusewright.ir.primitives import Indexing
 from fusewright.ir.sizes import Expr, Shape, Size
 
 # What a node knows besides its operands. `primitives.py` says which op has which, and `Node` has a property for each.
-Attribute: TypeAlias = "bool | int | float | Expr | tuple[int, ...] | Indexing | Attending | Fallback | None"
+Attribute: TypeAlias = "bool | int | float | str | Expr | tuple[int, ...] | Indexing | Attending | Fallback | None"
 _Kind = TypeVar("_Kind")
 
 

@@ -60,6 +60,8 @@ ELEMENTWISE = {
 
 # The attribute of a `cast` that only gives its operand eager's layout. Readers that can should read the operand.
 AVOIDABLE = True
+# The attribute of a `cast` that lays a convolution's windows out as rows. The product that reads it never stores it.
+WINDOWS = "windows"
 
 # The elementwise op that each reduction folds with. Operands are float32, float64, int32 or int64.
 REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}

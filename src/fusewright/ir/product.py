@@ -10,7 +10,7 @@ import torch
 
 from fusewright.ir.graph import Node, View
 from fusewright.ir.layout import Layout
-from fusewright.ir.primitives import ELEMENTWISE, FLOAT8S, INTEGERS
+from fusewright.ir.primitives import ELEMENTWISE, FLOAT8S, INTEGERS, WINDOWS
 from fusewright.ir.sizes import Shape, Size, hint, product
 
 # How many nodes to look through for the gather that an operand comes from.
@@ -54,6 +54,7 @@ class Side(NamedTuple):
     reads: tuple[Read, ...]
     computed: bool  # false if each is multiplied just as it is stored
     code_bits: int | None = None  # for planning: what an element takes in memory, if it seems to be quantized
+    windows: bool = False  # for planning: whether its lines are the windows of a convolution
 
 
 class Groups(NamedTuple):
@@ -92,8 +93,8 @@ class Product(NamedTuple):
             axes = frozenset(axis for axis, size in enumerate(sizes) if size != 1 and strides[axis] != 0)
             read = Read(position, dtype, offset, strides, axes)
             computed = operand.op in ELEMENTWISE or operand.op in ("gather", "concat")
-            bits = _code_bits(node.args[position])
-            sides.append(Side((position,), frozenset([dtype]), axes, (read,), computed, bits))
+            bits, windows = _code_bits(node.args[position]), bool(windows_of(operand))
+            sides.append(Side((position,), frozenset([dtype]), axes, (read,), computed, bits, windows))
         found = Product.between(node.args[0].sizes, node.dims, *sides).oriented(lambda a, b: hint(a) <= hint(b))
         (position,) = found.right.positions
         is_small = hint(found.n) * hint(found.k) < MIN_GROUP_ELEMENTS
@@ -138,6 +139,20 @@ class Product(NamedTuple):
     def streams(self, side: Side, axes: Iterable[int] = ()) -> list[Read]:
         """The reads that give a side a new element at each step along `axes` and along the sum."""
         return [read for read in side.reads if read.axes >= {*axes, *self.depth}]
+
+
+def windows_of(operand: Node) -> list[Node]:
+    """If the operand is a convolution's windows: it, the nodes that pad the image with zeros, and last the image."""
+    if operand.op != "cast" or operand.attr != WINDOWS:
+        return []
+    nodes = [operand, operand.args[0].node]
+    while (padded := nodes[-1]).op == "concat" and padded.dim != padded.layout.order[-1]:
+        image, *others = sorted(padded.args, key=lambda piece: piece.node.op == "full")
+        is_padding = all(piece.node.op == "full" and piece.node.number == 0 for piece in others)
+        if not is_padding or image.layout.order != padded.layout.order or not image.layout.is_dense:
+            break
+        nodes.append(image.node)
+    return nodes
 
 
 def _matrices_to_choose_from(operand: Node) -> Size | None:

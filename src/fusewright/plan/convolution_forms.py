@@ -1,12 +1,14 @@
 """Other ways to write a convolution in channels-last: as a product, or as one with more input channels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fusewright.ir.build import Value, either, iota, matmul, where
+from fusewright.ir.build import Value, either, iota, make, matmul, where
 from fusewright.ir.graph import Node
 from fusewright.ir.layout import Layout
-from fusewright.ir.sizes import Size, hint
+from fusewright.ir.primitives import WINDOWS
+from fusewright.ir.sizes import Size, hint, product
 
 CHANNELS_LAST = (0, 2, 3, 1)
 # Windows become a product only if they are this long and the input this large, since the input is first copied.
@@ -22,22 +24,37 @@ def result_layout(call: Node, position: int = 0) -> Layout:
 
 def as_product(call: Node) -> Value | None:
     """A choice between the call and a product, if the convolution can be written as one."""
-    return _as_pixels(call) if _is_pointwise(call) else _as_windows(call) if _has_long_groups(call) else None
-
-
-def _is_pointwise(call: Node) -> bool:
-    stride, padding, _, transposed, _, groups = call.fallback.args[3:]
-    is_plain = set(stride) == {1} and set(padding) == {0} and not transposed and groups == 1 and len(call.args) == 2
-    return is_plain and call.args[1].sizes[2:] == (1, 1) and hint(call.args[0].sizes[1]) > 1
-
-
-def _as_pixels(call: Node) -> Value:
-    """A pointwise convolution in channels-last, as a choice between its call and a product of its pixels."""
-    x, weight = (Value(*arg) for arg in call.args)
-    images, channels, height, width = x.sizes
-    pixels = x.permute(CHANNELS_LAST).reshape((images * height * width, channels))
-    y = matmul(pixels, weight.squeeze([2, 3]).permute([1, 0])).reshape((images, height, width, weight.sizes[0]))
+    if _has_long_groups(call):
+        return _as_groups(call)
+    (*_, transposed, _, groups), (x, weight, *bias) = call.fallback.args, (Value(*arg) for arg in call.args)
+    if transposed or groups != 1 or bias or hint(x.sizes[1]) <= 1 or (rows := _as_rows(call)) is None:
+        return None
+    (images, outputs, height, width), depth = result_layout(call).sizes, product(weight.sizes[1:])
+    columns = weight.permute(CHANNELS_LAST).reshape((outputs, depth)).permute([1, 0])
+    y = matmul(rows.reshape((images * height * width, depth)), columns).reshape((images, height, width, outputs))
     return either(y.permute([0, 3, 1, 2]).copy(result_layout(call), x.dtype), call.fallback, call.args)
+
+
+def _as_rows(call: Node) -> Value | None:
+    """For each pixel of the result, the pixels that it is made from. Only the batch of real windows may be symbolic."""
+    from fusewright.lower.rules.shapes import constant_pad
+
+    x, (_, channels, *taps) = Value(*call.args[0]), call.args[1].sizes
+    stride, padding, dilation = _geometry(call.fallback.args[3:])
+    if taps == stride == [1, 1] and padding == [0, 0]:
+        return x.permute(CHANNELS_LAST)
+    if not all(type(n) is int for n in (*x.sizes[1:], *taps, *stride, *padding, *dilation)) or channels % 8:
+        return None
+    x = constant_pad(x, [padding[1], padding[1], padding[0], padding[0]])
+    (image, channel, row, column), (images, _, height, width) = x.strides, result_layout(call).sizes
+    steps = (image, row * stride[0], column * stride[1], row * dilation[0], column * dilation[1], channel)
+    windows = x.restride((images, height, width, *taps, channels), steps)
+    return make("cast", [windows], WINDOWS, x.dtype, Layout.dense(windows.sizes), x.device)
+
+
+def _geometry(arguments: Sequence[Any]) -> list[list[Any]]:
+    """The stride, the padding and the dilation, each for both dimensions."""
+    return [list(pair) * (2 // len(pair)) for pair in arguments[:3]]
 
 
 def _has_long_groups(call: Node) -> bool:
@@ -52,7 +69,7 @@ def _has_long_groups(call: Node) -> bool:
     return is_one_row and is_long and groups > 1 and channels % 8 == 0
 
 
-def _as_windows(call: Node) -> Value:
+def _as_groups(call: Node) -> Value:
     """Such a convolution, as a choice between its call and a product for each group.
 
     With a group's channels side by side, a window is one run of memory. Those that straddle two sequences are dropped.
@@ -102,7 +119,7 @@ def with_more_channels(call: Node, multiple: int, x: Value, weight: Value, rest:
 
     No pixel may meet a weight of zero that it does not meet in eager, because the product of a NaN is not zero.
     """
-    stride, padding, dilation = (list(pair) * (2 // len(pair)) for pair in rest[:3])
+    stride, padding, dilation = _geometry(rest)
     channels, (transposed, _, groups), (height, width) = x.sizes[1], rest[3:], weight.sizes[2:]
     if not isinstance(channels, int) or not 0 < channels < multiple or transposed or groups != 1 or dilation != [1, 1]:
         return x, weight, rest

@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.primitives import ELEMENTWISE
+from fusewright.ir.product import windows_of
 
 # An activation or a residual comes within this many nodes.
 REACH = 48
@@ -33,13 +34,22 @@ class Epilogues:
                 break
             node = self._nodes[heappop(pending)]
             counts = [view.layout.numel for view in (node.whole, *(arg for arg in node.args if arg.node in found))]
-            if node.op == "concat" and not halves:  # it takes a kernel anyway, which can do the activation too
+            if node.op == "concat" and not halves and self._takes_a_kernel(node):  # which can do the activation too
                 return []
             if node.op not in ELEMENTWISE or not all(n == numel or (halves and 2 * n == numel) for n in counts):
                 break
             found[node] = None
         following = list(found)[1:]
         return following if any(node.op not in _FREE for node in following) else []
+
+    def _takes_a_kernel(self, concat: Node) -> bool:
+        """A padding takes none if it is read in windows, by a convolution's product or by a pooling."""
+        readers = self._readers[concat]
+        if len(readers) == 1 and readers[0].op == "concat":
+            return self._takes_a_kernel(readers[0])
+        views = {arg for reader in readers for arg in reader.args if arg.node is concat}
+        is_pooled = len(views) > 2 and all(reader.op in ELEMENTWISE for reader in readers)
+        return not (is_pooled or any(map(windows_of, readers)))
 
     def partners(self, products: Mapping[Node, Node]) -> Iterator[tuple[Node, Node]]:
         """Pairs the products of the same rows that meet in an activation. `products` has each result's `matmul`.

@@ -6,6 +6,7 @@ from typing import Any
 
 from fusewright.ir.graph import Attribute, Fallback, Graph, Node, Operand, View, map_leaves
 from fusewright.ir.layout import Layout
+from fusewright.ir.product import windows_of
 from fusewright.ir.sizes import Expr, hint
 
 # Of an operand's offset only the alignment matters.
@@ -17,13 +18,15 @@ _OWN = ("matmul", "cast", "add", "mul")
 def excerpt(either: Node, epilogue: Sequence[Node]) -> Graph:
     """The product and its epilogue at their hinted sizes, on flat inputs. Equal layers give equal graphs."""
     graph, copies = Graph([], [], [], [Operand(0)]), dict[Node, Node]()
-    operands = {view.node for view in either.args[1:]}
+    operands, windows = {view.node for view in either.args[1:]}, set[Node]()
 
     def operand(view: View, is_own: bool) -> View:
         layout = _hinted(view.layout)
         if view.node in copies and copies[view.node].op != "input":
             return View(copies[view.node], layout, view.dtype)
-        if view.node.op == "full" or (is_own and view.node not in operands and view.node.op in _OWN):
+        windows.update(windows_of(view.node)[:-1])
+        is_own = (is_own and view.node.op in _OWN) or view.node in windows
+        if view.node.op == "full" or (is_own and view.node not in operands):
             return View(copy(view.node), layout, view.dtype)
         layout = layout._replace(offset=layout.offset % _ALIGNMENT)
         if view.node not in copies:

@@ -76,3 +76,8 @@ def test_a_tiny_kernel_rides_in_the_launch_of_a_product_that_does_not_need_it(gp
     args = torch.randn(1, 8, device=gpu), torch.randn(1, 2048, device=gpu).bfloat16()
     args += ((torch.randn(64, 2048, device=gpu) / 45).bfloat16(),)
     assert_matches_eager(fn, *args, kernels=1, atol=2e-2, rtol=2e-2)
+
+
+def test_the_same_work_on_a_large_and_a_small_tensor_shares_a_launch(gpu):
+    args = torch.randn(1100, 256, device=gpu), torch.randn(300, 256, device=gpu)
+    assert_matches_eager(lambda q, k: (q.sin() * 2, k.sin() * 2), *args, kernels=1)

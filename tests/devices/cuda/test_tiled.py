@@ -182,6 +182,63 @@ def test_a_pointwise_convolution_is_a_product(gpu):
     check(bottleneck, x, *weights, normal(gpu, 80), normal(gpu, 80).abs() + 1, schedulers=["tiled", "tiled"])
 
 
+def images(device, *sizes):
+    return normal(device, *sizes).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("taps", "geometry", "tiling"),
+    [
+        ((3, 3), (1, 1), ALTERNATING),
+        ((3, 3), (2, 0), SMALL),
+        ((1, 1), (2, 0), SMALL),
+        ((2, 5), ((3, 1), (0, 4), (1, 2)), Tiling(128, 64, team=2, stages=2)),
+    ],
+    ids=str,
+)
+def test_the_windows_of_a_convolution_are_read_from_its_image(gpu, taps, geometry, tiling):
+    def fn(x, w, bias):
+        return F.conv2d(x, w, bias, *geometry).relu()
+
+    check(fn, images(gpu, 3, 24, 11, 10), images(gpu, 72, 24, *taps) / 4, normal(gpu, 72), tiling=tiling)
+
+
+def test_windows_may_be_the_columns_and_a_nan_reaches_only_its_own(gpu):
+    def fn(x, w):
+        return F.conv2d(x, w, padding=1).relu().contiguous()
+
+    args = images(gpu, 2, 8, 9, 8), images(gpu, 40, 8, 3, 3)
+    args[0][0, 3, 8, 7] = args[0][1, 0, 4, 0] = torch.nan
+    with tiles_of(SMALL):
+        compiled, run = compiled_trace(fn, *args)
+        torch.testing.assert_close(run().cpu().float(), fn(*(x.cpu().float() for x in args)), equal_nan=True, **CLOSE)
+    assert schedulers_of(compiled) == ["tiled"]
+
+
+def test_windows_serve_any_batch_and_leave_varying_images_to_the_library(gpu, fresh_dynamo):
+    def fn(x):
+        return F.conv2d(x, w, padding=1).relu()
+
+    def fallbacks(*sizes):
+        x, before = images(gpu, *sizes), fusewright.stats()
+        torch.testing.assert_close(compiled(x), fn(x), **CLOSE)
+        return fusewright.stats().fallback_calls - before.fallback_calls
+
+    w, compiled = images(gpu, 16, 8, 3, 3), torch.compile(fn, backend="fusewright")
+    with tiles_of(SMALL):
+        assert [fallbacks(batch, 8, 6, 5) for batch in (2, 3, 7)] == [0, 0, 0]
+        assert fallbacks(2, 8, 9, 7) == 1
+
+
+def test_what_is_convolved_is_stored_and_its_padding_is_not(gpu):
+    def fn(x, w):
+        y = F.conv2d(F.pad(F.silu(x) * x.tanh(), [0, 1, 2, 0]), w).relu()
+        return F.max_pool2d(F.conv2d(y, w, padding=1).relu(), 3, 2, 1)
+
+    args = images(gpu, 2, 16, 9, 8), images(gpu, 16, 16, 3, 3) / 2
+    check(fn, *args, schedulers=["pointwise", "tiled", "tiled", "pointwise"])
+
+
 def test_long_windows_in_groups_are_a_product(gpu):
     def fn(x, w, bias):
         return F.gelu(F.conv1d(x.mT, w, bias, padding=16, groups=16)[..., :-1]).mT + x

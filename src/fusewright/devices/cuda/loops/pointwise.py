@@ -1,5 +1,7 @@
 """Kernels with no folds. Each thread takes a few vectors, and loads them all before it uses any."""
 
+from collections.abc import Sequence
+
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import Lanes, choose_lanes, spans
@@ -16,6 +18,7 @@ MAX_SCALAR_POINTS = 4096
 # What a thread should have in flight for a full multiprocessor to cover the latency of memory.
 BYTES_IN_FLIGHT = 32
 MAX_VECTORS = 4
+MAX_INTERLEAVED = 32
 
 
 def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -38,7 +41,8 @@ def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     body.out.line(f"static constexpr int lanes = {lanes.width}, lane_axis = {axis};")
     body.out.line(f"static constexpr bool ragged = {str(lanes.ragged).lower()};")
     body.getter("slots", slots)
-    body.placer("place", range(axis + 1), [*kernel.outer[:-1], slots_in_run])
+    order = sorted(range(axis + 1), key=lambda other: _is_interleaved(kernel, other, loads))
+    body.placer("place", order, [slots_in_run if other == axis else kernel.outer[other] for other in order])
     if lanes.ragged:
         body.getter("run", extent)
         write_shift(body)
@@ -47,6 +51,15 @@ def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         body.store(kernel.stores, held)
     template = f"fw::pointwise<{THREADS}, {vectors}>"
     return part("pointwise", template, body, ceil_div(slots, THREADS * vectors), THREADS, brief_if_packed=True)
+
+
+def _is_interleaved(kernel: Kernel, axis: int, loads: Sequence[int]) -> bool:
+    """Whether all loads have this short axis between their lanes, as a convolution's weights have their taps.
+
+    Neighbouring threads then go along it, so that they load neighbouring elements.
+    """
+    extent, steps = kernel.outer[axis], {kernel.ops[at].attr.place.strides for at in loads}
+    return provably_le(extent, MAX_INTERLEAVED) and {(own[axis], own[-1]) for own in steps} == {(1, extent)}
 
 
 def write_shift(body: Body) -> None:

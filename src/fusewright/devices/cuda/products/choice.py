@@ -77,6 +77,8 @@ def _offer_quantized(question: Question, card: Card) -> Offer | Refusal:
 def _why_not_skinny(question: Question) -> str | None:
     """For the templates whose time is that of reading their operands."""
     product, itemsize = question.product, question.dtype.itemsize
+    if product.left.windows or product.right.windows:
+        return "it convolves"
     if question.dtype not in skinny.DTYPES:
         return "it is in float64"
     rows, columns, depth, count = map(hint, (product.m, product.n, product.k, product.extent(product.batch)))

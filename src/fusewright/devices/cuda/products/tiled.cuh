@@ -13,13 +13,14 @@ namespace fw {
 constexpr int tile_depth = 64, line_bytes = 128;
 
 // How an operand gets to shared memory: by the copy engine, in lines along or across K, or else element by element.
-// B may also be decoded from the codes of quantized weights.
-enum class Feed { along, across, gathered, decoded };
+// B may also be decoded from the codes of quantized weights, and either may be the windows of a convolution.
+enum class Feed { along, across, gathered, decoded, windows };
 
 // `Early` says that it may be read before the previous kernel ends.
 template <Feed How, bool Early, Eviction When> struct Operand {
   static constexpr bool across = How == Feed::across, gathered = How == Feed::gathered, early = Early;
-  static constexpr bool decoded = How == Feed::decoded;
+  static constexpr bool decoded = How == Feed::decoded, windows = How == Feed::windows, mapped = How <= Feed::across;
+  static constexpr int arrivals = windows ? 128 : gathered ? 64 : 1;  // at the barrier of a stage that it has filled
   static constexpr Eviction eviction = When;
 };
 
@@ -55,7 +56,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
   using Index = typename Body::Index;
   using Point = typename Body::Point;
   static constexpr int V = Body::lanes, consumers = Team * Teams, slabs = Rows / Team / 64;
-  static constexpr bool gathers = A::gathered || B::gathered;
+  static constexpr bool gathers = A::gathered || B::gathered, windows = A::windows || B::windows;
   static constexpr int products = Body::products, own_columns = Columns / products;
   // A warp's epilogue takes patches of 16 rows and this many columns, half of a patch at a time.
   static constexpr int width = own_columns < 64 ? own_columns : 64, abreast = own_columns / width;
@@ -138,10 +139,53 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
         }
       }
     }
-    // The block must outlive the last arrivals of the others at its barriers.
-    if constexpr (Blocks > 1) {
-      for (int i = 0; i < Stages; ++i, cursor.step()) barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+    if constexpr (Blocks > 1) drain(cursor);
+  }
+
+  // A block must outlive its own copies, and the last arrivals of the other blocks at its barriers.
+  FW_INLINE void drain(Cursor<Stages> cursor) const {
+    for (int i = 0; i < Stages; ++i, cursor.step()) barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+  }
+
+  // All the producers copy the windows, eight of them to a line. One thread also has the other operand copied.
+  FW_INLINE void produce_windows() const {
+    constexpr int count = (A::windows ? Rows : Columns) / 16;
+    const int piece = threadIdx.x % 8, first_line = threadIdx.x / 8, steps = body.steps();
+    const int offset = ((A::windows ? 0 : Rows) + first_line) * line_bytes + 16 * (piece ^ first_line % 8);
+    const bool leads = shuffle(int(threadIdx.x / 32), 0) == 0;
+    wait_for_previous_kernel();
+    Cursor<Stages> cursor;
+    for (int tile = first; tile < body.tiles(); tile += stride) {
+      const Corner at = corner(tile);
+      Point lines[count] = {};
+      Index starts[count];
+      FW_EACH(i, count) {
+        if (A::windows) body.place_row(lines[i], minimum<Index>(at.row + first_line + 16 * i, body.rows() - 1));
+        else body.place_column(lines[i], minimum<Index>(at.column + first_line + 16 * i, body.columns() - 1));
+        starts[i] = body.distance(lines[i]);
+      }
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, cursor.step()) {
+        u8* to = shared.stages[cursor.stage];
+        Barrier* full = shared.full + cursor.stage;
+        const Index k = step * tile_depth + 8 * piece;
+        barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
+        if (leads && elect_one()) {
+          barrier_arrive_expecting(full, (A::windows ? Columns : Rows) * line_bytes);
+          if (B::windows) copy<A, Rows, 1>(to, body.map_a(), body.rows(), at.row, 0, step, full);
+          else copy<B, Columns, Cluster>(to + Rows * line_bytes, body.map_b(), body.columns(), at.column, 0, step, full);
+        }
+        Point tap{};
+        body.place_depth(tap, k);
+        FW_EACH(i, count) {
+          body.place_depth(lines[i], k);
+          const bool is_loaded = (k < body.depth()) & body.is_loaded(lines[i]);
+          copy_async16<Body::short_runs>(to + offset + 16 * i * line_bytes, body.image() + (starts[i] + body.distance(tap)), is_loaded);
+        }
+        barrier_arrive_after_copies(full);
+      }
     }
+    drain(cursor);
   }
 
   // All the producers decode B, from pieces of 16 bytes of codes, and one thread also copies A. The fence after each step
@@ -241,6 +285,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
       const u32 start = ring + cursor.stage * (Rows + Columns) * line;
       const u32 a = start + member * slabs * 64 * line, b = start + Rows * line;
       barrier_wait(shared.full + cursor.stage, cursor.parity);
+      if constexpr (windows) fence_async_shared();
       wgmma_fence();
       FW_EACH(k, tile_depth / 16) FW_EACH(slab, slabs) {
         wgmma<T, A::across, B::across>(sums[slab], a + slab * 64 * line + k * a_step, b + k * b_step, step || k);
@@ -368,13 +413,13 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   u8* memory = dynamic_shared();
   auto& shared = *reinterpret_cast<typename Self::Shared*>(memory + shuffle((0 - shared_address(memory)) % 1024, 0));
   if (threadIdx.x < Stages) {
-    barrier_init(shared.full + threadIdx.x, (A::gathered ? 64 : 1) + (B::decoded ? 4 * Body::producers : B::gathered ? 64 : 1));
+    barrier_init(shared.full + threadIdx.x, A::arrivals + (B::decoded ? 4 * Body::producers : B::arrivals));
     barrier_init(shared.empty + threadIdx.x, 4 * Team * Cluster);
     if (threadIdx.x < Teams) barrier_init(shared.turn + threadIdx.x, 4 * Team);
     fence_barrier_init();
   } else if (threadIdx.x == 32) {
-    if constexpr (!A::gathered) prefetch_map(body.map_a());
-    if constexpr (!B::gathered && !B::decoded) FW_EACH(i, Body::products) prefetch_map(body.map_b() + i);
+    if constexpr (A::mapped) prefetch_map(body.map_a());
+    if constexpr (B::mapped) FW_EACH(i, Body::products) prefetch_map(body.map_b() + i);
   }
   if constexpr (Cluster > 1) cluster_sync();
   else __syncthreads();
@@ -382,13 +427,15 @@ FW_INLINE void tiled(const Body& body, u32 block) {
   const Self self{body, shared, int(block / Cluster), int(body.clusters()), int(block % Cluster)};
   const int warp = shuffle(int(threadIdx.x / 32), 0);
   constexpr int decoding_registers = Body::producers > 1 ? 56 : 104;
+  constexpr bool computes_addresses = Self::gathers || Self::windows;
   if (warp < 4 * Body::producers) {
-    if constexpr (Self::consumers > 1) release_registers<B::decoded ? decoding_registers : Self::gathers ? 72 : 40>();
+    if constexpr (Self::consumers > 1) release_registers<B::decoded ? decoding_registers : computes_addresses ? 72 : 40>();
     if constexpr (B::decoded) self.produce_decoded();
+    else if constexpr (Self::windows) self.produce_windows();
     else if (warp < 2) self.template produce<A, 0, Rows, 1>(body.map_a(), body.a(), warp == 0);
     else self.template produce<B, Rows * line_bytes, Self::own_columns, Cluster>(body.map_b(), body.b(), warp == 2);
   } else {
-    if constexpr (Self::consumers > 1) claim_registers<B::decoded ? 200 : Self::gathers ? 216 : 232>();
+    if constexpr (Self::consumers > 1) claim_registers<B::decoded ? 200 : computes_addresses ? 216 : 232>();
     self.consume(warp - 4 * Body::producers);
   }
 }

@@ -2,53 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from itertools import pairwise
-from typing import NamedTuple
 
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.choice import MAX_ROWS
 from fusewright.devices.cuda.products.codes import find_codes, write_codes
 from fusewright.devices.cuda.products.tile_epilogue import write_tile_epilogue
+from fusewright.devices.cuda.products.tile_operands import DEPTH, Axes, Matrix, convolved, feed_of, in_memory
 from fusewright.devices.cuda.products.tilings import DTYPES, PAIRED_COLUMNS, by_size, every_tiling
+from fusewright.devices.cuda.products.windows import write_windows
 from fusewright.devices.cuda.writing.body import Body
 from fusewright.devices.cuda.writing.lanes import MAX_INT32_INDEX, MAX_LANES, Lanes
 from fusewright.devices.cuda.writing.parts import Part, part
 from fusewright.devices.render import C_TYPES
 from fusewright.fusion.geometry import TensorMap
-from fusewright.fusion.kernel import FOLDS, Kernel, Op
+from fusewright.fusion.kernel import FOLDS, Kernel
 from fusewright.fusion.product import find_product
 from fusewright.fusion.quantized import Quantized
 from fusewright.heuristics import Tiling
-from fusewright.ir.sizes import Size, ceil_div, hint, maximum, minimum, product, provably_le
+from fusewright.ir.sizes import ceil_div, maximum, minimum, provably_le
 from fusewright.plan.assumptions import Assumptions, Refusal
 
 # As in tiled.cuh. A desk has a float for each element of half a patch.
-DEPTH, LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 64, 128, 8, 64, 4
+LINE_BYTES, PATCH_ROWS, PATCH_COLUMNS, DESK_BYTES = 128, 8, 64, 4
 # For aligning the stages, and for the barriers.
 SPARE_SHARED_BYTES = 1024 + 512
 # Weights that at most this many tiles read are a stream, which should not push out of L2 the activations that
 # every block reads again.
 MAX_READERS_OF_A_STREAM = 2
-
-
-class Axes(NamedTuple):
-    """The kernel's outer axes by what they are to the product, each from the slowest to the fastest."""
-
-    batch: list[int]
-    rows: list[int]
-    columns: list[int]
-
-
-class Matrix(NamedTuple):
-    """An operand, as lines of elements that run along K."""
-
-    op: Op
-    lines: Size
-    length: Size
-    batches: Size
-    stride: Size
-    element_stride: Size
-    batch_stride: Size
 
 
 def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
@@ -66,78 +46,25 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     # The columns run along memory, unless two products share the rows.
     if len(set(found.left.positions)) > 1 or (len(folds) == 1 and last in found.rows):
         found = found.transposed()
-    left, *rights = (kernel.ops[at] for at in (*dict.fromkeys(found.left.positions), *found.right.positions))
-    if any(op.kind != "load" or op.operands or op.dtype not in DTYPES for op in (left, *rights)):
-        return Refusal("the operands are not plain loads of 16-bit floats")
-    if len(rights) != len(folds) or len({(op.dtype, op.attr.place.strides) for op in rights}) > 1:
-        return Refusal("its two products do not share their rows, or have weights of different layouts")
-    rows, columns = _merging(kernel, left, found.rows), _merging(kernel, rights[0], found.columns)
-    others = [axis for axis in range(last + 1) if axis not in rows + columns]
-    axes = Axes(_by_stride(left, _by_stride(rights[0], others)), rows, columns)
-    a, b = (
-        _matrix(kernel, left, axes.batch, rows, found.depth),
-        _matrix(kernel, rights[0], axes.batch, columns, found.depth),
-    )
-    if a is None or b is None:
-        return Refusal("an operand is not a batch of matrices")
+    if not found.left.dtypes | found.right.dtypes <= set(DTYPES):
+        return Refusal("the operands are not 16-bit floats")
+    may_convolve = is_planned and len(folds) == 1 and not quantized
+    operands = (convolved(kernel, found, sizes) if may_convolve else None) or in_memory(kernel, found)
+    if isinstance(operands, Refusal):
+        return operands
+    axes, a, bs = operands
+    b = bs[0]
     if not all(sizes.at_most(size, MAX_INT32_INDEX) for size in (a.lines, b.lines, a.length)):
         return Refusal("a dimension needs 64 bits")
     if not isinstance(tiling, Tiling | tuple):
-        if any(sizes.at_most(side.lines, MAX_ROWS) or not _feed(kernel, sizes, side, 64, 1)[1] for side in (a, b)):
+        if any(sizes.at_most(side.lines, MAX_ROWS) or not feed_of(kernel, sizes, side, 64, 1)[1] for side in (a, b)):
             return Refusal("it has few rows or columns, or the copy engine cannot read an operand")
         tiling = every_tiling(a.length, sizes)
     if isinstance(tiling, tuple):
-        tiling = by_size(tiling, a.batches, a.lines, len(rights) * b.lines, card.multiprocessors, sizes)
-    if quantized and (tiling.columns < 64 or _feed(kernel, sizes, a, 64, 1)[1] is None):
+        tiling = by_size(tiling, a.batches, a.lines, len(bs) * b.lines, card.multiprocessors, sizes)
+    if quantized and (tiling.columns < 64 or feed_of(kernel, sizes, a, 64, 1)[1] is None):
         return Refusal("the producers would have to gather the rows as well as decode the columns, or would idle")
-    return _write(kernel, sizes, card, axes, a, [b._replace(op=op) for op in rights], tiling, quantized)
-
-
-def _by_stride(op: Op, axes: Sequence[int]) -> list[int]:
-    return sorted(axes, key=lambda axis: -abs(hint(op.attr.place.strides[axis])))
-
-
-def _merges(kernel: Kernel, op: Op, axes: Sequence[int]) -> bool:
-    strides = op.attr.place.strides
-    return all(strides[slow] == strides[fast] * kernel.extents[fast] for slow, fast in pairwise(axes))
-
-
-def _merging(kernel: Kernel, op: Op, own: Sequence[int]) -> list[int]:
-    """As many as possible of an operand's own axes, such that it steps through them as one."""
-    axes = _by_stride(op, own)
-    return next(axes[start:] for start in range(len(axes) + 1) if _merges(kernel, op, axes[start:]))
-
-
-def _matrix(kernel: Kernel, op: Op, batch: Sequence[int], lines: Sequence[int], run: Sequence[int]) -> Matrix | None:
-    groups = (lines, run, batch)
-    if not all(_merges(kernel, op, axes) for axes in groups):
-        return None
-    extents = [product(kernel.extents[axis] for axis in axes) for axes in groups]
-    return Matrix(op, *extents, *(op.attr.place.strides[axes[-1]] if axes else 0 for axes in groups))
-
-
-def _map(kernel: Kernel, sizes: Assumptions, matrix: Matrix, box: tuple[int, int]) -> TensorMap | None:
-    """None if the copy engine cannot address the matrix."""
-    access, strides = matrix.op.attr, (matrix.stride, matrix.batch_stride)
-    if matrix.element_stride != 1 or not kernel.buffers[access.buffer].aligned:
-        return None
-    if not sizes.divides(8, access.place.offset, *strides):
-        return None
-    if not all(sizes.at_most(1, size) for size in (matrix.length, matrix.lines, matrix.stride)):
-        return None
-    if matrix.batch_stride != 0 and not sizes.at_most(1, matrix.batch_stride):
-        return None
-    batches, step = (1, matrix.stride) if matrix.batch_stride == 0 else (matrix.batches, matrix.batch_stride)
-    shape = (matrix.length, matrix.lines, batches, matrix.stride, step)
-    return TensorMap(access.buffer, access.place.offset, *shape, *box, 1)
-
-
-def _feed(kernel: Kernel, sizes: Assumptions, side: Matrix, lines: int, blocks: int) -> tuple[str, TensorMap | None]:
-    if along := _map(kernel, sizes, side, (DEPTH, lines // blocks)):
-        return "along", along
-    turned = side._replace(lines=side.length, length=side.lines, stride=side.element_stride, element_stride=side.stride)
-    across = _map(kernel, sizes, turned, (64, DEPTH // blocks))
-    return "across" if across else "gathered", across
+    return _write(kernel, sizes, card, axes, a, bs, tiling, quantized)
 
 
 def _write(
@@ -151,7 +78,7 @@ def _write(
     quantized: Quantized | None,
 ) -> Part:
     """`bs` has the right operand of each product. They differ only in where they start."""
-    b, is_mapped = bs[0], not quantized and all(_feed(kernel, sizes, x, 64, 1)[1] for x in bs)
+    b, is_mapped = bs[0], not quantized and all(feed_of(kernel, sizes, x, 64, 1)[1] for x in bs)
     tiling = _fitted(tiling, len(bs), across=b.element_stride != 1, is_mapped=is_mapped)
     last, width, own_columns = len(kernel.outer) - 1, MAX_LANES, tiling.columns // len(bs)
     while width > 1 and not (axes.columns[-1:] == [last] and sizes.divides(width, kernel.outer[last])):
@@ -161,9 +88,9 @@ def _write(
     tiles = a.batches * down * along
     clusters = minimum(tiles, card.multiprocessors // tiling.cluster)
 
-    a_feed, a_map = _feed(kernel, sizes, a, tiling.rows, 1)
-    b_feeds = [_feed(kernel, sizes, x, own_columns, tiling.cluster) for x in bs if is_mapped]
-    b_feed = b_feeds[0][0] if is_mapped else "decoded" if quantized else "gathered"
+    a_feed, a_map = feed_of(kernel, sizes, a, tiling.rows, 1)
+    b_feeds = [feed_of(kernel, sizes, x, own_columns, tiling.cluster) for x in bs if is_mapped or x.windows]
+    b_feed = b_feeds[0][0] if b_feeds else "decoded" if quantized else "gathered"
     maps = _write_maps(body, {"a": [a_map], "b": [found for _, found in b_feeds]})
     body.out.line(f"using Element = {C_TYPES[a.op.dtype]};")
     body.out.line(f"static constexpr int products = {len(bs)};")
@@ -181,6 +108,9 @@ def _write(
     body.out.line(f"static constexpr int producers = {producers};")
     if quantized:
         write_codes(body, quantized)
+    for side in a, b:
+        if side.windows:
+            write_windows(body, side.windows)
     write_tile_epilogue(body, axes.rows)
 
     consumers, stage_bytes = tiling.team * tiling.teams, (tiling.rows + tiling.columns) * LINE_BYTES

@@ -28,7 +28,10 @@ MANY_WAVES = (Tiling(128, 128, teams=2, cluster=2), Tiling(64, 256, teams=2, clu
 # For results that would leave half of those tiles empty.
 NARROW = (Tiling(128, 32, teams=2), Tiling(128, 64, teams=2))
 # Where the epilogue is most of the work, as after a 1x1 convolution, small tiles leave it the most registers.
-SHORT_SUMS = Tiling(64, 128, teams=2)
+SHORT_SUMS, MAX_SHORT_SUM = Tiling(64, 128, teams=2), 512
+# A convolution's windows take longer to copy than its weights, so a small tile should be wide. Where the result is too
+# narrow for a large one, a tall tile at least loads the weights half as often.
+FEW_WINDOWS, TALL = Tiling(64, 128), (Tiling(256, 64, team=2), Tiling(256, 128, team=2))
 # With fewer channels, most of a stage is empty.
 MIN_CONVOLUTION_DEPTH = 64
 # For quantized weights, which each tile decodes again. The first that leaves every block just one tile is used.
@@ -86,6 +89,10 @@ def _hopper(problem: Problem) -> list[Candidate]:
         special = [ONE_WAVE[3] if tile_rows % 2 and tile_rows <= MAX_ODD_TILE_ROWS else MANY_WAVES[0]]
         if problem.k >= MAX_SHALLOW_DEPTH and hint(_blocks(ONE_WAVE[-1], *shape)) >= MIN_WIDE_WAVES * problem.cores:
             special = [ONE_WAVE[-1]]
+    elif problem.convolution and problem.k > MAX_SHORT_SUM:
+        at_once = [FEW_WINDOWS if tiling == ONE_WAVE[2] and not special else tiling for tiling in at_once]
+        if 2 * _waves(TALL[1], problem) <= _waves(ONE_WAVE[3], problem):
+            special = [tiling for tiling in TALL if problem.n <= tiling.columns < 2 * problem.n] or special
     elif problem.convolution and not special and not (at_once and problem.k > problem.n):
         at_once, special = [], [SHORT_SUMS]
     waves = dict.fromkeys([*at_once, *special, _many_waves(problem.k <= MAX_SHALLOW_DEPTH), *MANY_WAVES])
@@ -95,10 +102,10 @@ def _hopper(problem: Problem) -> list[Candidate]:
 
 def _wins(problem: Problem, tiling: Tiling) -> bool:
     blocks, elements = hint(_blocks(tiling, problem.batch, problem.m, problem.n)), problem.batch * problem.m * problem.n
-    room = math.ceil(blocks / problem.cores) * problem.cores * tiling.rows * tiling.columns
+    room = _waves(tiling, problem) * problem.cores * tiling.rows * tiling.columns
     if problem.siblings:  # alone, each would take smaller tiles and load more, or would leave the card half empty
         return blocks <= problem.cores and tiling in ONE_WAVE[2:4]
-    if problem.convolution:  # its sum is short, so the pass that an epilogue saves takes as long as the product
+    if problem.convolution:  # the epilogue saves a pass over the result
         return problem.k >= MIN_CONVOLUTION_DEPTH and (problem.activation or problem.batch > 1)
     if blocks > problem.cores:
         shares = [(0, PAIRED_SHARE)] if problem.paired else LARGE_RESULTS
@@ -119,6 +126,10 @@ def every_tiling(k: Size, sizes: Assumptions) -> tuple[Tiling, ...]:
 
 def _many_waves(is_shallow: bool) -> Tiling:
     return MANY_WAVES[0] if is_shallow else ONE_WAVE[-1]
+
+
+def _waves(tiling: Tiling, problem: Problem) -> int:
+    return math.ceil(hint(_blocks(tiling, problem.batch, problem.m, problem.n)) / problem.cores)
 
 
 def _blocks(tiling: Tiling, batch: Size, m: Size, n: Size) -> Size:

@@ -32,7 +32,10 @@ template <int Count> FW_INLINE int find_part(u32& block, const i64* blocks) {
   return part;
 }
 
-template <class Index> FW_INLINE bool inside(Index position, Index bound) { return position >= 0 && position < bound; }
+// No bound is negative, so one comparison without a sign does.
+template <class Index> FW_INLINE bool inside(Index position, Index bound) {
+  return sizeof(Index) == 4 ? u32(position) < u32(bound) : u64(position) < u64(bound);
+}
 
 template <bool Wraps> FW_INLINE i64 checked(i64 index, i64 bound, bool mask = true) {
   if (Wraps && index < 0) index += bound;

@@ -161,9 +161,11 @@ FW_INLINE void prefetch_l2(const void* global) {
 }
 
 // Unless `valid`, reads nothing and writes zeros.
-FW_INLINE void copy_async16(void* shared, const void* global, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(valid ? 16 : 0) : "memory");
+template <bool ThroughL1 = false> FW_INLINE void copy_async16(void* shared, const void* global, bool valid) {
+  const u32 to = shared_address(shared), bytes = valid ? 16 : 0;
+  const u64 from = __cvta_generic_to_global(global);
+  if (ThroughL1) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 FW_INLINE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

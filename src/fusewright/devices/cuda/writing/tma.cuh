@@ -36,6 +36,11 @@ FW_INLINE void barrier_arrive_at(Barrier* barrier, int rank) {
                ::"r"(shared_address(barrier)), "r"(rank) : "memory");
 }
 
+// Arrives when this thread's calls of `copy_async16` so far have landed, and does not wait for that.
+FW_INLINE void barrier_arrive_after_copies(Barrier* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
 FW_INLINE void barrier_arrive_expecting(Barrier* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
@@ -90,7 +95,7 @@ FW_INLINE void load_tile(void* shared, const TensorMap* map, int x, int y, int z
   }
 }
 
-// Each thread that wrote shared memory which a wgmma will read calls this, and then synchronises.
+// Must come between a thread's write to shared memory and a wgmma that reads it, on either side of their barrier.
 FW_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 #undef FW_COPY
