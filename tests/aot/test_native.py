@@ -63,6 +63,7 @@ def test_a_quantized_model_stays_packed(built, device):
         assert_same([loaded(x[:rows]).cpu(), *context(x[:rows])], [model(x[:rows])] * 2, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_the_c_example_runs_bert_without_pytorch(built, device):
     dtype, tolerance = (torch.bfloat16, 0.06) if device == "cuda" else (torch.float32, 1e-4)
     model, tokens = tiny_bert().to(device, dtype), torch.arange(240, device=device) % 100
@@ -146,6 +147,7 @@ def test_an_output_can_be_the_next_input(built, device):
     assert_same([*map(context.read, (y, same, k))], [x * 5 + x.t(), x * 2 + x.t(), 6])
 
 
+@pytest.mark.slow
 def test_fallbacks_go_through_shims_or_the_dispatcher(built, device):
     def forward(x, weight, n):
         kept = x[x > 0]

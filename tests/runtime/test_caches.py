@@ -65,6 +65,7 @@ def run(folder, code, **environment):
     return output
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder_and_survive_damage_to_it(tmp_path):
     run(
         tmp_path / "a folder",

@@ -26,6 +26,7 @@ def left_to_pytorch(programs):
     return {name for name in programs.calls() if not any(part in name for part in LIBRARY_WORK)}
 
 
+@pytest.mark.slow
 def test_gpt2_follows_eager_for_50_steps(device, programs):
     config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=101, bos_token_id=0, eos_token_id=0)
     initial = transformers.GPT2LMHeadModel(config).to(device).train()
@@ -50,6 +51,7 @@ def test_gpt2_follows_eager_for_50_steps(device, programs):
     assert programs.kernels() and not left_to_pytorch(programs)
 
 
+@pytest.mark.slow
 def test_a_lora_fine_tune_under_trainer_follows_eager(tmp_path, programs):
     peft = pytest.importorskip("peft")
     base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, num_key_value_heads=1, vocab_size=50))

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests run
 TEMPLATES = ("products", "tiled", "attention", "long_attention", "hopper_attention")
 
 
-@pytest.mark.parametrize("name", ["schedulers", *(pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["schedulers", *TEMPLATES])
 def test_kernels_stay_inside_their_buffers(name):
     # The tests that are left out would only compile the same templates again, or spend their time in Dynamo.
     chosen = (
