@@ -71,8 +71,8 @@ TABLES = {
         _DECODERS
         | {"Llama-3.1-8B after 16,000 tokens": "long-context"}
         | {f"Llama-3.1-8B in {scheme}": f"llama-3.1-8b/{scheme}" for scheme in ("int4", "int8", "fp8")}
-        | {"Qwen3.5-0.8B": "qwen3.5-0.8b", "Qwen3-30B-A3B": "qwen3-30b-a3b"}
-        | {"Qwen3-30B-A3B, batch 16": "qwen3-30b-a3b-batch-16"},
+        | {"Qwen3.5-0.8B": "qwen3.5-0.8b", "gpt-oss-20b with MXFP4 experts": "gpt-oss-20b"}
+        | {"Qwen3-30B-A3B": "qwen3-30b-a3b", "Qwen3-30B-A3B, batch 16": "qwen3-30b-a3b-batch-16"},
     ),
     "warm-up": Table(
         "cuda/generate/",
@@ -174,6 +174,12 @@ TABLES = {
             for title, backward in {size: "", "With the backward pass": "-backward"}.items()
         ],
         _CAUSAL | _ATTENTION,
+    ),
+    "attention-cpu": Table(
+        "cpu/attention/",
+        "Work",
+        _against("fusewright", "inductor"),
+        {label: name for label, name in _ATTENTION.items() if name.startswith("flex")},
     ),
     "serving": Table("cuda/serving/", "Op", [Column("µs", "jit"), Column(_SHARE, "jit", "bandwidth_share")]),
     "export": Table(

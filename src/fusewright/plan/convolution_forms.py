@@ -36,7 +36,10 @@ def as_product(call: Node) -> Value | None:
 
 
 def _as_rows(call: Node) -> Value | None:
-    """For each pixel of the result, the pixels that it is made from. Only the batch of real windows may be symbolic."""
+    """For each pixel of the result, the pixels that it is made from.
+
+    Windows of several pixels need whole vectors of channels, and fixed sizes in all but the batch.
+    """
     from fusewright.lower.rules.shapes import constant_pad
 
     x, (_, channels, *taps) = Value(*call.args[0]), call.args[1].sizes
