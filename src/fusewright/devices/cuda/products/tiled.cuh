@@ -147,7 +147,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     for (int i = 0; i < Stages; ++i, cursor.step()) barrier_wait(shared.empty + cursor.stage, cursor.parity ^ 1);
   }
 
-  // All the producers copy the windows, eight of them to a line. One thread also has the other operand copied.
+  // All the producers copy the windows, with eight threads to a line. One thread also has the other operand copied.
   FW_INLINE void produce_windows() const {
     constexpr int count = (A::windows ? Rows : Columns) / 16;
     const int piece = threadIdx.x % 8, first_line = threadIdx.x / 8, steps = body.steps();
