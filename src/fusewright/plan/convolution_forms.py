@@ -11,7 +11,7 @@ from fusewright.ir.primitives import WINDOWS
 from fusewright.ir.sizes import Size, hint, product
 
 CHANNELS_LAST = (0, 2, 3, 1)
-# Windows become a product only if they are this long and the input this large, since the input is first copied.
+# A convolution with groups has its input copied first, so it is a product only with so many taps and elements.
 MIN_WINDOW_TAPS = 32
 MIN_WINDOWED_ELEMENTS = 1 << 17
 

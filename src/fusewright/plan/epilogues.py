@@ -34,8 +34,8 @@ class Epilogues:
                 break
             node = self._nodes[heappop(pending)]
             counts = [view.layout.numel for view in (node.whole, *(arg for arg in node.args if arg.node in found))]
-            if node.op == "concat" and not halves and self._takes_a_kernel(node):  # which can do the activation too
-                return []
+            if node.op == "concat" and not halves and self._takes_a_kernel(node):
+                return []  # that kernel can do the activation too
             if node.op not in ELEMENTWISE or not all(n == numel or (halves and 2 * n == numel) for n in counts):
                 break
             found[node] = None

@@ -35,6 +35,10 @@ def normal(device, *sizes, dtype=torch.bfloat16):
     return (torch.randn(sizes, device=device) / 3).to(dtype)
 
 
+def images(device, *sizes):
+    return normal(device, *sizes).contiguous(memory_format=torch.channels_last)
+
+
 def check(fn, *args, tiling=SMALL, schedulers=("tiled",)):
     with tiles_of(tiling):
         assert_matches_eager(fn, *args, schedulers=list(schedulers), **CLOSE)
@@ -177,13 +181,9 @@ def test_a_pointwise_convolution_is_a_product(gpu):
         y = F.conv2d(F.conv2d(x, narrow, mean[:72]).relu(), wide)
         return (F.batch_norm(y, mean, variance) + x).relu()
 
-    x = normal(gpu, 2, 80, 9, 7).contiguous(memory_format=torch.channels_last)
+    x = images(gpu, 2, 80, 9, 7)
     weights = normal(gpu, 72, 80, 1, 1), normal(gpu, 80, 72, 1, 1) / 4
     check(bottleneck, x, *weights, normal(gpu, 80), normal(gpu, 80).abs() + 1, schedulers=["tiled", "tiled"])
-
-
-def images(device, *sizes):
-    return normal(device, *sizes).contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,7 @@ def test_long_windows_in_groups_are_a_product(gpu):
 
 
 def test_padding_and_ragged_turns_are_one_pass_after_a_product(gpu):
-    x, w = normal(gpu, 2, 72, 7, 7).contiguous(memory_format=torch.channels_last), normal(gpu, 80, 72, 1, 1)
+    x, w = images(gpu, 2, 72, 7, 7), normal(gpu, 80, 72, 1, 1)
     check(lambda x, w: F.pad(F.conv2d(x, w).relu(), [0, 1, 0, 1]), x, w, schedulers=["tiled", "pointwise"])
     check(lambda x, w: F.conv2d(x, w).relu().contiguous(), x, w, schedulers=["tiled", "transpose"])
 

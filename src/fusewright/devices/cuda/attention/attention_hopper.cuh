@@ -50,6 +50,7 @@ template <int Keys, int Slots, int Seats, class Body> struct Ring {
       FW_EACH(s, Seats) barrier_init(&shared.handovers[s][i].full, 1), barrier_init(&shared.handovers[s][i].empty, 4);
       barrier_init(&shared.turns[i], 4);
     }
+    // Every lane that reads the plan arrives for itself. Racecheck reports a race if one arrives for its warp.
     barrier_init(&shared.plan.full, 1), barrier_init(&shared.plan.empty, 11 * 32);
     fence_barrier_init();
   }

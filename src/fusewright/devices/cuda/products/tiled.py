@@ -7,7 +7,7 @@ from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.choice import MAX_ROWS
 from fusewright.devices.cuda.products.codes import find_codes, write_codes
 from fusewright.devices.cuda.products.tile_epilogue import write_tile_epilogue
-from fusewright.devices.cuda.products.tile_operands import DEPTH, Axes, Matrix, convolved, feed_of, in_memory
+from fusewright.devices.cuda.products.tile_operands import DEPTH, Matrix, Operands, convolved, feed_of, in_memory
 from fusewright.devices.cuda.products.tilings import DTYPES, PAIRED_COLUMNS, by_size, every_tiling
 from fusewright.devices.cuda.products.windows import write_windows
 from fusewright.devices.cuda.writing.body import Body
@@ -52,8 +52,7 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     operands = (convolved(kernel, found, sizes) if may_convolve else None) or in_memory(kernel, found)
     if isinstance(operands, Refusal):
         return operands
-    axes, a, bs = operands
-    b = bs[0]
+    a, b = operands.a, operands.bs[0]
     if not all(sizes.at_most(size, MAX_INT32_INDEX) for size in (a.lines, b.lines, a.length)):
         return Refusal("a dimension needs 64 bits")
     if not isinstance(tiling, Tiling | tuple):
@@ -61,23 +60,21 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
             return Refusal("it has few rows or columns, or the copy engine cannot read an operand")
         tiling = every_tiling(a.length, sizes)
     if isinstance(tiling, tuple):
-        tiling = by_size(tiling, a.batches, a.lines, len(bs) * b.lines, card.multiprocessors, sizes)
+        tiling = by_size(tiling, a.batches, a.lines, len(folds) * b.lines, card.multiprocessors, sizes)
     if quantized and (tiling.columns < 64 or feed_of(kernel, sizes, a, 64, 1)[1] is None):
         return Refusal("the producers would have to gather the rows as well as decode the columns, or would idle")
-    return _write(kernel, sizes, card, axes, a, bs, tiling, quantized)
+    return _write(kernel, sizes, card, operands, tiling, quantized)
 
 
 def _write(
     kernel: Kernel,
     sizes: Assumptions,
     card: Card,
-    axes: Axes,
-    a: Matrix,
-    bs: Sequence[Matrix],
+    operands: Operands,
     tiling: Tiling,
     quantized: Quantized | None,
 ) -> Part:
-    """`bs` has the right operand of each product. They differ only in where they start."""
+    axes, a, bs = operands
     b, is_mapped = bs[0], not quantized and all(feed_of(kernel, sizes, x, 64, 1)[1] for x in bs)
     tiling = _fitted(tiling, len(bs), across=b.element_stride != 1, is_mapped=is_mapped)
     last, width, own_columns = len(kernel.outer) - 1, MAX_LANES, tiling.columns // len(bs)
