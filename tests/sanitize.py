@@ -29,27 +29,29 @@ from tests.emulation import toolchain
 from tests.emulation.handwritten import kernel_source
 
 ROOT = Path(__file__).parents[1]
-TESTS = ("tests/devices/cuda", "tests/devices/test_scans.py", "tests/ops/test_paged.py", "tests/ops/test_simple.py")
+TESTS = ["tests/devices/cuda", "tests/devices/test_scans.py", "tests/ops/test_paged.py", "tests/ops/test_simple.py"]
+TESTS += ["tests/devices/test_quantized.py", "tests/lower/test_groups.py"]
 # These launch hand-written kernels, fail on purpose, or do not use the card.
 SKIPPED = "test_card|primitives|without_a_card|test_faults|test_packed|other_cards|other_arch|range_traps|compiles_"
+SKIPPED += "|on_the_cpu|does_not_exist"
 # A test that takes longer is taken to hang.
 TEST_SECONDS = 40
 PLANTED = {"memcheck": "x[i + 1] = 1;", "racecheck": "__shared__ volatile int s[64]; s[t] = t; x[i] = s[63 - t];"}
 
 
 class ProductsOnTheHost(compat.DispatchMode):
-    """Racecheck crashes in some of cuBLAS's kernels, even unwatched, so eager's products are made on the CPU."""
+    """Racecheck crashes in some kernels of cuBLAS and cuDNN, even unwatched, so eager's products run on the CPU."""
 
-    OPS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_scaled_mm"}
+    OPS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_scaled_mm", "_grouped_mm", "convolution"}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name not in self.OPS:
             return op(*args, **kwargs)
-        home = args[0]
-        wide = tree_map_only(torch.Tensor, lambda x: x.cpu().double(), args)
+        home, widest = args[0], torch.float32 if name == "_grouped_mm" else torch.float64
+        wide = tree_map_only(torch.Tensor, lambda x: x.to("cpu", widest if x.is_floating_point() else x.dtype), args)
         if name != "_scaled_mm":
-            return op(*wide, **kwargs).to(home.dtype).contiguous().to(home.device)
+            return op(*wide, **kwargs).to(home)
         a, b, a_scale, b_scale, bias, _, dtype = (*wide, None, None, None)[:7]
         return (a @ b * a_scale * b_scale + (0 if bias is None else bias)).to(dtype or home.dtype).to(home.device)
 
@@ -87,7 +89,7 @@ def _separate_allocations(request):
         pytest.skip("out of time")
     _device().uses_arena, _device().graphs = False, None
     faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=sys.__stderr__)
-    has_products = request.path.stem in ("test_products", "test_tiled")
+    has_products = request.path.stem in ("test_products", "test_tiled", "test_quantized", "test_groups")
     with ProductsOnTheHost() if has_products and request.config.getoption("tool") != "memcheck" else nullcontext():
         yield
     faulthandler.cancel_dump_traceback_later()

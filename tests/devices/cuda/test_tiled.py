@@ -120,7 +120,8 @@ def test_what_depends_on_the_column_alone_is_computed_once_for_a_patch(gpu, norm
     args = normal(gpu, 150, 72), normal(gpu, 200, 72), normal(gpu, 150, 200), normal(gpu, 4, 200).abs() + 0.5
     check(fn, *args, tiling=Tiling(128, 128, teams=2))
     with tiles_of(SMALL):
-        derived, _, stored = fusewright.explain(fn, *args).kernels[-1].source.partition("void store(")
+        (source,) = compiled_trace(fn, *args)[0].sources()
+    derived, _, stored = source.text.partition("void store(")
     assert derived.count("fw::rsqrt") == norms and "fw::rsqrt" not in stored
 
 
