@@ -102,8 +102,8 @@ def test_quantized_experts_are_decoded_in_registers(gpu, form, counts):
 
     args = torch.randn(sum(counts), 384, device=gpu).to(BF16), ends_of(counts, gpu), *tensors
     assert assert_matches_eager(fn, *args, rtol=5e-2, atol=5e-2).std() > 0.2
-    (kernel,) = (each for each in fusewright.explain(fn, *args).kernels if each.scheduler == "grouped")
-    assert "fw::Decoder" in kernel.source
+    (source,) = (each for each in compiled_trace(fn, *args)[0].sources() if each.name.startswith("fw_grouped"))
+    assert "fw::Decoder" in source.text
 
 
 def test_each_row_of_one_token_reads_its_own_matrix(gpu):
