@@ -56,6 +56,19 @@ def test_ragged_tiles_with_an_epilogue(gpu, tiling):
     check(lambda x, w, bias, residual: F.gelu(F.linear(x, w, bias)) + residual, *args, tiling=tiling)
 
 
+@pytest.mark.parametrize("tiling", [SMALL, ALTERNATING, Tiling(128, 64, team=2)], ids=str)
+def test_the_last_tile_moves_up_over_its_neighbour(gpu, tiling):
+    def fn(x, w, residual, statistics):
+        return F.batch_norm(F.linear(x, w), *statistics) + residual
+
+    for rows in (129, 165):
+        args = normal(gpu, rows, 72), normal(gpu, 72, 72), normal(gpu, rows, 72), normal(gpu, 4, 72).abs() + 0.5
+        check(fn, *args, tiling=tiling)
+    with tiles_of(tiling):
+        (source,) = compiled_trace(fn, *args)[0].sources()
+    assert "overlaps = true" in source.text
+
+
 @pytest.mark.parametrize("turned", ["a", "b"])
 def test_operands_that_run_across_k(gpu, turned):
     a = normal(gpu, 72, 136).t() if "a" in turned else normal(gpu, 136, 72)

@@ -30,7 +30,8 @@ template <class T> struct Matrix {
   i64 extent, stride, depth_stride, batch_stride;
 };
 
-struct Corner { int row, column, batch; };
+// A tile stores only the rows from `own_row` on. Any before that are another tile's.
+struct Corner { int row, column, batch, own_row; };
 
 // A place in the ring, and the parity of the lap.
 template <int Stages> struct Cursor {
@@ -81,7 +82,10 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     const u32 batch = tile / (down * along), within = tile % (down * along);
     const u32 top = within / (band * along) * band, rest = within - top * along;
     const u32 height = minimum<u32>(band, down - top);
-    return {int((top + rest % height) * Cluster + rank) * Rows, int(rest / height) * own_columns, int(batch)};
+    const int row = int((top + rest % height) * Cluster + rank) * Rows, rows = body.rows();
+    // The copy engine is slow to fill lines with zeros, so the last tile moves up until it lies inside the matrix.
+    const int start = Body::overlaps && row < rows ? maximum(minimum(row, rows - Rows), 0) : row;
+    return {start, int(rest / height) * own_columns, int(batch), row};
   }
 
   // ---- The producers. Each operand has two warps, of which one thread is enough to drive the copy engine.
@@ -302,7 +306,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
   static FW_INLINE int on_desk(int element) { return element ^ (element / width % 4 * 8) ^ (element / 32 % 2 * 4); }
 
   static FW_INLINE Corner corner_of(const Corner& own, int patch, int half) {
-    return {own.row + patch / abreast * 64 + 8 * half, own.column + patch % abreast * width, own.batch};
+    return {own.row + patch / abreast * 64 + 8 * half, own.column + patch % abreast * width, own.batch, own.own_row};
   }
 
   // Finds this lane's point for one vector of half a patch, and says whether it exists.
@@ -315,9 +319,15 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
     return row < body.rows() && column < body.columns();
   }
 
+  // The same, but it says whether this tile is to store the point.
+  FW_INLINE bool locate_own(Point& point, const Corner& at, int vector) const {
+    const int row = at.row + (vector * 32 + int(threadIdx.x % 32)) * V / width;
+    return locate(point, at, vector) && !(Body::overlaps && row < at.own_row);
+  }
+
   FW_INLINE void fetch(Loaded& loaded, const Corner& own, int patch, int half) const {
     FW_EACH(u, vectors) {
-      if (Point point; locate(point, corner_of(own, patch, half), u)) body.load(loaded.points[half][u], point);
+      if (Point point; locate_own(point, corner_of(own, patch, half), u)) body.load(loaded.points[half][u], point);
     }
   }
 
@@ -367,7 +377,7 @@ template <int Rows, int Columns, int Team, int Teams, int Cluster, int Stages, c
           }
         }
         FW_EACH(u, vectors) {
-          if (Point point; locate(point, at, u)) body.store(loaded.points[half][u], factors, values[u], point);
+          if (Point point; locate_own(point, at, u)) body.store(loaded.points[half][u], factors, values[u], point);
         }
         __syncwarp();
         if (patch + 1 < patches) fetch(loaded, own, patch + 1, half);

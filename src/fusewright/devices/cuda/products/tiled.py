@@ -91,6 +91,8 @@ def _write(
     maps = _write_maps(body, {"a": [a_map], "b": [found for _, found in b_feeds]})
     body.out.line(f"using Element = {C_TYPES[a.op.dtype]};")
     body.out.line(f"static constexpr int products = {len(bs)};")
+    overlaps = a_feed == "along" and a.lines % tiling.rows != 0 and not provably_le(a.lines, tiling.rows)
+    body.out.line(f"static constexpr bool overlaps = {str(overlaps).lower()};")
     streams = _are_constant(kernel, bs) and provably_le(down, MAX_READERS_OF_A_STREAM)
     _write_operand(body, "a", [a], a_feed, "last" if streams else "normal")
     _write_operand(body, "b", bs, b_feed, "first" if streams else "normal")

@@ -39,7 +39,8 @@ DECODING = (Tiling(128, 64, team=2), Tiling(128, 128, team=2), Tiling(256, 128, 
 # Two partners each have half of a tile's columns.
 PAIRED_COLUMNS = (64, 128, 256)
 # A cluster takes two rows of tiles. With an odd number of rows up to this, its idle half costs more than it saves.
-MAX_ODD_TILE_ROWS = 5
+# Where the rows vary, their number is often odd, and two teams without a cluster lose least at the even ones.
+MAX_ODD_TILE_ROWS, ANY_ROWS = 5, Tiling(128, 128, teams=2)
 MAX_SHALLOW_DEPTH, MIN_WIDE_WAVES = 2048, 8
 
 # Alone, the template is a little slower than cuBLAS. It wins in the following cases.
@@ -86,7 +87,8 @@ def _hopper(problem: Problem) -> list[Candidate]:
     if problem.paired:  # their epilogue is long, so two teams pay unless K is long and the waves are many
         at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS[:2]]
         tile_rows = math.ceil(problem.m / MANY_WAVES[0].rows)
-        special = [ONE_WAVE[3] if tile_rows % 2 and tile_rows <= MAX_ODD_TILE_ROWS else MANY_WAVES[0]]
+        few_rows = ANY_ROWS if problem.dynamic else ONE_WAVE[3] if tile_rows % 2 else MANY_WAVES[0]
+        special = [few_rows if tile_rows <= MAX_ODD_TILE_ROWS else MANY_WAVES[0]]
         if problem.k >= MAX_SHALLOW_DEPTH and hint(_blocks(ONE_WAVE[-1], *shape)) >= MIN_WIDE_WAVES * problem.cores:
             special = [ONE_WAVE[-1]]
     elif problem.convolution and problem.k > MAX_SHORT_SUM:
