@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.writing.body import Body
-from fusewright.devices.cuda.writing.lanes import Lanes, choose_lanes, spans
+from fusewright.devices.cuda.writing.lanes import Lanes, choose_lanes, is_wide, spans, wide_pair
 from fusewright.devices.cuda.writing.parts import Part, part
-from fusewright.fusion.kernel import Kernel
+from fusewright.fusion.kernel import Kernel, Op
 from fusewright.fusion.pairs import by_whole_pairs
 from fusewright.ir.primitives import ELEMENTWISE
 from fusewright.ir.sizes import ceil_div, product, provably_le
@@ -17,7 +17,7 @@ THREADS = 256
 MAX_SCALAR_POINTS = 4096
 # What a thread should have in flight for a full multiprocessor to cover the latency of memory.
 BYTES_IN_FLIGHT = 32
-MAX_VECTORS = 4
+MAX_VECTORS, REGISTER_BYTES = 4, 4
 MAX_INTERLEAVED = 32
 
 
@@ -30,7 +30,7 @@ def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     lanes = Lanes(axis) if tiny else choose_lanes(kernel, axis, sizes, may_be_ragged=True)
     body = Body(kernel, lanes, sizes)
     loads = body.streamed_loads()
-    loaded = sum(kernel.ops[at].dtype.itemsize * lanes.width for at in loads if spans(kernel, kernel.ops[at]))
+    loaded = sum(_held_bytes(body, kernel.ops[at]) for at in loads if spans(kernel, kernel.ops[at]))
     # With nothing to wait for, long arithmetic is best spread over the most threads.
     computes = not loaded and any(ELEMENTWISE[op.kind].cost > 1 for op in kernel.ops if op.kind in ELEMENTWISE)
     vectors = 1 if tiny or computes else max(min(BYTES_IN_FLIGHT // max(loaded, 1), MAX_VECTORS), 1)
@@ -51,6 +51,13 @@ def pointwise(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
         body.store(kernel.stores, held)
     template = f"fw::pointwise<{THREADS}, {vectors}>"
     return part("pointwise", template, body, ceil_div(slots, THREADS * vectors), THREADS, brief_if_packed=True)
+
+
+def _held_bytes(body: Body, load: Op) -> int:
+    """Elements that are loaded one by one take a register each, and too many of those leave room for few threads."""
+    access = body.kernel, load, body.lanes, body.sizes
+    is_whole = body.lanes.width == 1 or is_wide(*access) or wide_pair(*access)
+    return body.lanes.width * max(load.dtype.itemsize, 1 if is_whole else REGISTER_BYTES)
 
 
 def _is_interleaved(kernel: Kernel, axis: int, loads: Sequence[int]) -> bool:
