@@ -3,11 +3,10 @@
 from html import escape
 
 from benchmarks.publish.results import Results
-from benchmarks.publish.tables import TABLES
+from benchmarks.publish.tables import MODEL_RIVALS, TABLES
 from benchmarks.report import number
 
-TITLE = "Time for a call on an H100, beside the faster of eager and reduce-overhead"
-RIVALS = ("eager", "reduce-overhead")
+TITLE = "Time for a call on an H100, beside the fastest of eager and Inductor's modes"
 WIDTH, LEFT, TOP, ROW, BAR = 760, 220, 44, 44, 16
 # The longest bar leaves this much room for its label.
 LABEL_ROOM = 190
@@ -22,8 +21,9 @@ def chart(results: Results) -> str:
         f'<text x="12" y="24" font-weight="bold">{TITLE}</text>',
     ]
     for place, (model, name) in enumerate(rows.items()):
-        times = {peer: results.cell(prefix + name, peer)["time"] for peer in (*RIVALS, "jit")}
-        top, best = TOP + ROW * place, min(RIVALS, key=times.__getitem__)
+        rivals = [peer for peer in MODEL_RIVALS if results.cell(prefix + name, peer)]
+        times = {peer: results.cell(prefix + name, peer)["time"] for peer in (*rivals, "jit")}
+        top, best = TOP + ROW * place, min(rivals, key=times.__getitem__)
         shapes.append(f'<text x="{LEFT - 10}" y="{top + BAR + 4}" text-anchor="end">{escape(model)}</text>')
         bars = [(best, best, "#b4bac4"), ("jit", f"Fusewright, {times[best] / times['jit']:.2f}×", "#d9622b")]
         for y, (peer, label, colour) in zip((top, top + BAR + 1), bars, strict=True):

@@ -1,6 +1,7 @@
-"""The committed results: for each device, workload and peer, the figures of the latest run that measured it."""
+"""The committed results: for each device and workload, every peer's figures from the latest run that measured it."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,16 @@ _ALTERING = ("layers", "shrink", "mode", "options")
 class Results:
     def __init__(self, path: Path = FILE) -> None:
         self.path, document = path, json.loads(path.read_text(encoding="utf-8"))
-        # The machine of each run, by the time at which it started. Each cell names its run.
+        # The machine of each run, by the time at which it started.
         self.runs: dict[str, dict[str, str]] = document["runs"]
-        self.rows: dict[str, dict[str, Cell]] = document["rows"]
+        # Each row names its `run`, and has a cell for each of its `peers`.
+        self.rows: dict[str, dict[str, Any]] = document["rows"]
 
     def cell(self, row: str, peer: str) -> Cell:
-        return self.rows.get(row, {}).get(peer, {})
+        return self.rows[row]["peers"].get(peer, {}) if row in self.rows else {}
 
     def add(self, report: dict[str, Any]) -> None:
-        """Takes in what `--json` has saved."""
+        """Takes in what `--json` has saved. A row is replaced whole, so that its peers always come from one run."""
         settings = report["settings"]
         if altered := [f"--{name}" for name in _ALTERING if settings[name]]:
             raise ValueError(f"A run with {' and '.join(altered)} cannot be published.")
@@ -31,15 +33,19 @@ class Results:
             raise ValueError(f"These failed or are wrong: {', '.join(unsound)}.")
         run = report["started"]
         self.runs[run] = report["machine"]
-        for name, peer, cell in cells:
+        for name, row in report["rows"].items():
             parts = settings["device"], settings["module"].rpartition(".")[2], name, settings["quantize"]
-            figures = {key: float(f"{cell[key]:.4g}") for key in report["metrics"] if key in cell}
-            self.rows.setdefault("/".join(filter(None, parts)), {})[peer] = figures | {"run": run}
+            peers = {peer: _rounded(cell, report["metrics"]) for peer, cell in row.items()}
+            self.rows["/".join(filter(None, parts))] = {"run": run, "peers": peers}
 
     def save(self) -> None:
-        used = {cell["run"] for row in self.rows.values() for cell in row.values()}
+        used = {row["run"] for row in self.rows.values()}
         runs = {name: machine for name, machine in self.runs.items() if name in used}
         self.path.write_text(f'{{"runs": {_by_line(runs)}, "rows": {_by_line(self.rows)}}}\n', encoding="utf-8")
+
+
+def _rounded(cell: Cell, metrics: Iterable[str]) -> Cell:
+    return {key: float(f"{cell[key]:.4g}") for key in metrics if key in cell}
 
 
 def _by_line(entries: dict[str, Any]) -> str:

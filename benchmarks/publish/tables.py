@@ -47,6 +47,7 @@ _MODELS = {
     "ViT-base, batch 32": "vit-base-32",
     "ResNet-50, batch 32": "resnet-50-32",
 }
+MODEL_RIVALS = ("eager", "reduce-overhead", "max-autotune")
 _ATTENTION = {
     "`flex_attention`, causal with a soft-cap": "flex-capped",
     "`flex_attention`, a window of 1,024": "flex-window",
@@ -99,8 +100,7 @@ TABLES = {
         "cuda/models/",
         "Model",
         [
-            *_against("jit", "eager", "reduce-overhead"),
-            Column("`max-autotune`", "max-autotune"),
+            *_against("jit", *MODEL_RIVALS),
             Column("Launches", "jit", "launches"),
             Column("Peak MB: Inductor", "reduce-overhead", "peak_mb"),
             Column("`jit`", "jit", "peak_mb"),

@@ -23,15 +23,14 @@ def report(tmp_path_factory):
     return json.loads(saved.read_text())
 
 
-def test_a_later_run_replaces_its_cells_and_the_others_are_marked(report, tmp_path):
+def test_a_later_run_replaces_the_whole_row(report, tmp_path):
     results = Results(shutil.copy(FILE, tmp_path / "results.json"))
     results.add(report | {"rows": {"right": {"eager": {"time": 9}, "dynamo": {"time": 4}}}})
     results.add(report | {"started": "2999-01-01 00:00:00", "rows": {"right": {"dynamo": {"time": 3}}}})
     results.save()
     columns = [Column("theirs", "eager"), Column("ours", "dynamo"), Column("ratio", "dynamo", rivals=["eager"])]
-    assert "| `right` | 9† | 3 | 3.00×† |" in markdown.table(
-        Table("cpu/planted_suite/", "", columns), Results(results.path)
-    )
+    text = markdown.table(Table("cpu/planted_suite/", "", columns), Results(results.path))
+    assert text.endswith("| `right` |  | 3 |  |\n\nMeasured on 2999-01-01.")
 
 
 def test_the_mean_of_ratios_is_geometric(report):
