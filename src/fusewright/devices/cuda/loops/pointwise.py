@@ -17,7 +17,8 @@ THREADS = 256
 MAX_SCALAR_POINTS = 4096
 # What a thread should have in flight for a full multiprocessor to cover the latency of memory.
 BYTES_IN_FLIGHT = 32
-MAX_VECTORS, REGISTER_BYTES = 4, 4
+MAX_VECTORS = 4
+REGISTER_BYTES = 4
 MAX_INTERLEAVED = 32
 
 

@@ -71,7 +71,7 @@ def convolved(kernel: Kernel, found: Product, sizes: Assumptions) -> Operands | 
             continue
         rows, columns = list(turned.rows), _by_stride(weight, turned.columns)
         a = Matrix(windows.load, turned.m, turned.k, 1, 0, 1, 0, windows)
-        if (b := _matrix(kernel, weight, (), columns, found.depth)) and feed_of(kernel, sizes, b, 64, 1)[1]:
+        if (b := _matrix(kernel, weight, (), columns, found.depth)) and can_be_mapped(kernel, sizes, b):
             if turned is not found:
                 rows, columns, a, b = columns, rows, b, a
             return Operands(Axes(list(found.batch), rows, columns), a, [b])
@@ -126,3 +126,8 @@ def feed_of(kernel: Kernel, sizes: Assumptions, side: Matrix, lines: int, blocks
     turned = side._replace(lines=side.length, length=side.lines, stride=side.element_stride, element_stride=side.stride)
     across = _map(kernel, sizes, turned, (64, DEPTH // blocks))
     return "across" if across else "gathered", across
+
+
+def can_be_mapped(kernel: Kernel, sizes: Assumptions, side: Matrix) -> bool:
+    """Whether the copy engine can read it. The answer is the same for tiles of any size."""
+    return feed_of(kernel, sizes, side, 64, 1)[1] is not None

@@ -7,7 +7,15 @@ from fusewright.devices.cuda.driver.card import Card
 from fusewright.devices.cuda.products.choice import MAX_ROWS
 from fusewright.devices.cuda.products.codes import find_codes, write_codes
 from fusewright.devices.cuda.products.tile_epilogue import write_tile_epilogue
-from fusewright.devices.cuda.products.tile_operands import DEPTH, Matrix, Operands, convolved, feed_of, in_memory
+from fusewright.devices.cuda.products.tile_operands import (
+    DEPTH,
+    Matrix,
+    Operands,
+    can_be_mapped,
+    convolved,
+    feed_of,
+    in_memory,
+)
 from fusewright.devices.cuda.products.tilings import DTYPES, PAIRED_COLUMNS, by_size, every_tiling
 from fusewright.devices.cuda.products.windows import write_windows
 from fusewright.devices.cuda.writing.body import Body
@@ -56,12 +64,12 @@ def tiled(kernel: Kernel, sizes: Assumptions, card: Card) -> Part | Refusal:
     if not all(sizes.at_most(size, MAX_INT32_INDEX) for size in (a.lines, b.lines, a.length)):
         return Refusal("a dimension needs 64 bits")
     if not isinstance(tiling, Tiling | tuple):
-        if any(sizes.at_most(side.lines, MAX_ROWS) or not feed_of(kernel, sizes, side, 64, 1)[1] for side in (a, b)):
+        if any(sizes.at_most(side.lines, MAX_ROWS) or not can_be_mapped(kernel, sizes, side) for side in (a, b)):
             return Refusal("it has few rows or columns, or the copy engine cannot read an operand")
         tiling = every_tiling(a.length, sizes)
     if isinstance(tiling, tuple):
         tiling = by_size(tiling, a.batches, a.lines, len(folds) * b.lines, card.multiprocessors, sizes)
-    if quantized and (tiling.columns < 64 or feed_of(kernel, sizes, a, 64, 1)[1] is None):
+    if quantized and (tiling.columns < 64 or not can_be_mapped(kernel, sizes, a)):
         return Refusal("the producers would have to gather the rows as well as decode the columns, or would idle")
     return _write(kernel, sizes, card, operands, tiling, quantized)
 
@@ -75,7 +83,7 @@ def _write(
     quantized: Quantized | None,
 ) -> Part:
     axes, a, bs = operands
-    b, is_mapped = bs[0], not quantized and all(feed_of(kernel, sizes, x, 64, 1)[1] for x in bs)
+    b, is_mapped = bs[0], not quantized and all(can_be_mapped(kernel, sizes, x) for x in bs)
     tiling = _fitted(tiling, len(bs), across=b.element_stride != 1, is_mapped=is_mapped)
     last, width, own_columns = len(kernel.outer) - 1, MAX_LANES, tiling.columns // len(bs)
     while width > 1 and not (axes.columns[-1:] == [last] and sizes.divides(width, kernel.outer[last])):

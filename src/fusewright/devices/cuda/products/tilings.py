@@ -39,8 +39,9 @@ DECODING = (Tiling(128, 64, team=2), Tiling(128, 128, team=2), Tiling(256, 128, 
 # Two partners each have half of a tile's columns.
 PAIRED_COLUMNS = (64, 128, 256)
 # A cluster takes two rows of tiles. With an odd number of rows up to this, its idle half costs more than it saves.
-# Where the rows vary, their number is often odd, and two teams without a cluster lose least at the even ones.
-MAX_ODD_TILE_ROWS, ANY_ROWS = 5, Tiling(128, 128, teams=2)
+MAX_ODD_TILE_ROWS = 5
+# Where sizes vary, that number may be odd or even. This tiling has no cluster, and loses little when it is even.
+ANY_ROWS = Tiling(128, 128, teams=2)
 MAX_SHALLOW_DEPTH, MIN_WIDE_WAVES = 2048, 8
 
 # Alone, the template is a little slower than cuBLAS. It wins in the following cases.
@@ -87,8 +88,9 @@ def _hopper(problem: Problem) -> list[Candidate]:
     if problem.paired:  # their epilogue is long, so two teams pay unless K is long and the waves are many
         at_once = [tiling for tiling in at_once if tiling.columns in PAIRED_COLUMNS[:2]]
         tile_rows = math.ceil(problem.m / MANY_WAVES[0].rows)
-        few_rows = ANY_ROWS if problem.dynamic else ONE_WAVE[3] if tile_rows % 2 else MANY_WAVES[0]
-        special = [few_rows if tile_rows <= MAX_ODD_TILE_ROWS else MANY_WAVES[0]]
+        special = [MANY_WAVES[0]]
+        if tile_rows <= MAX_ODD_TILE_ROWS and (problem.dynamic or tile_rows % 2):
+            special = [ANY_ROWS if problem.dynamic else ONE_WAVE[3]]
         if problem.k >= MAX_SHALLOW_DEPTH and hint(_blocks(ONE_WAVE[-1], *shape)) >= MIN_WIDE_WAVES * problem.cores:
             special = [ONE_WAVE[-1]]
     elif problem.convolution and problem.k > MAX_SHORT_SUM:
