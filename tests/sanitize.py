@@ -33,7 +33,9 @@ TESTS = ["tests/devices/cuda", "tests/devices/test_scans.py", "tests/ops/test_pa
 TESTS += ["tests/devices/test_quantized.py", "tests/lower/test_groups.py"]
 # These launch hand-written kernels, fail on purpose, or do not use the card.
 SKIPPED = "test_card|primitives|without_a_card|test_faults|test_packed|other_cards|other_arch|range_traps|compiles_"
-SKIPPED += "|on_the_cpu|does_not_exist|a_packed_launch|a_report_counts|jit_serves"
+SKIPPED += "|on_the_cpu|expert_that_does_not_exist|memory_of_a_packed_launch|jit_serves"
+# This needs `jit`, which runs a call eagerly under the dispatch mode below.
+SKIPPED += "|a_report_counts"
 # A test that takes longer is taken to hang.
 TEST_SECONDS = 40
 PLANTED = {"memcheck": "x[i + 1] = 1;", "racecheck": "__shared__ volatile int s[64]; s[t] = t; x[i] = s[63 - t];"}
